@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Two processes, unless there is exactly one GPU.
+DEMO_PROCESSES = $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/torchrun --standalone --nproc-per-node $(DEMO_PROCESSES) -m training.main --config demo
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

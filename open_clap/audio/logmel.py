@@ -1,0 +1,48 @@
+"""The log-mel front end, for training and inference alike."""
+
+import torch
+from torch import Tensor, nn
+from torchaudio.functional import melscale_fbanks
+
+from open_clap.config import FrontEndConfig
+
+MIN_POWER = 1e-10
+
+
+class LogMel(nn.Module):
+    window: Tensor
+    filters: Tensor
+
+    def __init__(self, config: FrontEndConfig) -> None:
+        super().__init__()
+        self.config = config
+        filters = melscale_fbanks(
+            n_freqs=config.fft_samples // 2 + 1,
+            f_min=config.fmin,
+            f_max=config.fmax,
+            n_mels=config.mels,
+            sample_rate=config.sample_rate,
+            norm="slaney" if config.mel_scale == "slaney" else None,
+            mel_scale=config.mel_scale,
+        )
+        # No filter reads the bins above fmax.
+        bins = int(config.fmax * config.fft_samples / config.sample_rate) + 2
+        self.register_buffer("filters", filters[:bins].contiguous(), persistent=False)
+        self.register_buffer("window", torch.hann_window(config.fft_samples), persistent=False)
+
+    def forward(self, waveform: Tensor) -> Tensor:
+        """Compute spectrograms, in float32 even under autocast: powers span 15 decades.
+
+        Args:
+            waveform: (batch, samples).
+
+        Returns:
+            (batch, samples // hop_samples + 1, mels), in dB, at least -100.
+        """
+        fft, hop = self.config.fft_samples, self.config.hop_samples
+        with torch.autocast(waveform.device.type, enabled=False):
+            centred = nn.functional.pad(waveform.float(), (fft // 2, fft - fft // 2), "reflect")
+            spectrum = torch.fft.rfft(centred.unfold(1, fft, hop) * self.window)
+            spectrum = spectrum[..., : len(self.filters)]
+            power = spectrum.real.square() + spectrum.imag.square()
+            return 10 * (power @ self.filters).clamp(min=MIN_POWER).log10()

@@ -1,0 +1,88 @@
+"""Turn captions into token ids, padded only to the longest of their batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from open_clap.config import BYTES, TEXT_TRANSFORMER, ModelConfig
+from open_clap.errors import InputError
+from open_clap.huggingface import fetching
+from open_clap.towers.base import length_mask
+
+
+class Tokenizer(ABC):
+    vocabulary_size: int
+    pad_id: int
+
+    def __call__(self, captions: str | Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Return ids (batch, tokens) and their mask (batch, tokens), False at padding."""
+        captions = [captions] if isinstance(captions, str) else list(captions)
+        rows = [torch.tensor(row, dtype=torch.long) for row in self.encode(captions)]
+        ids = pad_sequence(rows, batch_first=True, padding_value=self.pad_id)
+        return ids, length_mask(torch.tensor([len(row) for row in rows]), ids.shape[1])
+
+    @abstractmethod
+    def encode(self, captions: list[str]) -> list[list[int]]:
+        """Unpadded ids. A caption that is too long is cut, and keeps its end token."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write whatever files it takes to load this tokenizer offline."""
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes between a start and an end token: any language, and nothing to download."""
+
+    START, END = 256, 257
+    pad_id = 258
+    vocabulary_size = 259
+
+    def __init__(self, max_length: int) -> None:
+        self.max_length = max_length
+
+    def encode(self, captions: list[str]) -> list[list[int]]:
+        return [[self.START, *text.encode()[: self.max_length - 2], self.END] for text in captions]
+
+    def save(self, folder: Path) -> None:
+        """There are no files."""
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, name: str, max_length: int) -> None:
+        from transformers import AutoTokenizer
+
+        with fetching("tokenizer of", name) as full_name:
+            self.backend = AutoTokenizer.from_pretrained(full_name, trust_remote_code=False)
+        # From a folder with no vocabulary, transformers makes a tokenizer that knows no words.
+        if len(self.backend) <= len(self.backend.all_special_ids):
+            raise InputError(f"cannot load the tokenizer of {name!r}: it has no vocabulary")
+        self.max_length = max_length
+        self.vocabulary_size = len(self.backend)
+        # Padding is masked, so any id serves a tokenizer that has none for it.
+        self.pad_id = self.backend.pad_token_id or 0
+
+    def encode(self, captions: list[str]) -> list[list[int]]:
+        rows = self.backend(captions, truncation=True, max_length=self.max_length)["input_ids"]
+        return [row or [self.pad_id] for row in rows]
+
+    def save(self, folder: Path) -> None:
+        self.backend.save_pretrained(folder)
+
+
+def create_tokenizer(config: ModelConfig, saved: Path | None = None) -> Tokenizer:
+    """Build the text tower's tokenizer, from the files in the folder `saved` if there is one."""
+    from_scratch = config.tmodel == TEXT_TRANSFORMER
+    name = config.tokenizer if from_scratch else config.tmodel
+    if from_scratch and name == BYTES:
+        return ByteTokenizer(config.text_max_length)
+    tokenizer = HuggingFaceTokenizer(str(saved or name), config.text_max_length)
+    if not from_scratch and config.text_max_length > tokenizer.backend.model_max_length:
+        raise InputError(
+            f"--text-max-length {config.text_max_length} is more than the "
+            f"{tokenizer.backend.model_max_length} tokens that {name} takes"
+        )
+    return tokenizer

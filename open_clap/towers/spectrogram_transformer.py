@@ -1,0 +1,39 @@
+"""A from-scratch audio tower for clips of any length, with no dropout or batch norm."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from open_clap.audio.specaugment import blank_stripes
+from open_clap.config import ModelConfig
+from open_clap.towers.base import Tower, TowerOutput, masked_mean
+from open_clap.towers.transformer import Transformer
+
+# A fixed scaling, since batch statistics would tie a clip's embedding to its batch.
+CENTRE_DB = -30.0
+SPREAD_DB = 20.0
+
+
+class SpectrogramTransformer(Tower):
+    """Two convolutions turn every four frames into a token; a transformer and a mean follow."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.dim = config.audio_width
+        self.stem = nn.ModuleList(
+            nn.Conv1d(channels, self.dim, kernel_size=5, stride=2, padding=2)
+            for channels in (config.front_end.mels, self.dim)
+        )
+        self.stem_norm = nn.LayerNorm(self.dim)
+        self.transformer = Transformer(self.dim, config.audio_depth, config.audio_heads)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.transformer.blocks)
+
+    def forward(self, features: Tensor, mask: Tensor, stripes: Tensor | None) -> TowerOutput:
+        x = blank_stripes((features - CENTRE_DB) / SPREAD_DB, stripes).transpose(1, 2)
+        for convolution in self.stem:
+            # Zeroed, a batch's padding looks just like the convolution's own.
+            x = F.gelu(convolution(x * mask[:, None]))
+            mask = mask[:, ::2].contiguous()
+        tokens = self.transformer(self.stem_norm(x.transpose(1, 2).float()), mask)
+        return TowerOutput(tokens, mask, masked_mean(tokens, mask))

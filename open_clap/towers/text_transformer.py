@@ -1,0 +1,24 @@
+"""A from-scratch text tower, over bytes or any tokenizer's ids."""
+
+from torch import Tensor, nn
+
+from open_clap.config import ModelConfig
+from open_clap.towers.base import Tower, TowerOutput, masked_mean
+from open_clap.towers.transformer import Transformer
+
+
+class TextTransformer(Tower):
+    def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
+        super().__init__()
+        self.dim = config.text_width
+        self.pooling = config.text_pooling
+        self.embedding = nn.Embedding(vocabulary_size, self.dim)
+        self.transformer = Transformer(self.dim, config.text_depth, config.text_heads)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.transformer.blocks)
+
+    def forward(self, ids: Tensor, mask: Tensor) -> TowerOutput:
+        tokens = self.transformer(self.embedding(ids), mask)
+        pooled = tokens[:, 0] if self.pooling == "cls" else masked_mean(tokens, mask)
+        return TowerOutput(tokens, mask, pooled)

@@ -1,0 +1,10 @@
+"""The package layout. Everything else is in pyproject.toml."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[*find_packages(include=["open_clap*", "training*"]), "training.configs"],
+    # configs/ sits at the top of the checkout, where people look, and inside the wheel.
+    package_dir={"open_clap": "open_clap", "training": "training", "training.configs": "configs"},
+    package_data={"open_clap": ["py.typed"], "training.configs": ["*.yaml"]},
+)
