@@ -23,7 +23,12 @@ __all__ = [
 ]
 
 # These import torch, which takes seconds that `--help` should not.
-_LAZY = {"CLAP": "model", "create_model": "model", "load": "weights.folder", "save": "weights.folder"}
+_LAZY = {
+    "CLAP": "model",
+    "create_model": "model",
+    "load": "weights.folder",
+    "save": "weights.folder",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,19 @@
+# LAION-CLAP's recipe without feature fusion: 96 pairs on each of 24 GPUs, 10 s clips at 48 kHz.
+# The published runs also start HTS-AT from AudioSet weights; here it starts from scratch.
+amodel: HTSAT-tiny
+tmodel: roberta
+data-filling: repeatpad
+data-truncating: rand_trunc
+
+batch-size: 96
+epochs: 45
+optimizer: adam
+lr: 1e-4
+wd: 0
+warmup: 3200
+seed: 3407
+
+workers: 6
+compile: null  # on CUDA only
+keep-checkpoints: 3
+report-to: tensorboard

@@ -1,0 +1,1 @@
+"""The trainer. Its commands are run as modules: `python -m training.main`."""

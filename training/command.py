@@ -1,0 +1,31 @@
+"""How every command ends: a line of JSON, or one message and an exit code."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+
+from open_clap.errors import InputError
+
+GRACE_SECONDS = 15
+
+
+class DivergedError(RuntimeError):
+    """Training can no longer make progress."""
+
+
+def run_command(main: Callable[[], Mapping[str, object]]) -> None:
+    try:
+        result = main()
+    except (InputError, DivergedError) as error:
+        # Ranks nearly always fail alike, so the first on each node speaks, and the launcher then
+        # ends the others. One that outlives this wait has an error of its own to report.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(GRACE_SECONDS)
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(result))

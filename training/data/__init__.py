@@ -1,0 +1,1 @@
+"""From sources, through one global order, to batches."""

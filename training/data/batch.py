@@ -1,0 +1,51 @@
+"""What the loader hands to the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from open_clap.audio.decode import Waveform
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    waveform: Tensor
+    """(batch, samples), float32, padded with zeros to the longest clip."""
+    lengths: Tensor
+    """(batch,), samples before the padding."""
+    clips: tuple[int, ...]
+    """Each clip's index in its data set."""
+    ids: Tensor | None = None
+    """(batch, tokens), padded to the longest caption. Evaluation embeds captions apart."""
+    mask: Tensor | None = None
+    """(batch, tokens), False at padding."""
+    stripes: Tensor | None = None
+    """(batch, stripes, 4), for SpecAugment."""
+    problems: tuple[str, ...] = ()
+    """Why each clip that was replaced or left out could not be used."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def pin_memory(self) -> Self:
+        """Called by the DataLoader, in a thread of its own."""
+        return self._map(Tensor.pin_memory)
+
+    def to(self, device: torch.device) -> Self:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        changed: dict = {name: function(tensor) for name, tensor in self.tensors().items()}
+        return replace(self, **changed)
+
+
+def stack_clips(clips: Sequence[Waveform]) -> tuple[Tensor, Tensor]:
+    """Return the waveform (batch, samples) and the lengths (batch,) of any number of clips."""
+    lengths = [len(clip) for clip in clips]
+    waveform = torch.zeros(len(clips), max(lengths, default=0))
+    for row, clip in zip(waveform.numpy(), clips, strict=True):
+        row[: len(clip)] = clip
+    return waveform, torch.tensor(lengths, dtype=torch.long)

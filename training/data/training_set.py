@@ -1,0 +1,92 @@
+"""Turn slots of the stream into training batches. This runs in the loader's workers."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+
+from open_clap.audio.decode import Waveform
+from open_clap.audio.fit import fit_clip
+from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
+from open_clap.config import FrontEndConfig
+from open_clap.errors import AudioError
+from open_clap.tokenizer import Tokenizer
+from training.data.batch import Batch, stack_clips
+from training.data.order import Slot
+from training.data.source import Source
+from training.seeding import Use, random_for
+
+MAX_ATTEMPTS = 100
+
+
+class Sample(NamedTuple):
+    clip: int
+    waveform: Waveform
+    caption: str
+    stripes: list[Stripe]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSet:
+    """The sources end to end. A slot alone decides its caption, crop, stripes and replacement."""
+
+    sources: Sequence[Source]
+    prompts: Sequence[str]
+    tokenizer: Tokenizer
+    front_end: FrontEndConfig
+    fixed_length: bool
+    """Whether the tower sees a short clip's padding, so that stripes fall there too."""
+    spec_augment: SpecAugmentConfig
+    seed: int
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(len(source) for source in self.sources)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def make_batch(self, slots: Sequence[Slot]) -> Batch:
+        problems: list[str] = []
+        samples = [self._usable_sample(slot, problems) for slot in slots]
+        waveform, lengths = stack_clips([sample.waveform for sample in samples])
+        ids, mask = self.tokenizer([sample.caption for sample in samples])
+        stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
+        return Batch(
+            waveform=waveform,
+            lengths=lengths,
+            clips=tuple(sample.clip for sample in samples),
+            ids=ids,
+            mask=mask,
+            stripes=stripes if stripes.numel() else None,
+            problems=tuple(problems),
+        )
+
+    def _usable_sample(self, slot: Slot, problems: list[str]) -> Sample:
+        """The slot's sample or, noting why in `problems`, a replacement for it."""
+        for attempt in range(MAX_ATTEMPTS):
+            try:
+                return self._sample(slot, attempt)
+            except AudioError as error:
+                problems.append(str(error))
+        raise AudioError(f"{MAX_ATTEMPTS} training clips in a row are unusable; {problems[-1]}")
+
+    def _sample(self, slot: Slot, attempt: int) -> Sample:
+        random = random_for(self.seed, Use.SAMPLE, slot.epoch, slot.position, attempt)
+        clip = random.randint(len(self)) if attempt else slot.clip
+        which = bisect_right(self._starts, clip) - 1
+        source, index = self.sources[which], clip - self._starts[which]
+        front_end = self.front_end
+
+        waveform = source.read(index, front_end.sample_rate)
+        waveform = fit_clip(waveform, front_end.clip_samples, front_end.data_filling, random.rand())
+        captions = source.annotations(index).texts(self.prompts)
+        caption = captions[random.randint(len(captions))]
+        samples = front_end.clip_samples if self.fixed_length else len(waveform)
+        frames = samples // front_end.hop_samples + 1
+        stripes = draw_stripes(self.spec_augment, frames, front_end.mels, random)
+        return Sample(clip, waveform, caption, stripes)

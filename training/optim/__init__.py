@@ -1,0 +1,1 @@
+"""From a loss to an update of the weights."""

@@ -1,0 +1,18 @@
+"""Learning rates as a function of the step, so that there is no state to save."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupCosine:
+    peak: float
+    warmup_steps: int
+    total_steps: int
+
+    def __call__(self, step: int) -> float:
+        """The rate of the update that follows `step` earlier ones."""
+        if step < self.warmup_steps:
+            return self.peak * (step + 1) / self.warmup_steps
+        progress = (step - self.warmup_steps) / (self.total_steps - self.warmup_steps)
+        return self.peak * (1 + math.cos(math.pi * progress)) / 2

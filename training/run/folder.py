@@ -1,0 +1,110 @@
+"""The run folder: its layout, its lock, and the files that describe the run."""
+
+import errno
+import fcntl
+import logging
+import platform
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+from torch import nn
+
+import open_clap
+from open_clap.atomic import write_text
+from open_clap.errors import InputError
+from training.run.checkpoints import Checkpoints
+from training.run.identity import Identity
+from training.settings.config_file import PROVENANCE
+from training.settings.sections import Settings, flatten
+
+log = logging.getLogger(__name__)
+
+WRITTEN_BY_A_RUN = (
+    *("config.yaml", "struct.txt", "train.jsonl", "results.jsonl"),
+    *("checkpoints", "model", "tensorboard"),
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Only rank 0 writes through this."""
+
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        """Written last, so it is also the sign of a finished run."""
+        return self.path / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.jsonl"
+
+    @property
+    def identity(self) -> Path:
+        return self.path / "run.json"
+
+    def earlier_run(self) -> Identity | None:
+        """The run to continue. One that stopped before it saved anything binds nobody."""
+        if not self.identity.is_file():
+            for name in WRITTEN_BY_A_RUN:
+                if (self.path / name).exists():
+                    raise InputError(
+                        f"{self.path} is not a run folder, and training would overwrite its "
+                        f"{name}: choose another --output"
+                    )
+            return None
+        has_saved = self.model.exists() or Checkpoints(self.checkpoints).newest_first()
+        return Identity.read(self.identity) if has_saved else None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder and keep other jobs out of it, for as long as this process lives."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
+        with file:
+            try:
+                # Unlike flock, this lock is not inherited by workers, which may outlive a kill.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise InputError(f"another job is training in {self.path}") from error
+                log.warning("%s cannot be locked (%s)", self.path, error.strerror)
+            yield
+
+    def describe(self, identity: Identity, settings: Settings, model: nn.Module) -> None:
+        identity.write(self.identity)
+        config = {name.replace("_", "-"): value for name, value in flatten(settings).items()}
+        config[PROVENANCE] = _provenance()
+        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        write_text(self.path / "config.yaml", text)
+        write_text(self.path / "struct.txt", f"{model}\n")
+
+
+def _provenance() -> dict[str, str | None]:
+    checkout = Path(open_clap.__file__).parent.parent
+    commit = None
+    if (checkout / ".git").exists() and shutil.which("git"):
+        describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        commit = subprocess.run(
+            describe, cwd=checkout, capture_output=True, text=True
+        ).stdout.strip()
+    return {
+        "git_commit": commit or None,
+        "open_clap": open_clap.__version__,
+        "python": platform.python_version(),
+        **{package: version(package) for package in ("torch", "transformers", "numpy")},
+    }

@@ -1,0 +1,64 @@
+"""Count skipped steps and unusable clips, and stop a run that has too many of either."""
+
+import logging
+
+import torch
+
+from open_clap.errors import InputError
+from training.command import DivergedError
+from training.data.batch import Batch
+from training.distributed.world import World
+from training.state import StepResult
+
+log = logging.getLogger(__name__)
+
+# Well above the 16 halvings that take float16's loss scale from its start down to 1.
+MAX_SKIPPED_IN_A_ROW = 50
+# A share of fewer reads than this says little about the data.
+MIN_READS = 200
+
+
+class Health:
+    def __init__(self, world: World, max_bad_fraction: float) -> None:
+        self._world = world
+        self._max_bad_fraction = max_bad_fraction
+        self._skipped = torch.zeros((), dtype=torch.long, device=world.device)
+        self._skipped_in_a_row = torch.zeros_like(self._skipped)
+        self._new_problems: list[str] = []
+        self._known_problems: set[str] = set()
+        self._good_reads = self._bad_reads = 0
+
+    def record(self, batch: Batch, result: StepResult) -> None:
+        self._skipped += result.skipped
+        self._skipped_in_a_row = (self._skipped_in_a_row + 1) * result.skipped
+        self._new_problems += batch.problems
+        self._good_reads += len(batch.clips) * self._world.size
+
+    def report(self, step: int) -> dict[str, int]:
+        """Warn about, and return, the counts since the last report. Called on every rank."""
+        if skipped := int(self._skipped):
+            log.warning(
+                "by step %d: skipped %d steps with a non-finite loss or gradient", step, skipped
+            )
+        problems = [p for some in self._world.gather_objects(self._new_problems) for p in some]
+        for problem in sorted(set(problems) - self._known_problems):
+            log.warning("replaced a training clip: %s", problem)
+        self._known_problems.update(problems)
+        self._bad_reads += len(problems)
+        self._skipped.zero_()
+        self._new_problems = []
+        return {"skipped_steps": skipped, "bad_clips": len(problems)}
+
+    def require_healthy(self) -> None:
+        """Call after `report`; all ranks then reach the same verdict."""
+        if (in_a_row := int(self._skipped_in_a_row)) >= MAX_SKIPPED_IN_A_ROW:
+            raise DivergedError(
+                f"the last {in_a_row} steps had a non-finite loss or gradient, and none reached "
+                "the weights: try a lower --lr, or --precision bf16 or fp32"
+            )
+        reads = self._good_reads + self._bad_reads
+        if reads >= MIN_READS and self._bad_reads > self._max_bad_fraction * reads:
+            raise InputError(
+                f"{self._bad_reads} of the {reads} training clips read were unusable, more than "
+                f"--max-bad-fraction {self._max_bad_fraction}; out.log names each one"
+            )

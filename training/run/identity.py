@@ -1,0 +1,70 @@
+"""What makes a run the same run, so that a resume cannot quietly become another experiment."""
+
+import json
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from open_clap.atomic import write_text
+from open_clap.errors import InputError, flag
+from open_clap.weights.description import require_known_format
+from training.settings.sections import Settings, flatten
+
+FORMAT_VERSION = 1
+
+# These change how or where the work is done, but not what is learned.
+MAY_CHANGE = {
+    *("output", "logs", "name", "report_to", "keep_checkpoints"),
+    *("workers", "prefetch_factor", "eval_batch_size", "max_bad_fraction"),
+    *("log_every", "val_every", "val_frequency", "save_every", "save_frequency"),
+    *("device", "dist_backend", "compile"),
+}
+# The data may move, so fingerprints stand in for its paths; the global batch does for --batch-size.
+COMPARED_OTHERWISE = {"train_data", "val_data", "audio_root", "batch_size"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """The content of a run folder's `run.json`."""
+
+    settings: dict[str, Any]
+    """Resolved, by field name."""
+    fingerprints: dict[str, list[str]]
+    """Of the sources in `train_data` and in `val_data`."""
+    batch_size: int | None
+    """`--batch-size` as first given, by which the same command is known on any number of ranks."""
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    def write(self, path: Path) -> None:
+        write_text(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            require_known_format(content.pop("format_version"), FORMAT_VERSION, path)
+            return cls(**content)
+        except InputError:
+            raise
+        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {error!r}") from error
+
+    def require_same_run(self, now: Self, folder: Path) -> None:
+        # A setting that is newer than the run had its default.
+        before = flatten(Settings()) | self.settings
+        changes = [
+            f"{flag(name)} was {before[name]} and is now {value}"
+            for name, value in now.settings.items()
+            if name not in MAY_CHANGE | COMPARED_OTHERWISE and value != before[name]
+        ]
+        changes += [
+            f"the data in {flag(name)} has changed"
+            for name, fingerprints in now.fingerprints.items()
+            if fingerprints != self.fingerprints[name]
+        ]
+        if changes:
+            raise InputError(
+                f"{folder} holds a different run: {'; '.join(changes)}. "
+                "Undo that to resume it, or choose another --output"
+            )

@@ -1,0 +1,61 @@
+"""Settle the settings that depend on the machine, the clock or an earlier attempt."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from open_clap.errors import InputError
+from training.data.catalog import absolute_spec
+from training.distributed.world import World
+from training.optim.precision import resolve_precision
+from training.run.identity import Identity
+from training.settings.sections import Settings
+
+
+def output_folder(settings: Settings) -> Path:
+    run, model = settings.run, settings.model
+    name = run.name or f"{time.strftime('%Y%m%d-%H%M%S')}-{model.amodel}-{Path(model.tmodel).name}"
+    return Path(run.output or Path(run.logs) / name).expanduser().absolute()
+
+
+def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | None) -> Settings:
+    """Return settings that describe the same run from any folder and on any number of ranks."""
+    run, data, hardware = settings.run, settings.data, settings.hardware
+    precision = hardware.precision
+    if precision == "auto" and earlier:
+        precision = earlier.settings["precision"]
+    global_batch_size = _global_batch_size(settings, world, earlier)
+    return replace(
+        settings,
+        run=replace(run, output=str(folder), pretrained=_absolute(run.pretrained)),
+        data=replace(
+            data,
+            train_data=tuple(map(absolute_spec, data.train_data)),
+            val_data=tuple(map(absolute_spec, data.val_data)),
+            audio_root=_absolute(data.audio_root),
+        ),
+        loop=replace(settings.loop, batch_size=None, global_batch_size=global_batch_size),
+        hardware=replace(
+            hardware,
+            precision=resolve_precision(precision, world.device),
+            compile=world.device.type == "cuda" if hardware.compile is None else hardware.compile,
+        ),
+    )
+
+
+def _global_batch_size(settings: Settings, world: World, earlier: Identity | None) -> int:
+    loop = settings.loop
+    size = loop.global_batch_size or (loop.batch_size or 0) * world.size
+    if earlier and loop.batch_size and loop.batch_size == earlier.batch_size:
+        size = earlier.settings["global_batch_size"]
+    if size < 2:
+        raise InputError("a batch size of 1 leaves a pair nothing to be told apart from")
+    if size % world.size:
+        raise InputError(
+            f"a global batch size of {size} cannot be split evenly over {world.size} processes"
+        )
+    return size
+
+
+def _absolute(path: str | None) -> str | None:
+    return str(Path(path).expanduser().resolve()) if path else None

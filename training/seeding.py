@@ -1,0 +1,27 @@
+"""All randomness is a function of the seed and of where it is used, so none has to be saved."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Use(IntEnum):
+    """Keeps the streams apart. A run's results depend on these numbers."""
+
+    WEIGHTS = 0
+    ORDER = 1
+    SAMPLE = 2
+    DROPOUT = 3
+
+
+def random_for(seed: int, use: Use, *place: int) -> np.random.RandomState:
+    # Unlike Generator, RandomState draws the same numbers in every version of NumPy.
+    return np.random.RandomState(np.random.PCG64(_sequence(seed, use, place)))
+
+
+def torch_seed_for(seed: int, use: Use, *place: int) -> int:
+    return int(_sequence(seed, use, place).generate_state(1, np.uint64)[0])
+
+
+def _sequence(seed: int, use: Use, place: tuple[int, ...]) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(use, *place))

@@ -1,0 +1,64 @@
+"""The flat view of the nested sections: names, types, and conversion from text."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from difflib import get_close_matches
+from typing import Any, get_args, get_origin
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from open_clap.errors import InputError, flag
+from training.settings.sections import Settings
+
+
+def sections(section: Any = Settings) -> Iterator[type]:
+    """Every dataclass within `section`, in order."""
+    for setting in fields(section):
+        if isinstance(setting.type, type) and is_dataclass(setting.type):
+            yield setting.type
+            yield from sections(setting.type)
+
+
+TYPES: dict[str, Any] = {
+    setting.name: setting.type
+    for section in sections()
+    for setting in fields(section)
+    if not is_dataclass(setting.type)
+}
+
+
+def takes_several(name: str) -> bool:
+    return get_origin(TYPES[name]) is tuple
+
+
+def convert(name: str, text: str | list[str] | None, spelling: str) -> Any:
+    """Give a value, as it was typed, the type of its setting. Errors call it `spelling`."""
+    value: Any = text
+    if takes_several(name):
+        value = [text] if isinstance(text, str) else text or []
+    elif type(None) in get_args(TYPES[name]) and text in ("none", "None"):
+        value = None
+    try:
+        return TypeAdapter(TYPES[name], config=ConfigDict(allow_inf_nan=False)).validate_python(
+            value
+        )
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Input ").split(", unable")[0]
+        raise InputError(f"{spelling} {reason}, got {text!r}") from error
+
+
+def suggestion(unknown: str) -> str:
+    """A hint to append to the message about an unknown name; empty if none is close."""
+    close = get_close_matches(unknown.lstrip("-").replace("-", "_"), TYPES, n=1, cutoff=0.7)
+    return f" (did you mean {flag(close[0])}?)" if close else ""
+
+
+def build(section: Any, values: Mapping[str, Any]) -> Any:
+    """Make a section, and those within it, from flat values; defaults fill the gaps."""
+    arguments = {}
+    for setting in fields(section):
+        if is_dataclass(setting.type):
+            arguments[setting.name] = build(setting.type, values)
+        elif setting.name in values:
+            arguments[setting.name] = values[setting.name]
+    return section(**arguments)

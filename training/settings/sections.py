@@ -1,0 +1,207 @@
+"""Every setting of a run. A field is a flag and a YAML key; its docstring is the help."""
+
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, Literal
+
+from open_clap.audio.specaugment import SpecAugmentConfig
+from open_clap.config import ModelConfig
+from open_clap.errors import InputError, flag, require_positive, require_range
+
+PrecisionName = Literal["auto", "fp32", "bf16", "amp", "fp16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """Data"""
+
+    train_data: tuple[str, ...] = ()
+    """Tables to train on, each PATH or NAME=PATH. synthetic:train is the demo's."""
+    val_data: tuple[str, ...] = ()
+    """Tables to evaluate on, each PATH or NAME=PATH. synthetic:test is the demo's."""
+    audio_root: str | None = None
+    """Where a table's relative paths start; by default the table's folder."""
+    prompt: tuple[str, ...] = ()
+    """Templates that turn a label into a caption, with {} for the label. By default
+    "This is a sound of {}."; in zero-shot, a table's own captions if each label has just one."""
+    max_bad_fraction: float = 0.1
+    """Stop once more than this share of the training clips read were unusable."""
+    workers: int = 1
+    """Loader processes for each rank; with 0 the rank decodes its own clips."""
+    prefetch_factor: int = 4
+    """Batches that each loader process prepares ahead."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "workers")
+        require_range(self, "max_bad_fraction", below=1)
+        require_positive(self, "prefetch_factor")
+        for template in self.prompt:
+            if "{}" not in template:
+                raise InputError(f"--prompt {template!r} has no {{}} to put the label in")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopConfig:
+    """Batches, length and intervals"""
+
+    batch_size: int | None = 64
+    """Pairs per optimizer step on each rank."""
+    global_batch_size: int | None = None
+    """Pairs per optimizer step over all ranks, in place of --batch-size."""
+    eval_batch_size: int = 64
+    """Clips or captions that a rank embeds at once in evaluation."""
+    epochs: int | None = 32
+    """Passes over the training data."""
+    max_steps: int | None = None
+    """Optimizer steps, in place of --epochs."""
+    seed: int = 4242
+    """Decides the starting weights, the order of the data, crops, masks and dropout."""
+    log_every: int = 100
+    """Steps between lines of train.jsonl. Only then does the host wait for the device."""
+    val_frequency: int | None = 1
+    """Epochs between evaluations; with 0, only the final one runs."""
+    val_every: int | None = None
+    """Steps between evaluations, in place of --val-frequency."""
+    save_frequency: int | None = 1
+    """Epochs between checkpoints; with 0, only the final one is written."""
+    save_every: int | None = None
+    """Steps between checkpoints, in place of --save-frequency."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "batch_size", "global_batch_size", "eval_batch_size")
+        require_positive(self, "epochs", "max_steps", "log_every")
+        require_range(self, "seed", "val_frequency", "val_every", "save_frequency", "save_every")
+        for one, other in (("batch_size", "global_batch_size"), ("epochs", "max_steps")):
+            if getattr(self, one) is None and getattr(self, other) is None:
+                raise InputError(f"give {flag(one)} or {flag(other)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig:
+    """Optimizer"""
+
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
+    """adam is adamw without weight decay."""
+    lr: float = 5e-4
+    """Peak learning rate, reached when warm-up ends; half a cosine then takes it to 0."""
+    warmup: int = 10000
+    """Length of the linear ramp, in steps."""
+    wd: float = 0.2
+    """Weight decay. Biases, norms and the logit scales have none."""
+    beta1: float = 0.9
+    """Adam's decay of the mean gradient."""
+    beta2: float = 0.999
+    """Adam's decay of the mean squared gradient."""
+    eps: float = 1e-8
+    """Adam's guard against division by zero."""
+    momentum: float = 0.0
+    """Momentum of sgd."""
+    grad_clip_norm: float | None = None
+    """Scale the gradient down to this norm, taken over all parameters of all optimizers."""
+    split_opt: bool = False
+    """Use two optimizers: `pretrained` for the text tower and `new` for the rest."""
+    lr_pretrained: float | None = None
+    """--lr of the text tower, if it is to differ."""
+    beta1_pretrained: float | None = None
+    """--beta1 of the text tower, if it is to differ."""
+    beta2_pretrained: float | None = None
+    """--beta2 of the text tower, if it is to differ."""
+    eps_pretrained: float | None = None
+    """--eps of the text tower, if it is to differ."""
+    wd_pretrained: float = 0.2
+    """Replaces --wd for the text tower."""
+    momentum_pretrained: float = 0.9
+    """Replaces --momentum for the text tower."""
+    lr_new: float | None = None
+    """--lr of the rest, if it is to differ."""
+    beta1_new: float | None = None
+    """--beta1 of the rest, if it is to differ."""
+    beta2_new: float | None = None
+    """--beta2 of the rest, if it is to differ."""
+    eps_new: float | None = None
+    """--eps of the rest, if it is to differ."""
+    wd_new: float = 0.2
+    """Replaces --wd for the rest."""
+    momentum_new: float = 0.9
+    """Replaces --momentum for the rest."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "warmup")
+        require_positive(self, "grad_clip_norm")
+        for suffix in ("", "_pretrained", "_new"):
+            require_range(self, f"lr{suffix}", f"wd{suffix}")
+            require_range(self, f"beta1{suffix}", f"beta2{suffix}", f"momentum{suffix}", below=1)
+            require_positive(self, f"eps{suffix}")
+        for setting in fields(self):
+            of_a_group = setting.name.endswith(("_pretrained", "_new"))
+            if of_a_group and not self.split_opt and getattr(self, setting.name) != setting.default:
+                raise InputError(f"{flag(setting.name)} has no effect without --split-opt")
+
+    def of_group(self, group: str, name: str) -> float:
+        """A group's value of `lr`, `wd`, `beta1`, `beta2`, `eps` or `momentum`."""
+        value = getattr(self, f"{name}_{group}", None)
+        return getattr(self, name) if value is None else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareConfig:
+    """Hardware"""
+
+    device: str = "auto"
+    """cpu, cuda (one GPU for each rank) or cuda:N. auto is cuda where there is a GPU."""
+    precision: PrecisionName = "auto"
+    """amp (or fp16) is float16 with a GradScaler, very slow on a CPU. auto is bf16 where the
+    hardware has it, else fp32. Weights, spectrograms and the loss are always float32."""
+    compile: bool | None = False
+    """Compile the towers' blocks. In YAML, null compiles on CUDA only."""
+    dist_backend: Literal["auto", "nccl", "gloo"] = "auto"
+    """auto is nccl where each rank has its own GPU, else gloo."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Run folder and trackers"""
+
+    output: str | None = None
+    """The run folder; by default <logs>/<name>."""
+    logs: str = "./logs/"
+    """Parent of the run folder. Under torchrun, put -- after the module's name to use this flag."""
+    name: str | None = None
+    """The run's name; by default the time and the towers."""
+    pretrained: str | None = None
+    """Start from the weights and the model settings of a run folder or a model folder."""
+    keep_checkpoints: int | None = None
+    """Keep only this many of the newest checkpoints; by default all."""
+    report_to: str = ""
+    """Trackers besides the JSONL files: tensorboard, wandb, both with a comma, or all."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "keep_checkpoints")
+        if unknown := self.trackers - {"tensorboard", "wandb"}:
+            raise InputError(f"--report-to takes tensorboard, wandb or all, got {unknown.pop()!r}")
+
+    @property
+    def trackers(self) -> set[str]:
+        names = self.report_to.replace("all", "tensorboard,wandb").replace(",", " ")
+        return set(names.split()) - {"none"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    run: RunConfig = field(default_factory=RunConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    loop: LoopConfig = field(default_factory=LoopConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    spec_augment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
+
+
+def flatten(section: Any) -> dict[str, Any]:
+    """The values of a section and those within it, by field name, as plain YAML or JSON data."""
+    flat = {}
+    for name, value in vars(section).items():
+        if is_dataclass(value):
+            flat.update(flatten(value))
+        else:
+            flat[name] = list(value) if isinstance(value, tuple) else value
+    return flat
