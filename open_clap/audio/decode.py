@@ -77,10 +77,14 @@ def _mix_down(frames: Iterator["AudioFrame"]) -> Waveform:
     """Join frames of one encoding, and average their channels."""
     import av
 
-    # Large output frames keep the per-frame cost of Python small.
-    to_float = av.AudioResampler(format="flt", frame_size=1 << 16)
-    converted = [block for frame in frames for block in to_float.resample(frame)]
-    converted += to_float.resample(None)
-    channels = converted[0].layout.nb_channels
-    interleaved = np.concatenate([block.to_ndarray()[0] for block in converted], dtype=np.float32)
-    return sum(interleaved[channel::channels] for channel in range(channels)) / np.float32(channels)
+    # Frames are tiny, so they are joined in C and converted at once.
+    queue = av.AudioFifo()
+    for frame in frames:
+        frame.pts = None  # or the queue refuses gaps in the timestamps
+        queue.write(frame)
+    if (joined := queue.read()) is None:
+        return np.zeros(0, np.float32)
+    if joined.format.name != "fltp" or joined.layout.nb_channels > 1:
+        (joined,) = av.AudioResampler(format="flt").resample(joined)
+    samples = joined.to_ndarray().astype(np.float32, copy=False).reshape(joined.samples, -1)
+    return sum(samples.T) / np.float32(samples.shape[1])

@@ -43,6 +43,6 @@ class LogMel(nn.Module):
         with torch.autocast(waveform.device.type, enabled=False):
             centred = nn.functional.pad(waveform.float(), (fft // 2, fft - fft // 2), "reflect")
             spectrum = torch.fft.rfft(centred.unfold(1, fft, hop) * self.window)
-            spectrum = spectrum[..., : len(self.filters)]
-            power = spectrum.real.square() + spectrum.imag.square()
+            squares = torch.view_as_real(spectrum[..., : len(self.filters)]).square()
+            power = squares[..., 0] + squares[..., 1]
             return 10 * (power @ self.filters).clamp(min=MIN_POWER).log10()

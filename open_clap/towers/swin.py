@@ -5,8 +5,8 @@ Tokens stay on their square grid throughout, as (batch, rows, columns, dim).
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from open_clap.towers.attention import attend
 from open_clap.towers.transformer import mlp
 
 WINDOW = 8
@@ -53,8 +53,7 @@ class WindowAttention(nn.Module):
         # each of the three is (batch, windows * heads, tokens, head_dim).
         query, key, value = (part.transpose(2, 3).flatten(1, 2) for part in qkv.unbind(3))
         bias = self.position_bias[self.offset_index].permute(2, 0, 1) + self.seam_mask[:, None]
-        bias = bias.flatten(0, 1)[None].contiguous().to(query.dtype)
-        attended = F.scaled_dot_product_attention(query, key, value, bias)
+        attended = attend(query, key, value, bias.flatten(0, 1)[None].contiguous())
         attended = attended.unflatten(1, (-1, self.heads)).transpose(2, 3)
         side = grid // WINDOW
         windows = attended.reshape(batch, side, side, WINDOW, WINDOW, -1)

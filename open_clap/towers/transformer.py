@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+
+from open_clap.towers.attention import attend
 
 
 class Transformer(nn.Module):
@@ -16,8 +17,9 @@ class Transformer(nn.Module):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         """Encode x (batch, tokens, dim), attending only where the mask (batch, tokens) is True."""
         x = x + sinusoids(x.shape[1], x.shape[2], x.device)
+        bias = torch.where(mask, 0.0, -torch.inf)[:, None, None]
         for block in self.blocks:
-            x = block(x, mask)
+            x = block(x, bias)
         return self.norm(x)
 
 
@@ -31,11 +33,10 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width)
         self.mlp = mlp(width)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (batch, heads, tokens, head_dim)
-        attended = F.scaled_dot_product_attention(query, key, value, mask[:, None, None])
-        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
+        x = x + self.attention_out(attend(query, key, value, bias).transpose(1, 2).flatten(2))
         return x + self.mlp(self.mlp_norm(x))
 
 
