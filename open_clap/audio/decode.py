@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -87,4 +88,4 @@ def _mix_down(frames: Iterator["AudioFrame"]) -> Waveform:
     if joined.format.name != "fltp" or joined.layout.nb_channels > 1:
         (joined,) = av.AudioResampler(format="flt").resample(joined)
     samples = joined.to_ndarray().astype(np.float32, copy=False).reshape(joined.samples, -1)
-    return sum(samples.T) / np.float32(samples.shape[1])
+    return reduce(np.add, samples.T) / np.float32(samples.shape[1])

@@ -30,7 +30,8 @@ class Embedder:
         """Return each usable clip's embedding (dim,) by its index, and why the others are not."""
         make_batch = partial(_centre_crops, source, model.config.front_end)
         plans = self._own_batches(len(source))
-        parts, problems = [], []
+        parts = []
+        problems: list[str] = []
         for batch in load_batches(make_batch, plans, self.loading, self.world.device):
             problems += batch.problems
             if batch.clips:

@@ -17,8 +17,8 @@ def module_groups(model: nn.Module, split: bool) -> dict[str, NamedParameters]:
 
 def decay_groups(parameters: NamedParameters, weight_decay: float) -> list[dict[str, object]]:
     """An optimizer's parameter groups: weights decay; norms, scales and biases of any shape not."""
-    decaying, constant = [], []
+    by_decay: dict[float, list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
-        (decaying if parameter.ndim >= 2 and "bias" not in name else constant).append(parameter)
-    groups = [(decaying, weight_decay), (constant, 0.0)]
-    return [{"params": members, "weight_decay": decay} for members, decay in groups if members]
+        decays = parameter.ndim >= 2 and "bias" not in name
+        by_decay.setdefault(weight_decay if decays else 0.0, []).append(parameter)
+    return [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]

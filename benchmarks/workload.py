@@ -1,0 +1,91 @@
+"""The work that every contender is timed on, and the process that times one of them.
+
+This also runs in the peers' environments, so it imports nothing of ours.
+"""
+
+import json
+import math
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CLIP_SAMPLES = 480_000
+START, PAD, END = 0, 1, 2
+# A log-normal with a mean of 14 tokens and a 95th percentile of 24, like AudioCaps and Clotho.
+LOG_TOKENS_MEAN, LOG_TOKENS_STD = 2.57, 0.37
+
+Step = Callable[[int], Tensor]
+"""Takes an optimizer step on the batch of that number, and returns the loss."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    device: torch.device
+    compile: bool
+    waveform: Tensor
+    """(batch, samples), on the device."""
+    captions: list[Tensor]
+    """For each step of a round, ids (batch, tokens) on the device, padded to their longest."""
+
+
+def roberta_base() -> Any:
+    """The architecture alone: random weights are just as fast, and need no download."""
+    from transformers import RobertaConfig
+
+    return RobertaConfig(
+        vocab_size=50265, max_position_embeddings=514, type_vocab_size=1, layer_norm_eps=1e-5
+    )
+
+
+def serve(build: Callable[[Workload], Step]) -> None:
+    """Warm up, then time one round for each line of input. Each answer is a line of JSON."""
+    # Whatever a library prints must not end up among the answers.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    workload = _workload(**json.loads(sys.argv[1]))
+    step = build(workload)
+    print(json.dumps(_round(step, workload)), file=answers)
+    for _ in sys.stdin:
+        print(json.dumps(_round(step, workload)), file=answers)
+
+
+def _workload(device: str, compile: bool, batch_size: int, steps: int) -> Workload:
+    torch.manual_seed(0)
+    waveform = 0.1 * torch.randn(batch_size, CLIP_SAMPLES)
+    captions = []
+    for _ in range(steps):
+        lengths = torch.empty(batch_size, 1).log_normal_(LOG_TOKENS_MEAN, LOG_TOKENS_STD)
+        lengths = lengths.round().clamp(3, 77).long()
+        ids = torch.randint(3, 50_000, (batch_size, int(lengths.max())))
+        ids[:, 0] = START
+        ids.scatter_(1, lengths - 1, END).masked_fill_(torch.arange(ids.shape[1]) >= lengths, PAD)
+        captions.append(ids.to(device))
+    return Workload(torch.device(device), compile, waveform.to(device), captions)
+
+
+def _round(step: Step, workload: Workload) -> dict[str, float]:
+    steps = len(workload.captions)
+    start = time.perf_counter()
+    losses = [step(number).detach() for number in range(steps)]
+    # Reading the last loss alone would not wait for the last update.
+    if workload.device.type == "cuda":
+        torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    if not all(math.isfinite(loss) for loss in losses):
+        raise RuntimeError("a loss is not finite, so the timing means nothing")
+    if workload.device.type == "cuda":
+        peak_bytes = torch.cuda.max_memory_allocated()
+    else:
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return {
+        "pairs_per_second": steps * len(workload.waveform) / seconds,
+        "peak_gb": peak_bytes / 1e9,
+    }

@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.sounds import write_sounds
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def absent(reason):
+    """CI has everything but a GPU, so there a skip would hide a fault."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def recordings():
+    """Real audio: FSDD, ESC-10 and one file in each format. docs/architecture.md has the layout."""
+    folder = Path(os.environ.get("OPEN_CLAP_TEST_DATA", SHARED_DATA)).absolute()
+    if not folder.is_dir():
+        absent(f"needs the real recordings in {folder} (or set OPEN_CLAP_TEST_DATA)")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Fetch a model from the Hugging Face Hub, and return its folder."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(name):
+        try:
+            return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        except Exception as error:
+            absent(f"needs a download of {name}: {type(error).__name__}")
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    """A table of 48 short WAV files with captions and labels."""
+    return write_sounds(tmp_path_factory.mktemp("sounds"), clips=48)

@@ -1,0 +1,50 @@
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+from open_clap import InputError
+from open_clap.huggingface import ALIASES
+from tests.support.models import tiny_model
+
+CAPTIONS = ["rain", "A dog barks twice, far away, and then a café door slams"]
+
+
+@pytest.mark.parametrize(
+    ("tmodel", "pooling", "expected"),
+    [
+        ("bert", "auto", lambda output: output.pooler_output[0]),
+        ("roberta", "cls", lambda output: output.last_hidden_state[0, 0]),
+        ("bart", "auto", lambda output: output.last_hidden_state[0].mean(0)),
+        ("distilbert/distilbert-base-uncased", "auto", lambda o: o.last_hidden_state[0].mean(0)),
+        ("google-t5/t5-small", "mean", lambda output: output.last_hidden_state[0].mean(0)),
+    ],
+)
+def test_a_padded_batch_matches_each_caption_alone(published, tmodel, pooling, expected):
+    folder = published(ALIASES.get(tmodel, tmodel))
+    model = tiny_model(tmodel=tmodel, text_pooling=pooling)
+    assert all(module.training for module in model.modules())
+    pooled = model.eval().text_tower(*model.tokenizer(CAPTIONS)).pooled
+
+    reference, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    reference = reference.encoder if reference.config.is_encoder_decoder else reference
+    for caption, row in zip(CAPTIONS, pooled, strict=True):
+        alone = reference(tokenizer(caption, return_tensors="pt").input_ids)
+        torch.testing.assert_close(row, expected(alone), atol=1e-4, rtol=1e-4)
+
+    pooled.sum().backward()
+    assert [name for name, p in model.text_tower.named_parameters() if p.grad is None] == []
+    assert len(model.text_tower.blocks()) == reference.config.num_hidden_layers
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"text_pooling": "pooler"}, "has no pooler"), ({"text_max_length": 600}, "512 tokens")],
+)
+def test_settings_that_the_encoder_cannot_follow_are_refused(published, changes, message):
+    with pytest.raises(InputError, match=message):
+        tiny_model(tmodel=published("distilbert/distilbert-base-uncased"), **changes)
+
+
+def test_a_folder_without_an_encoder_is_named(tmp_path):
+    with pytest.raises(InputError, match=f"cannot load .*{tmp_path}"):
+        tiny_model(tmodel=str(tmp_path))

@@ -1,0 +1,80 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+import open_clap
+from open_clap import InputError
+from tests.support.models import tiny_model
+from tests.support.runs import assert_identical, launch
+
+
+@pytest.fixture
+def saved(tmp_path):
+    open_clap.save(tiny_model(), tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_a_round_trip_keeps_settings_weights_and_statistics(tmp_path):
+    model = tiny_model(amodel="HTSAT-nano")
+    model.encode_audio(torch.randn(2, 16000))
+    open_clap.save(model, tmp_path / "model")
+    for path in (tmp_path, tmp_path / "model"):
+        loaded = open_clap.load(path)
+        assert loaded.config == model.config and not loaded.training
+        assert_identical(loaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "changes", [{"tmodel": "roberta"}, {"tmodel": "bart"}, {"tokenizer": "bert"}], ids=str
+)
+def test_a_model_loads_with_no_network_and_no_cache(published, tmp_path, changes):
+    published(open_clap.huggingface.ALIASES[next(iter(changes.values()))])
+    model = tiny_model(**changes).eval()
+    open_clap.save(model, tmp_path / "model")
+    (tmp_path / "embed.py").write_text(
+        "import open_clap\n"
+        "model = open_clap.load('model')\n"
+        "print(model.encode_text(*model.tokenizer('A dog barks')).tolist())\n"
+    )
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    result = launch([], module="embed", env=offline, cwd=tmp_path)
+    expected = model.encode_text(*model.tokenizer("A dog barks"))
+    torch.testing.assert_close(torch.tensor(json.loads(result.stdout)), expected)
+
+
+def test_saving_never_overwrites(saved):
+    before = (saved / "model.safetensors").read_bytes()
+    with pytest.raises(InputError, match="exists"):
+        open_clap.save(tiny_model(), saved)
+    assert (saved / "model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.safetensors", None, "cannot read the weights"),
+        ("model.safetensors", "cut", "cannot read the weights"),
+        ("config.json", None, "neither a model folder"),
+        ("config.json", "{", "does not describe"),
+        ("config.json", '{"format_version": 99}', "format version 99.*upgrade"),
+    ],
+)
+def test_a_damaged_or_newer_folder_is_explained(saved, name, content, message):
+    (saved / name).unlink() if content is None else (saved / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        open_clap.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"audio_heads": 2}, "--audio-heads 4, not 2"),
+        ({"text_depth": 2}, "blocks.1.* is missing"),
+        ({"embed_dim": 8}, r"audio_projection.* is \(16"),
+    ],
+)
+def test_settings_that_the_weights_cannot_follow_are_refused(saved, changes, message):
+    with pytest.raises(InputError, match=message):
+        open_clap.load(saved, config=replace(open_clap.load(saved).config, **changes))

@@ -1,0 +1,89 @@
+"""Run the trainer, in this process or in real ones, and read what it wrote."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from open_clap import create_model
+from tests.support.models import TINY_FLAGS
+from training.data.data import Data
+from training.distributed.world import World
+from training.pretrain import pretrain
+from training.run.resolve import resolve
+from training.settings.flags import parse_settings
+from training.state import create_state
+
+ROOT = Path(__file__).parents[2]
+QUICK = "--global-batch-size 12 --max-steps 6 --warmup 2 --log-every 1 --workers 0"
+
+
+def flags(table, output, extra=""):
+    """A quick run of a tiny model on the CPU. Flags in `extra` win over those before them."""
+    quick = QUICK.split()
+    if "--batch-size" in extra:
+        del quick[:2]
+    fixed = f"--train-data {table} --output {output} --device cpu --precision fp32"
+    return [*TINY_FLAGS, *quick, *fixed.split(), *extra.split()]
+
+
+def train(table, output, extra=""):
+    return pretrain(parse_settings(flags(table, output, extra)))
+
+
+def launch(arguments, processes=1, module="training.main", status=0, env=(), cwd=ROOT):
+    """Run a module as a user would, and check its exit status unless that is None."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+    command = [sys.executable, *(torchrun if processes > 1 else []), "-m", module]
+    result = subprocess.run(
+        [*command, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | dict(env),
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert status is None or result.returncode == status, result.stderr
+    return result
+
+
+def prepare(arguments, world=None):
+    """Return the state, batches and data that the trainer would start with."""
+    world = world or World(device=torch.device("cpu"))
+    settings = resolve(parse_settings(arguments), Path("unused"), world, None)
+    torch.manual_seed(0)
+    model, data, steps = (
+        create_model(settings.model),
+        Data(settings, world),
+        settings.loop.max_steps,
+    )
+    state = create_state(model, settings, steps, world)
+    return state, data.training_batches(model, range(steps)), data
+
+
+def records(run, name="train"):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    lines = (run / f"{name}.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def column(run, key):
+    return [record[key] for record in records(run)]
+
+
+def weights(run):
+    return load_file(run / "model" / "model.safetensors")
+
+
+def assert_identical(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}

@@ -1,0 +1,27 @@
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.support.runs import column, flags, launch, prepare
+from training.train import evaluate, train_step
+
+
+def test_compiled_steps_match_eager_ones_and_never_recompile(table):
+    losses = {}
+    for switch in ("--no-compile", "--compile"):
+        extra = f"--amodel HTSAT-nano --global-batch-size 4 --val-data {table} {switch}"
+        state, batches, data = prepare(flags(table, "unused", extra))
+        counters.clear()
+        losses[switch] = [train_step(state, next(batches)).loss]
+        with torch.compiler.set_stance("fail_on_recompile"):
+            evaluate(state, data.validation)
+            losses[switch] += [train_step(state, batch).loss for batch in batches]
+    assert counters["stats"]["unique_graphs"] > 1 and not counters["graph_break"]
+    torch.testing.assert_close(*losses.values(), rtol=1e-3, atol=0)
+
+
+def test_compiling_works_under_ddp(table, tmp_path):
+    for switch in ("compile", "no-compile"):
+        launch(flags(table, tmp_path / switch, f"--{switch}"), processes=2)
+    expected = column(tmp_path / "no-compile", "grad_norm")
+    assert column(tmp_path / "compile", "grad_norm") == pytest.approx(expected, rel=1e-3)

@@ -1,0 +1,47 @@
+import shutil
+
+import pytest
+import torch
+
+from tests.support.runs import column, flags, launch, prepare, train
+from training.distributed.world import World
+from training.train import train_step
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("extra", ["", "--precision bf16", "--precision amp", "--compile"])
+def test_the_first_step_matches_the_cpu_and_the_run_resumes(table, tmp_path, extra):
+    common = f"--amodel HTSAT-nano --drop-path 0 --val-data {table} --save-every 3 --max-steps 12"
+    train(table, tmp_path / "cpu", common)
+    run, on_gpu = tmp_path / "gpu", f"{common} --device cuda --workers 2 {extra}"
+    train(table, run, on_gpu)
+    losses = column(run, "loss")
+    assert losses[0] == pytest.approx(column(tmp_path / "cpu", "loss")[0], rel=0.02)
+    shutil.rmtree(run / "model")
+    shutil.rmtree(run / "checkpoints" / "step_000000012")
+    train(table, run, on_gpu)
+    assert column(run, "loss") == pytest.approx(losses, rel=0.01)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "amp"])
+def test_steps_never_wait_for_the_device(table, precision):
+    extra = f"--amodel HTSAT-nano --precision {precision} --grad-clip-norm 1"
+    state, batches, _ = prepare(
+        flags(table, "unused", extra), World(device=torch.device("cuda", 0))
+    )
+    train_step(state, next(batches))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = [train_step(state, batch).loss for batch in batches]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(losses).isfinite().all()
+
+
+def test_two_processes_match_one(table, tmp_path):
+    """On NCCL where there are two GPUs, else on gloo."""
+    train(table, tmp_path / "one", "--device cuda")
+    launch(flags(table, tmp_path / "two", f"--device cuda --val-data {table}"), processes=2)
+    expected = column(tmp_path / "one", "grad_norm")
+    assert column(tmp_path / "two", "grad_norm") == pytest.approx(expected, rel=5e-3)
