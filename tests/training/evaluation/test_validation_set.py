@@ -35,9 +35,9 @@ def test_metrics_match_a_plain_computation_that_leaves_out_the_bad_clip(table, t
     expected = {
         "dev/num_samples": 19,
         "dev/num_bad": 1,
-        "dev/text_to_audio_mean_rank": (pairs >= pairs.diag()).sum() / 19,
-        "dev/audio_to_text_mean_rank": (pairs.diag() <= pairs.T).sum() / 19,
-        "dev/zero_shot_acc": (scores[:, 19:].argmax(1) == labels).sum() / 19,
+        "dev/text_to_audio_mean_rank": (pairs >= pairs.diag()).sum().item() / 19,
+        "dev/audio_to_text_mean_rank": (pairs.diag() <= pairs.T).sum().item() / 19,
+        "dev/zero_shot_acc": (scores[:, 19:].argmax(1) == labels).sum().item() / 19,
     }
     assert {key: metrics[key] for key in expected} == pytest.approx(expected)
 
