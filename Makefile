@@ -13,8 +13,10 @@ install: .venv/installed
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@
 
+# Shows the progress and the table, without the closing line of JSON that is meant for scripts.
 demo: install
-	$(BIN)/torchrun --standalone --nproc-per-node $(DEMO_PROCESSES) -m training.main --config demo
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(DEMO_PROCESSES) \
+		-m training.main --config demo 2>&1 >/dev/null
 
 test: install
 	$(BIN)/python -m pytest

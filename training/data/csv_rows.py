@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
+from unicodedata import normalize
 
 from open_clap.errors import InputError
 
@@ -45,9 +46,10 @@ def _rows(file: TextIO, path: Path) -> Iterator[Row]:
                     f"put text that contains {separator!r} in double quotes"
                 )
             cells += [""] * len(names)
-            texts = ["" if place is None else cells[place].strip() for place in places]
-            if any(texts):
-                yield Row(line, *texts)
+            audio, caption, label = ("" if at is None else cells[at].strip() for at in places)
+            if audio or caption or label:
+                # An accent has two spellings in Unicode, which would be different tokens.
+                yield Row(line, audio, normalize("NFC", caption), normalize("NFC", label))
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: check the double quotes ({error})") from error

@@ -29,8 +29,6 @@ def read_config_file(name: str) -> dict[str, Any]:
         raise InputError(
             f"cannot read the config {path}: {' '.join(str(error).split())}"
         ) from error
-    if root is None:
-        return {}
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} must hold lines of `flag-name: value`")
 

@@ -31,6 +31,7 @@ def annotations(table):
     "text",
     [
         CLEAN,
+        CLEAN.replace("é", "e\u0301"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "My clips\n\n" + CLEAN.replace("\n", "\n,,\n\n"),
         CLEAN.replace("audio,caption,label", ' Audio , "CAPTION",Label,'),

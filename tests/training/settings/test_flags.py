@@ -78,6 +78,7 @@ def test_yaml_values_mean_what_they_would_as_flags(parse, encoding):
         ("", "lr: {peak: 1}", "not nested"),
         ("", "lr: [1", "cannot read the config"),
         ("", "- lr", "must hold lines of"),
+        ("", "", "must hold lines of"),
     ],
 )
 def test_mistakes_are_named(parse, arguments, config, message):
