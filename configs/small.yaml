@@ -16,9 +16,12 @@ clip-seconds: 5
 fft-samples: 512
 hop-samples: 160
 fmax: 8000
+# Few clips are soon learnt by heart, so more of each is hidden than in LAION's recipe.
+time-masks: 4
+mel-mask-bands: 12
 
 global-batch-size: 32
-max-steps: 1000
+max-steps: 800
 lr: 1e-3
 warmup: 60
 wd: 0.1
@@ -26,7 +29,7 @@ beta2: 0.98
 grad-clip-norm: 1
 
 log-every: 20
-val-every: 250
+val-every: 200
 save-every: 100
 keep-checkpoints: 3
 report-to: tensorboard

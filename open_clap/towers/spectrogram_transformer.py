@@ -1,5 +1,6 @@
 """A from-scratch audio tower for clips of any length, with no dropout or batch norm."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,7 +15,7 @@ SPREAD_DB = 20.0
 
 
 class SpectrogramTransformer(Tower):
-    """Two convolutions turn every four frames into a token; a transformer and a mean follow."""
+    """Two convolutions turn every four frames into a token, and a transformer follows."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -36,4 +37,6 @@ class SpectrogramTransformer(Tower):
             x = F.gelu(convolution(x * mask[:, None]))
             mask = mask[:, ::2].contiguous()
         tokens = self.transformer(self.stem_norm(x.transpose(1, 2).float()), mask)
-        return TowerOutput(tokens, mask, masked_mean(tokens, mask))
+        # The maximum keeps a brief event, which the mean of a long clip would dilute.
+        peaks = tokens.masked_fill(~mask[..., None], -torch.inf).amax(1)
+        return TowerOutput(tokens, mask, masked_mean(tokens, mask) + peaks)
