@@ -1,9 +1,9 @@
 # LAION-CLAP's recipe without feature fusion: 96 pairs on each of 24 GPUs, 10 s clips at 48 kHz.
-# The published runs also start HTS-AT from AudioSet weights; here it starts from scratch.
+# Add --enable-fusion for the fused one. The published runs start HTS-AT from AudioSet weights,
+# which --pretrained-audio takes; without it, HTS-AT starts from scratch.
 amodel: HTSAT-tiny
 tmodel: roberta
 data-filling: repeatpad
-data-truncating: rand_trunc
 
 batch-size: 96
 epochs: 45

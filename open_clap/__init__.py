@@ -5,28 +5,37 @@ from typing import TYPE_CHECKING, Any
 
 from open_clap.config import FrontEndConfig, ModelConfig
 from open_clap.errors import AudioError, InputError
+from open_clap.presets import model_config
 
 if TYPE_CHECKING:
+    from open_clap.export.formats import export_model
+    from open_clap.laion_api import CLAP_Module
     from open_clap.model import CLAP, create_model
-    from open_clap.weights.folder import load, save
+    from open_clap.weights.folder import save
+    from open_clap.weights.loading import load
 
 __version__ = "0.1.0"
 __all__ = [
     "CLAP",
     "AudioError",
+    "CLAP_Module",
     "FrontEndConfig",
     "InputError",
     "ModelConfig",
     "create_model",
+    "export_model",
     "load",
+    "model_config",
     "save",
 ]
 
 # These import torch, which takes seconds that `--help` should not.
 _LAZY = {
     "CLAP": "model",
+    "CLAP_Module": "laion_api",
     "create_model": "model",
-    "load": "weights.folder",
+    "export_model": "export.formats",
+    "load": "weights.loading",
     "save": "weights.folder",
 }
 

@@ -1,7 +1,12 @@
 """Write files and folders so that a crash leaves the old state or the new one, never a part."""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from open_clap.errors import InputError
 
 
 def partial_path(path: Path) -> Path:
@@ -21,6 +26,24 @@ def publish(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     partial_path(path).write_text(text, encoding="utf-8")
     publish(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes `path` if all goes well. Nothing is overwritten."""
+    path = path.expanduser().resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"cannot write {path}: it exists and is not an empty folder")
+    partial = partial_path(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        publish(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

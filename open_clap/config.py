@@ -1,15 +1,22 @@
 """The settings that define a model. Each field is also a flag of the trainer."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from open_clap.errors import InputError, require_choices, require_positive, require_range
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Filling = Literal["pad", "repeat", "repeatpad"]
-Pooling = Literal["auto", "pooler", "cls", "mean"]
+Pooling = Literal["auto", "pooler", "cls", "last", "mean", "padded_mean"]
+FusionType = Literal["daf_1d", "aff_1d", "iaff_1d", "daf_2d", "aff_2d", "iaff_2d", "channel_map"]
 
 TEXT_TRANSFORMER = "text-transformer"
+CLIP_TEXT = "transformer"
 BYTES = "bytes"
+
+Count = TypeVar("Count", int, "Tensor")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +29,9 @@ class FrontEndConfig:
     """Longer clips are cropped to this length."""
     data_filling: Filling = "pad"
     """What follows a shorter clip: zeros, the clip again and again, or whole copies then zeros."""
-    data_truncating: Literal["rand_trunc"] = "rand_trunc"
-    """How a longer clip is cropped: at a random place in training, the centre in evaluation."""
+    data_truncating: Literal["rand_trunc", "fusion"] = "rand_trunc"
+    """A longer clip becomes one crop or, with --enable-fusion, an overview and three crops. Crops
+    are random in training and central in evaluation."""
     fft_samples: int = 1024
     """Length of the FFT and of its Hann window."""
     hop_samples: int = 480
@@ -35,7 +43,8 @@ class FrontEndConfig:
     fmax: float = 14000.0
     """Upper edge of the mel bands, in Hz; at most half the sample rate."""
     mel_scale: Literal["slaney", "htk"] = "slaney"
-    """Slaney's scale with filters of equal area, or HTK's with filters of equal height."""
+    """Slaney's scale with filters of equal area, or HTK's with filters of equal height, which is
+    the default with --enable-fusion."""
 
     def __post_init__(self) -> None:
         require_choices(self)
@@ -58,7 +67,10 @@ class FrontEndConfig:
 
     @property
     def clip_frames(self) -> int:
-        return self.clip_samples // self.hop_samples + 1
+        return self.frames(self.clip_samples)
+
+    def frames(self, samples: Count) -> Count:
+        return samples // self.hop_samples + 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +78,13 @@ class ModelConfig:
     """Model"""
 
     amodel: str = "HTSAT-tiny"
-    """Audio tower: HTSAT-tiny, HTSAT-base, HTSAT-large or spectrogram-transformer."""
+    """Audio tower: HTSAT-tiny, HTSAT-base, HTSAT-large, PANN-6, PANN-10, PANN-14, a variant such as
+    PANN-14-fmax-18k, spectrogram-transformer, or the Hugging Face name or folder of a Whisper,
+    wav2vec2 or AST model."""
+    enable_fusion: bool = False
+    """Let HTS-AT or PANN hear all of a long clip, by fusing three crops into an overview of it."""
+    fusion_type: FusionType | None = None
+    """How and where the crops are fused; by default aff_2d."""
     audio_width: int = 256
     """Channels of spectrogram-transformer."""
     audio_depth: int = 6
@@ -76,21 +94,24 @@ class ModelConfig:
     drop_path: float = 0.1
     """Chance that HTS-AT's last block drops a branch in training; it rises from 0 at the first."""
     tmodel: str = "roberta"
-    """Text tower: roberta, bert, bart, any Hugging Face encoder's name or folder, or
-    text-transformer, which starts from scratch."""
+    """Text tower: roberta, bert, bart, any Hugging Face text model's name or folder, or from
+    scratch text-transformer, or transformer, which is CLIP's and has its size and tokenizer."""
     text_width: int = 256
-    """Channels of text-transformer."""
+    """Channels of a text tower from scratch."""
     text_depth: int = 4
-    """Layers of text-transformer."""
+    """Layers of a text tower from scratch."""
     text_heads: int = 4
-    """Attention heads of text-transformer."""
+    """Attention heads of a text tower from scratch."""
+    force_quick_gelu: bool = False
+    """Give CLIP's text tower the activation that OpenAI's weights were trained with."""
     tokenizer: str = BYTES
-    """Tokens of text-transformer: bytes, or a Hugging Face tokenizer's name or folder."""
+    """Tokens of a text tower from scratch: bytes, or a Hugging Face tokenizer's name or folder."""
     text_max_length: int = 77
     """Longer captions are cut to this many tokens (or bytes), start and end tokens included."""
     text_pooling: Pooling = "auto"
-    """A caption's vector is the encoder's own pooler output, its first token, or the mean of its
-    tokens. auto is pooler for roberta and bert, else mean."""
+    """A caption's vector is the encoder's own pooler output, its first or last token, or the mean
+    of its tokens, which for padded_mean are padded to --text-max-length. auto is pooler for roberta
+    and bert, last for models that read left to right, else mean."""
     embed_dim: int = 512
     """Size of the shared embedding."""
     front_end: FrontEndConfig = field(default_factory=FrontEndConfig)
@@ -107,9 +128,14 @@ class ModelConfig:
                 raise InputError(
                     f"--{side}-width {width} is not a multiple of --{side}-heads {heads}"
                 )
-        if self.tmodel != TEXT_TRANSFORMER and self.tokenizer != BYTES:
-            raise InputError(
-                f"--tokenizer is for --tmodel {TEXT_TRANSFORMER}; {self.tmodel} brings its own"
-            )
-        if self.tmodel == TEXT_TRANSFORMER and self.text_pooling == "pooler":
-            raise InputError(f"{TEXT_TRANSFORMER} has no pooler: use --text-pooling mean or cls")
+        if self.force_quick_gelu and self.tmodel != CLIP_TEXT:
+            raise InputError(f"--force-quick-gelu is for --tmodel {CLIP_TEXT}")
+        if self.fusion_type and not self.enable_fusion:
+            raise InputError("--fusion-type has no effect without --enable-fusion")
+        if self.enable_fusion != (self.front_end.data_truncating == "fusion"):
+            raise InputError("--enable-fusion and --data-truncating fusion go together")
+
+    @property
+    def fusion(self) -> str:
+        """The type of fusion in effect, or an empty string."""
+        return (self.fusion_type or "aff_2d") if self.enable_fusion else ""

@@ -1,6 +1,6 @@
 """Errors that the user can mend, and the checks that settings share."""
 
-from typing import Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 
 class InputError(ValueError):
@@ -33,9 +33,15 @@ def require_range(config: object, *names: str, low: float = 0, below: float | No
             raise InputError(f"{flag(name)} must be at least {low}{limit}, got {value}")
 
 
+def choices_of(hint: Any) -> tuple[str, ...]:
+    """The values of a `Literal`, optional or not; none for any other type."""
+    literals = [one for one in (hint, *get_args(hint)) if get_origin(one) is Literal]
+    return get_args(literals[0]) if literals else ()
+
+
 def require_choices(config: object) -> None:
     """Check that each setting annotated with a `Literal` holds one of its values."""
     for name, hint in get_type_hints(type(config)).items():
-        if get_origin(hint) is Literal and (value := getattr(config, name)) not in get_args(hint):
-            choices = ", ".join(get_args(hint))
-            raise InputError(f"{flag(name)} must be one of {choices}, got {value!r}")
+        choices, value = choices_of(hint), getattr(config, name)
+        if choices and value not in choices and type(value) not in get_args(hint):
+            raise InputError(f"{flag(name)} must be one of {', '.join(choices)}, got {value!r}")

@@ -1,15 +1,26 @@
 """Fetch encoders and tokenizers from the Hugging Face Hub or a folder."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from open_clap.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+log = logging.getLogger(__name__)
+
+Location = str | Path
+"""A name on the Hub, or a folder."""
 
 ALIASES = {"roberta": "roberta-base", "bert": "bert-base-uncased", "bart": "facebook/bart-base"}
 
 
 @contextmanager
-def fetching(what: str, name: str) -> Iterator[str]:
+def fetching(what: str, name: Location) -> Iterator[str]:
     """Yield the full name to load; a failure to load it becomes an `InputError`.
 
     transformers is kept quiet meanwhile: it would list, on every rank, the heads that an
@@ -20,9 +31,69 @@ def fetching(what: str, name: str) -> Iterator[str]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        yield ALIASES.get(name, name)
+        yield ALIASES.get(str(name), str(name))
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot load the {what} {name!r}: {reason}") from error
+        raise InputError(f"cannot load the {what} {str(name)!r}: {first_line(error)}") from error
     finally:
         logging.set_verbosity(verbosity)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def is_location(name: str) -> bool:
+    """Whether an audio tower's name points to the Hub or a folder, not to one of ours."""
+    return "/" in name or (Path(name) / "config.json").is_file()
+
+
+def read_architecture(what: str, name: Location, **overrides: Any) -> Any:
+    from transformers import AutoConfig
+
+    with fetching(what, name) as full_name:
+        return AutoConfig.from_pretrained(full_name, trust_remote_code=False, **overrides)
+
+
+def load_encoder(what: str, name: Location, *, weights: bool, **overrides: Any) -> Any:
+    """Build a model without its heads, with its published weights or with random ones."""
+    import torch
+    from transformers import AutoModel
+
+    architecture = read_architecture(what, name, **overrides)
+    options = {"dtype": torch.float32, "trust_remote_code": False}
+    with fetching(what, name) as full_name:
+        if not weights:
+            return AutoModel.from_config(architecture, **options)
+        model, report = AutoModel.from_pretrained(
+            full_name, config=architecture, output_loading_info=True, **options
+        )
+    # RoBERTa is published without its pooler.
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        log.warning("%s lacks weights, which start random: %s", name, ", ".join(missing))
+    return model
+
+
+def longest_stack(module: "nn.Module") -> list["nn.Module"]:
+    """A model's repeated layers."""
+    from torch import nn
+
+    stacks = (child for child in module.modules() if isinstance(child, nn.ModuleList))
+    return list(max(stacks, key=len, default=[]))
+
+
+def encoder_front_end(extractor: Mapping[str, Any]) -> dict[str, Any]:
+    """The front-end settings that the settings of an encoder's feature extractor amount to."""
+    rate = extractor.get("sampling_rate", 16000)
+    settings = {
+        "sample_rate": rate,
+        "fft_samples": extractor.get("n_fft", rate // 40),
+        "hop_samples": extractor.get("hop_length", rate // 100),
+        "fmax": rate / 2,
+    }
+    if "num_mel_bins" in extractor:
+        return settings | {"mels": extractor["num_mel_bins"], "fmin": 20.0, "mel_scale": "htk"}
+    if extractor.get("feature_size", 1) > 1:
+        return settings | {"mels": extractor["feature_size"], "fmin": 0.0, "mel_scale": "slaney"}
+    return settings

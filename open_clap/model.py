@@ -1,17 +1,19 @@
 """The CLAP model: two towers projected into one space."""
 
 import math
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from open_clap import inference
 from open_clap.audio.logmel import LogMel
+from open_clap.audio.views import with_views
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
+from open_clap.huggingface import Location
 from open_clap.tokenizer import Tokenizer, create_tokenizer
-from open_clap.towers.base import Tower, length_mask
+from open_clap.towers.base import AudioInput, AudioTower, Tower
 from open_clap.towers.registry import create_audio_tower, create_text_tower
 
 INITIAL_LOG_SCALE = math.log(1 / 0.07)
@@ -19,13 +21,19 @@ MAX_LOG_SCALE = math.log(100)
 
 
 class CLAP(nn.Module):
+    """`embed_*` and `classify` take files and strings; `encode_*` take batches of tensors."""
+
+    embed_audio = inference.embed_audio
+    embed_windows = inference.embed_windows
+    embed_text = inference.embed_text
+    classify = inference.classify
+
     def __init__(
-        self, config: ModelConfig, audio_tower: Tower, text_tower: Tower, tokenizer: Tokenizer
+        self, config: ModelConfig, audio_tower: AudioTower, text_tower: Tower, tokenizer: Tokenizer
     ) -> None:
         super().__init__()
         self.config = config
         self.tokenizer = tokenizer
-        self.front_end = LogMel(config.front_end)
         self.audio_tower = audio_tower
         self.text_tower = text_tower
         self.audio_projection = _projection(audio_tower.dim, config.embed_dim)
@@ -34,46 +42,61 @@ class CLAP(nn.Module):
         self.logit_scale_a = nn.Parameter(torch.full((1,), INITIAL_LOG_SCALE))
         self.logit_scale_t = nn.Parameter(torch.full((1,), INITIAL_LOG_SCALE))
 
+    @property
+    def device(self) -> torch.device:
+        return self.logit_scale_a.device
+
     def forward(
         self,
         waveform: Tensor,
         lengths: Tensor,
+        views: Tensor | None,
+        stripes: Tensor | None,
         ids: Tensor,
         mask: Tensor,
-        stripes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return what the loss needs: both embeddings (batch, dim), and the logit scale (1,)."""
-        audio = self.encode_audio(waveform, lengths, stripes)
+        audio = self.encode_audio(waveform, lengths, views, stripes)
         return audio, self.encode_text(ids, mask), self.logit_scale_a.exp()
 
     def encode_audio(
-        self, waveform: Tensor, lengths: Tensor | None = None, stripes: Tensor | None = None
+        self,
+        waveform: Tensor,
+        lengths: Tensor | None = None,
+        views: Tensor | None = None,
+        stripes: Tensor | None = None,
     ) -> Tensor:
-        """Embed mono clips recorded at the model's sample rate.
+        """Embed mono clips recorded at the model's sample rate, as `stack_clips` returns them.
 
         Args:
             waveform: (batch, samples), float32 in [-1, 1], with zeros after each clip's end.
             lengths: (batch,), each clip's samples; by default all of them.
+            views: (long clips, view samples), under feature fusion.
             stripes: (batch, stripes, 4), for SpecAugment to blank out.
 
         Returns:
             (batch, dim), float32, each row of unit length.
         """
-        front_end = self.config.front_end
+        tower, framing = self.audio_tower, self.config.front_end
         batch, samples = waveform.shape
         if lengths is None:
             lengths = torch.full((batch,), samples, device=waveform.device)
-        if not self.audio_tower.fixed_length:
+        if not tower.fixed_length:
             # The last window then meets zeros, not a reflection, in the batch's longest clip too.
-            padding = front_end.fft_samples
-        elif (padding := front_end.clip_samples - samples) < 0:
+            padding = framing.fft_samples
+        elif (padding := framing.clip_samples - samples) < 0:
             raise InputError(
-                f"{self.config.amodel} takes {front_end.clip_samples} samples, got {samples}: "
-                "crop the clip with open_clap.audio.fit.fit_clip"
+                f"{self.config.amodel} takes {framing.clip_samples} samples, got {samples}: "
+                "embed_audio takes any length"
             )
-        features = self.front_end(F.pad(waveform, (0, padding)) if padding else waveform)
-        mask = length_mask(lengths // front_end.hop_samples + 1, features.shape[1])
-        pooled = self.audio_tower(features, mask, stripes).pooled
+        features = tower.features(F.pad(waveform, (0, padding)) if padding else waveform, lengths)
+        longer = None
+        if self.config.fusion:
+            assert isinstance(tower.front_end, LogMel)
+            features, longer = with_views(features, framing.frames(lengths), views, tower.front_end)
+            # Only training needs the fusion layers to run where there is nothing to fuse.
+            longer = longer if self.training or views is not None else None
+        pooled = tower(AudioInput(features, lengths, stripes, longer)).pooled
         return F.normalize(self.audio_projection(pooled).float(), dim=1)
 
     def encode_text(self, ids: Tensor, mask: Tensor) -> Tensor:
@@ -91,14 +114,16 @@ class CLAP(nn.Module):
         self.logit_scale_t.clamp_(0, MAX_LOG_SCALE)
 
 
-def create_model(config: ModelConfig, text_files: Path | None = None) -> CLAP:
-    """Build a model to train. All weights are random but those of a Hugging Face text tower.
+def create_model(
+    config: ModelConfig, *, audio_files: Location | None = None, text_files: Location | None = None
+) -> CLAP:
+    """Build a model to train. All weights are random but those of Hugging Face towers.
 
     Args:
-        text_files: a folder with the tokenizer and the text tower's architecture. With it,
-            nothing is downloaded and the text tower is random too.
+        audio_files, text_files: where to find such a tower's architecture, and the tokenizer.
+            With them, no weights are downloaded, and that tower is random too.
     """
-    audio_tower = create_audio_tower(config)
+    audio_tower = create_audio_tower(config, audio_files)
     tokenizer = create_tokenizer(config, text_files)
     text_tower = create_text_tower(config, tokenizer.vocabulary_size, text_files)
     return CLAP(config, audio_tower, text_tower, tokenizer)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from open_clap.config import BYTES, TEXT_TRANSFORMER, ModelConfig
+from open_clap.config import BYTES, ModelConfig
 from open_clap.errors import InputError
-from open_clap.huggingface import fetching
+from open_clap.huggingface import Location, fetching
 from open_clap.towers.base import length_mask
+from open_clap.towers.registry import TEXT_TOWERS
 
 
 class Tokenizer(ABC):
@@ -52,14 +53,14 @@ class ByteTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, name: str, max_length: int) -> None:
+    def __init__(self, name: Location, max_length: int) -> None:
         from transformers import AutoTokenizer
 
         with fetching("tokenizer of", name) as full_name:
             self.backend = AutoTokenizer.from_pretrained(full_name, trust_remote_code=False)
         # From a folder with no vocabulary, transformers makes a tokenizer that knows no words.
         if len(self.backend) <= len(self.backend.all_special_ids):
-            raise InputError(f"cannot load the tokenizer of {name!r}: it has no vocabulary")
+            raise InputError(f"cannot load the tokenizer of {full_name!r}: it has no vocabulary")
         self.max_length = max_length
         self.vocabulary_size = len(self.backend)
         # Padding is masked, so any id serves a tokenizer that has none for it.
@@ -73,16 +74,18 @@ class HuggingFaceTokenizer(Tokenizer):
         self.backend.save_pretrained(folder)
 
 
-def create_tokenizer(config: ModelConfig, saved: Path | None = None) -> Tokenizer:
-    """Build the text tower's tokenizer, from the files in the folder `saved` if there is one."""
-    from_scratch = config.tmodel == TEXT_TRANSFORMER
-    name = config.tokenizer if from_scratch else config.tmodel
-    if from_scratch and name == BYTES:
-        return ByteTokenizer(config.text_max_length)
-    tokenizer = HuggingFaceTokenizer(str(saved or name), config.text_max_length)
-    if not from_scratch and config.text_max_length > tokenizer.backend.model_max_length:
+def create_tokenizer(config: ModelConfig, saved: Location | None = None) -> Tokenizer:
+    """Build the text tower's tokenizer, from the files in `saved` if that is given."""
+    if config.tmodel in TEXT_TOWERS:
+        if config.tokenizer == BYTES:
+            return ByteTokenizer(config.text_max_length)
+        return HuggingFaceTokenizer(saved or config.tokenizer, config.text_max_length)
+    if config.tokenizer != BYTES:
+        raise InputError(f"--tokenizer is for towers from scratch; {config.tmodel} brings its own")
+    tokenizer = HuggingFaceTokenizer(saved or config.tmodel, config.text_max_length)
+    if config.text_max_length > tokenizer.backend.model_max_length:
         raise InputError(
             f"--text-max-length {config.text_max_length} is more than the "
-            f"{tokenizer.backend.model_max_length} tokens that {name} takes"
+            f"{tokenizer.backend.model_max_length} tokens that {config.tmodel} takes"
         )
     return tokenizer

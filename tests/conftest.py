@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import open_clap
+from tests.support.models import FUSED
 from tests.support.sounds import write_sounds
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -40,6 +42,13 @@ def published():
             absent(f"needs a download of {name}: {type(error).__name__}")
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def fused(published):
+    """The published model. Tests must leave it as it is."""
+    published(FUSED)
+    return open_clap.load(FUSED)
 
 
 @pytest.fixture(scope="session")

@@ -4,10 +4,8 @@ import logging
 import platform
 from contextlib import ExitStack, closing
 
-import torch
-
 import open_clap
-from open_clap.model import CLAP, create_model
+from open_clap.model import CLAP
 from training.data.data import Data
 from training.distributed.world import World, join_world
 from training.run.checkpoints import Checkpoints
@@ -19,8 +17,8 @@ from training.run.reporter import Reporter
 from training.run.resolve import output_folder, resolve
 from training.run.run import Run
 from training.run.timeline import Timeline
-from training.seeding import Use, torch_seed_for
 from training.settings.sections import Settings, flatten
+from training.starting_model import starting_model
 from training.state import create_state
 from training.train import fit
 
@@ -46,7 +44,7 @@ def pretrain(given: Settings) -> dict[str, float]:
         if world.on_main(folder.model.exists):
             log.info("This run has already finished; another --output or --name starts a new one.")
         else:
-            model = world.together(lambda: _starting_model(settings))
+            model = world.together(lambda: starting_model(settings))
             # Nothing is written until all the input has proved good.
             world.on_main(lambda: _claim(folder, earlier or identity, settings, model, stack))
             _train(model, data, folder, (earlier or identity).run_id, settings, world)
@@ -55,13 +53,6 @@ def pretrain(given: Settings) -> dict[str, float]:
         results = world.on_main(lambda: [{}, *read_records(folder.results)][-1])
         log.info("%s\nRun folder: %s", results_table(results), folder.path)
         return results
-
-
-def _starting_model(settings: Settings) -> CLAP:
-    torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS))
-    if settings.run.pretrained:
-        return open_clap.load(settings.run.pretrained, config=settings.model)
-    return create_model(settings.model)
 
 
 def _claim(

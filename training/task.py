@@ -44,7 +44,7 @@ class ContrastiveTask:
 
     def loss(self, batch: Batch) -> Tensor:
         audio, text, scale = self._replica(
-            batch.waveform, batch.lengths, batch.ids, batch.mask, batch.stripes
+            batch.waveform, batch.lengths, batch.views, batch.stripes, batch.ids, batch.mask
         )
         pairs = gather_rows(torch.stack([audio, text], dim=1), self._world)
         first = self._world.rank * len(audio)

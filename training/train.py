@@ -16,6 +16,9 @@ def fit(
     state: TrainState, batches: Iterator[Batch], validation: Sequence[ValidationSet], run: Run
 ) -> None:
     """Train to the last step. `batches` runs on across epochs, so the workers never pause."""
+    if validation and state.step == 0 and run.timeline.config.val_at_start:
+        with run.stopwatch.paused():
+            run.log_results(0, evaluate(state, validation))
     while state.step < run.timeline.total_steps:
         train_one_epoch(state, batches, validation, run)
 

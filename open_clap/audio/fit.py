@@ -1,27 +1,74 @@
-"""Fit a clip of any length to the length that a model takes."""
+"""Fit recordings of any length to the length that a model takes, and stack them."""
 
-import numpy as np
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from open_clap.audio.decode import Waveform
-from open_clap.config import Filling
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from open_clap.audio.recording import Recording
+from open_clap.audio.views import CROPS, cut_views
+from open_clap.config import FrontEndConfig
+
+CENTRES = (0.5,) * CROPS
 
 
-def fit_clip(waveform: Waveform, samples: int, filling: Filling, where: float = 0.5) -> Waveform:
-    """Crop a long clip or fill a short one. Trailing zeros are left to whoever makes the batch.
+class Clip(NamedTuple):
+    waveform: Tensor
+    """(at most the model's clip samples,). Trailing zeros are left to `stack_clips`."""
+    length: int
+    """Of the waveform or, where there are views, of the whole recording."""
+    views: Tensor | None = None
+    """Under feature fusion, these stand for a long recording, and the waveform is empty."""
+
+
+def fit_clip(
+    recording: Recording, config: FrontEndConfig, places: Sequence[float] = CENTRES
+) -> Clip:
+    """Fill a short recording; crop a long one, or cut its views.
 
     Args:
-        waveform: (length,), not empty.
-        where: the crop's place in [0, 1), from the start to the end of the clip.
-
-    Returns:
-        (at most `samples`,).
+        places: where the crops lie, each in [0, 1). A single crop takes the first.
     """
-    spare = len(waveform) - samples
-    if spare >= 0:
-        start = int(where * (spare + 1))
-        return waveform[start : start + samples]
-    if filling == "repeat":
-        return np.resize(waveform, samples)
-    if filling == "repeatpad":
-        return np.tile(waveform, samples // len(waveform))
-    return waveform
+    fusion = config.data_truncating == "fusion"
+    if fusion and config.frames(recording.length) > config.clip_frames:
+        return Clip(torch.zeros(0), recording.length, cut_views(recording, config, places))
+    spare = max(recording.length - config.clip_samples, 0)
+    start = 0 if fusion else int(places[0] * (spare + 1))
+    (waveform,) = recording.spans([(start, start + config.clip_samples)])
+    return filled(waveform, config)
+
+
+def covering_clips(recording: Recording, config: FrontEndConfig) -> Iterator[Clip]:
+    """The fewest clips that cover a recording, evenly spaced. Under fusion, that is one."""
+    size = config.clip_samples
+    if config.data_truncating == "fusion" or recording.length <= size:
+        yield fit_clip(recording, config)
+        return
+    gaps = (recording.length - 1) // size
+    starts = (gap * (recording.length - size) // gaps for gap in range(gaps + 1))
+    for waveform in recording.spans((start, start + size) for start in starts):
+        yield Clip(waveform, size)
+
+
+def filled(waveform: Tensor, config: FrontEndConfig) -> Clip:
+    """Apply `data_filling` to (length,) samples, which are not more than a clip's."""
+    copies, rest = divmod(config.clip_samples, len(waveform))
+    if config.data_filling == "repeat":
+        waveform = torch.cat([waveform.repeat(copies), waveform[:rest]])
+    elif config.data_filling == "repeatpad":
+        waveform = waveform.repeat(copies)
+    return Clip(waveform, len(waveform))
+
+
+def stack_clips(clips: Sequence[Clip]) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the waveform, lengths and views that `CLAP.encode_audio` takes."""
+    longest = max((len(clip.waveform) for clip in clips), default=0)
+    rows = [F.pad(clip.waveform, (0, longest - len(clip.waveform))) for clip in clips]
+    views = [clip.views for clip in clips if clip.views is not None]
+    return (
+        torch.stack(rows) if rows else torch.zeros(0, 0),
+        torch.tensor([clip.length for clip in clips], dtype=torch.long),
+        torch.stack(views) if views else None,
+    )

@@ -9,14 +9,11 @@ from open_clap.config import FrontEndConfig
 MIN_POWER = 1e-10
 
 
-class LogMel(nn.Module):
-    window: Tensor
-    filters: Tensor
-
-    def __init__(self, config: FrontEndConfig) -> None:
-        super().__init__()
-        self.config = config
-        filters = melscale_fbanks(
+def mel_filters(config: FrontEndConfig) -> Tensor:
+    """(FFT bins, mels)."""
+    # So that a model can also be built on the meta device.
+    with torch.device("cpu"):
+        return melscale_fbanks(
             n_freqs=config.fft_samples // 2 + 1,
             f_min=config.fmin,
             f_max=config.fmax,
@@ -25,9 +22,18 @@ class LogMel(nn.Module):
             norm="slaney" if config.mel_scale == "slaney" else None,
             mel_scale=config.mel_scale,
         )
+
+
+class LogMel(nn.Module):
+    window: Tensor
+    filters: Tensor
+
+    def __init__(self, config: FrontEndConfig) -> None:
+        super().__init__()
+        self.config = config
         # No filter reads the bins above fmax.
         bins = int(config.fmax * config.fft_samples / config.sample_rate) + 2
-        self.register_buffer("filters", filters[:bins].contiguous(), persistent=False)
+        self.register_buffer("filters", mel_filters(config)[:bins].clone(), persistent=False)
         self.register_buffer("window", torch.hann_window(config.fft_samples), persistent=False)
 
     def forward(self, waveform: Tensor) -> Tensor:
@@ -39,10 +45,15 @@ class LogMel(nn.Module):
         Returns:
             (batch, samples // hop_samples + 1, mels), in dB, at least -100.
         """
-        fft, hop = self.config.fft_samples, self.config.hop_samples
+        fft = self.config.fft_samples
+        centred = nn.functional.pad(waveform.float(), (fft // 2, fft - fft // 2), "reflect")
+        return self.of_padded(centred)
+
+    def of_padded(self, waveform: Tensor) -> Tensor:
+        """From (..., samples) to (..., frames, mels), with frames that are not centred."""
         with torch.autocast(waveform.device.type, enabled=False):
-            centred = nn.functional.pad(waveform.float(), (fft // 2, fft - fft // 2), "reflect")
-            spectrum = torch.fft.rfft(centred.unfold(1, fft, hop) * self.window)
-            squares = torch.view_as_real(spectrum[..., : len(self.filters)]).square()
+            frames = waveform.unfold(-1, self.config.fft_samples, self.config.hop_samples)
+            spectrum = torch.view_as_real(torch.fft.rfft(frames * self.window))
+            squares = spectrum[..., : len(self.filters), :].square()
             power = squares[..., 0] + squares[..., 1]
             return 10 * (power @ self.filters).clamp(min=MIN_POWER).log10()

@@ -55,15 +55,16 @@ def blank_stripes(features: "Tensor", stripes: "Tensor | None") -> "Tensor":
     """Set stripes to zero, which after normalisation is an average level.
 
     Args:
-        features: (batch, frames, mels).
+        features: (batch, frames, mels), or (batch, views, frames, mels); views share stripes.
         stripes: (batch, stripes, 4), integers laid out as `Stripe`; None blanks nothing.
     """
     import torch
 
     if stripes is None:
         return features
-    frame, mel = (torch.arange(size, device=features.device) for size in features.shape[1:])
+    frame, mel = (torch.arange(size, device=features.device) for size in features.shape[-2:])
     first_frame, end_frame, first_mel, end_mel = stripes[..., None].unbind(2)
     in_time = (frame >= first_frame) & (frame < end_frame)
     in_mels = (mel >= first_mel) & (mel < end_mel)
-    return features.masked_fill((in_time[..., None] & in_mels[:, :, None]).any(1), 0)
+    hidden = (in_time[..., None] & in_mels[:, :, None]).any(1, keepdim=features.ndim == 4)
+    return features.masked_fill(hidden, 0)

@@ -1,9 +1,21 @@
-"""What every tower is, and what it returns."""
+"""What every tower is, and what it takes and returns."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+
+class AudioInput(NamedTuple):
+    features: Tensor
+    """What the tower's `features` made. Under fusion, four views: (batch, 4, frames, mels)."""
+    lengths: Tensor
+    """(batch,), each clip's samples before its padding."""
+    stripes: Tensor | None = None
+    """(batch, stripes, 4), for SpecAugment to blank out."""
+    longer: Tensor | None = None
+    """(batch,), which clips have views to fuse. Without it, the fusion layers do not run."""
 
 
 class TowerOutput(NamedTuple):
@@ -16,21 +28,36 @@ class TowerOutput(NamedTuple):
 
 
 class Tower(nn.Module):
-    """An encoder.
-
-    An audio tower takes log-mels (batch, frames, mels) in dB, the mask (batch, frames) of their
-    real frames, and SpecAugment's stripes or None. A text tower takes token ids (batch, tokens)
-    and their mask. Both return a `TowerOutput`.
-    """
+    """An encoder that returns a `TowerOutput`. Text towers take ids (batch, tokens) and a mask."""
 
     dim: int
     """Channels of the output."""
     fixed_length: bool = False
-    """Whether every input must have the full length. If not, padding must change nothing."""
+    """Whether every input is padded to the full length. If not, padding must change nothing."""
 
     def blocks(self) -> list[nn.Module]:
         """The repeated layers, which are the units of compiling."""
         raise NotImplementedError
+
+    def save(self, folder: Path) -> None:
+        """Write whatever files it takes, besides the config, to build this tower offline."""
+
+
+class AudioTower(Tower):
+    """A tower that takes an `AudioInput`."""
+
+    can_fuse: bool = False
+    """Whether it takes the four views of feature fusion."""
+    reads_lengths: bool = True
+    """If not, it hears a clip's padding as part of the clip."""
+
+    def __init__(self, front_end: nn.Module) -> None:
+        super().__init__()
+        self.front_end = front_end
+
+    def features(self, waveform: Tensor, lengths: Tensor) -> Tensor:
+        """From (batch, samples) to the tower's input, usually log-mels (batch, frames, mels)."""
+        return self.front_end(waveform)
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
@@ -41,3 +68,16 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
 def masked_mean(tokens: Tensor, mask: Tensor) -> Tensor:
     """Average (batch, tokens, dim) over the tokens where the mask (batch, tokens) is True."""
     return tokens.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True)
+
+
+def pool(tokens: Tensor, mask: Tensor, pooling: str) -> Tensor:
+    """Reduce (batch, tokens, dim) to (batch, dim) by `cls`, `last` or else the mean."""
+    if pooling == "cls":
+        return tokens[:, 0]
+    if pooling == "last":
+        return tokens[torch.arange(tokens.shape[0], device=tokens.device), mask.sum(1) - 1]
+    return masked_mean(tokens, mask)
+
+
+def without_padding(tokens: Tensor, pooled: Tensor) -> TowerOutput:
+    return TowerOutput(tokens, tokens.new_ones(tokens.shape[:2], dtype=torch.bool), pooled)

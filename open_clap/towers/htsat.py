@@ -1,13 +1,18 @@
 """HTS-AT: a Swin transformer over the spectrogram folded into a square (Chen et al., 2022)."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from open_clap.audio.specaugment import blank_stripes
+from open_clap.audio.logmel import LogMel
+from open_clap.audio.views import CROPS
 from open_clap.config import FrontEndConfig, ModelConfig
 from open_clap.errors import InputError
-from open_clap.towers.base import Tower, TowerOutput
+from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, without_padding
+from open_clap.towers.fusion import Fusion
+from open_clap.towers.mel_input import MelInput
 from open_clap.towers.swin import WINDOW, PatchMerging, SwinBlock
 
 IMAGE = 256
@@ -15,18 +20,38 @@ PATCH = 4
 HEADS = (4, 8, 16, 32)
 
 
-class HTSAT(Tower):
+class Stage(nn.Module):
+    def __init__(self, number: int, first_width: int, depth: int) -> None:
+        super().__init__()
+        width, self.grid = first_width * 2**number, IMAGE // PATCH // 2**number
+        shift = WINDOW // 2 if self.grid > WINDOW else 0
+        self.blocks = nn.ModuleList(
+            SwinBlock(width, HEADS[number], self.grid, shift * (block % 2))
+            for block in range(depth)
+        )
+        self.downsample = PatchMerging(width) if number < len(HEADS) - 1 else None
+
+    def forward(self, x: Tensor, branch_scales: Iterator[Tensor]) -> Tensor:
+        for block in self.blocks:
+            x = block(x, next(branch_scales))
+        return self.downsample(x) if self.downsample else x
+
+
+class HTSAT(AudioTower):
     fixed_length = True
+    can_fuse = True
+    reads_lengths = False
     stretch: Tensor
     survival: Tensor
 
     def __init__(self, config: ModelConfig, width: int, depths: tuple[int, ...]) -> None:
-        super().__init__()
+        super().__init__(LogMel(config.front_end))
+        self.width, self.depths = width, depths
         self.dim = width * 2 ** (len(depths) - 1)
-        self.input_norm = nn.BatchNorm1d(config.front_end.mels)
-        self.patch_embedding = nn.Conv2d(1, width, PATCH, stride=PATCH)
+        self.input = MelInput(config)
+        self.patch_embedding = nn.Conv2d(self.input.channels, width, PATCH, stride=PATCH)
         self.patch_norm = nn.LayerNorm(width)
-        self.layers = nn.ModuleList(_layers(width, depths))
+        self.layers = nn.ModuleList(Stage(n, width, depth) for n, depth in enumerate(depths))
         self.norm = nn.LayerNorm(self.dim)
         self.register_buffer("stretch", _stretch_matrix(config.front_end), persistent=False)
         survival = 1 - torch.linspace(0, config.drop_path, sum(depths))
@@ -36,27 +61,33 @@ class HTSAT(Tower):
                 nn.init.trunc_normal_(module.weight, std=0.02)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
+        self.fusion = None
+        if config.fusion.endswith("2d"):
+            wide = (PATCH, CROPS * PATCH)
+            shrink = nn.Conv2d(1, width, wide, stride=wide)
+            self.fusion = Fusion(config.fusion, width, [shrink], time_axis=3)
 
     def blocks(self) -> list[nn.Module]:
-        return list(self.layers)
+        return [part for part in self.modules() if isinstance(part, SwinBlock | PatchMerging)]
 
-    def forward(self, features: Tensor, mask: Tensor, stripes: Tensor | None) -> TowerOutput:
+    def forward(self, audio: AudioInput) -> TowerOutput:
         """Encode full-length clips. The 64 tokens are the last 8 x 8 grid, row by row."""
-        with torch.autocast(features.device.type, enabled=False):
-            features = self.input_norm(features.transpose(1, 2)).transpose(1, 2)
-            image = self._fold(blank_stripes(features, stripes))
-        patches = self.patch_embedding(image).permute(0, 2, 3, 1)
-        x = self.patch_norm(patches.float())
-        branch_scales = iter(self._drop_path(len(x)))
-        for layer in self.layers:
-            x = layer(x, next(branch_scales)) if isinstance(layer, SwinBlock) else layer(x)
+        images = self._fold(self.input(audio))
+        patches = self.patch_embedding(images[:, : self.input.channels])
+        if self.fusion and audio.longer is not None:
+            patches = self.fusion(patches, images[:, 1:, None], audio.longer)
+        x = self.patch_norm(patches.permute(0, 2, 3, 1).float())
+        branch_scales = iter(self._drop_path(x.shape[0]))
+        for stage in self.layers:
+            x = stage(x, branch_scales)
         tokens = self.norm(x).flatten(1, 2)
-        return TowerOutput(tokens, mask.new_ones(tokens.shape[:2]), tokens.mean(1))
+        return without_padding(tokens, tokens.mean(1))
 
-    def _fold(self, features: Tensor) -> Tensor:
-        """Stretch (batch, frames, mels) in time, and stack its pieces as (batch, 1, 256, 256)."""
-        pieces = (features.transpose(1, 2) @ self.stretch).unflatten(2, (-1, IMAGE))
-        return pieces.transpose(1, 2).reshape(-1, 1, IMAGE, IMAGE)
+    def _fold(self, views: Tensor) -> Tensor:
+        """Stretch each (frames, mels) view in time, and stack its pieces as (256, 256)."""
+        with torch.autocast(views.device.type, enabled=False):
+            pieces = (views.transpose(2, 3) @ self.stretch).unflatten(3, (-1, IMAGE))
+        return pieces.transpose(2, 3).flatten(2, 3)
 
     def _drop_path(self, batch: int) -> Tensor:
         """Scales (blocks, 2, batch) of the residual branches: 0 where dropped, 1 on average.
@@ -65,18 +96,6 @@ class HTSAT(Tower):
         """
         survival = self.survival[:, None, None].expand(-1, 2, batch)
         return survival.bernoulli() / survival if self.training else torch.ones_like(survival)
-
-
-def _layers(width: int, depths: tuple[int, ...]) -> list[nn.Module]:
-    layers: list[nn.Module] = []
-    grid = IMAGE // PATCH
-    for depth, heads in zip(depths, HEADS, strict=True):
-        if layers:
-            layers.append(PatchMerging(width))
-            width, grid = 2 * width, grid // 2
-        shift = WINDOW // 2 if grid > WINDOW else 0
-        layers += [SwinBlock(width, heads, grid, shift * (block % 2)) for block in range(depth)]
-    return layers
 
 
 def _stretch_matrix(front_end: FrontEndConfig) -> Tensor:

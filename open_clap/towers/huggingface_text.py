@@ -1,23 +1,27 @@
-"""Text towers that wrap a Hugging Face encoder."""
+"""Text towers that wrap a Hugging Face encoder, or a decoder-only language model."""
 
-import logging
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
-from open_clap.huggingface import ALIASES, fetching
-from open_clap.towers.base import Tower, TowerOutput, masked_mean
-
-log = logging.getLogger(__name__)
+from open_clap.huggingface import ALIASES, Location, load_encoder, longest_stack, read_architecture
+from open_clap.towers.base import Tower, TowerOutput, pool
 
 POOLER_BY_DEFAULT = {ALIASES["roberta"], ALIASES["bert"]}
 # Given a plain padding mask, transformers reads it on the host to see if it can be left out.
 # These families take a ready-made one instead, so the host does not wait for the device.
 TAKE_ATTENTION_MASK = {"bart", "bert", "distilbert", "roberta", "xlm-roberta"}
+# What the text side of a transformers CLAP model has in common with RoBERTa.
+ROBERTA_SETTINGS = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "hidden_act"),
+    *("intermediate_size", "max_position_embeddings", "type_vocab_size", "layer_norm_eps"),
+    *("hidden_dropout_prob", "attention_probs_dropout_prob"),
+    *("pad_token_id", "bos_token_id", "eos_token_id"),
+)
 
 
 class HuggingFaceText(Tower):
@@ -25,16 +29,15 @@ class HuggingFaceText(Tower):
         """Wrap a transformers model. Of an encoder-decoder, only the encoder is kept."""
         super().__init__()
         self.architecture = model.config
+        self.architecture.use_cache = False
         self.encoder = model.get_encoder() if model.config.is_encoder_decoder else model
         self.dim = model.config.hidden_size
-        self.pooling = config.text_pooling
-        if self.pooling == "auto":
-            name = ALIASES.get(config.tmodel, config.tmodel)
-            self.pooling = "pooler" if name in POOLER_BY_DEFAULT else "mean"
+        self.max_length = config.text_max_length
+        self.pooling = _pooling(config, model.config)
 
         has_pooler = getattr(self.encoder, "pooler", None) is not None
         if self.pooling == "pooler" and not has_pooler:
-            raise InputError(f"{config.tmodel} has no pooler: use --text-pooling mean or cls")
+            raise InputError(f"{config.tmodel} has no pooler: use --text-pooling mean")
         # Every trainable parameter must get a gradient at every step.
         if self.pooling != "pooler" and has_pooler:
             self.encoder.pooler = None
@@ -43,38 +46,59 @@ class HuggingFaceText(Tower):
         self.train()
 
     @classmethod
-    def download(cls, config: ModelConfig) -> Self:
-        """Start from the published weights of `config.tmodel`."""
-        from transformers import AutoModel
+    def create(cls, config: ModelConfig, saved: Location | None) -> Self:
+        """Start from the published weights or, with the files of `save`, from random ones."""
+        from transformers import RobertaConfig, RobertaModel
 
-        with fetching("text encoder", config.tmodel) as name:
-            model, report = AutoModel.from_pretrained(
-                name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        architecture = read_architecture("text encoder", saved or config.tmodel)
+        if saved and architecture.model_type == "clap":
+            shared = {name: getattr(architecture.text_config, name) for name in ROBERTA_SETTINGS}
+            return cls(config, RobertaModel(RobertaConfig(**shared)))
+        if architecture.sub_configs or not hasattr(architecture, "vocab_size"):
+            raise InputError(
+                f"--tmodel {config.tmodel} is not a text model; --pretrained-text takes the text "
+                "tower of a CLAP model"
             )
-        # RoBERTa is published without its pooler.
-        if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-            log.warning("%s lacks weights, which start random: %s", name, ", ".join(missing))
-        return cls(config, model)
+        return cls(config, load_encoder("text encoder", saved or config.tmodel, weights=not saved))
 
-    @classmethod
-    def from_architecture(cls, config: ModelConfig, folder: Path) -> Self:
-        """Build, with random weights, the encoder that `architecture.save_pretrained` wrote."""
-        from transformers import AutoConfig, AutoModel
-
-        with fetching("text encoder", str(folder)) as name:
-            architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            return cls(config, AutoModel.from_config(architecture, dtype=torch.float32))
+    def save(self, folder: Path) -> None:
+        self.architecture.save_pretrained(folder)
 
     def blocks(self) -> list[nn.Module]:
-        stacks = (module for module in self.encoder.modules() if isinstance(module, nn.ModuleList))
-        return list(max(stacks, key=len, default=[]))
+        return longest_stack(self.encoder)
 
     def forward(self, ids: Tensor, mask: Tensor) -> TowerOutput:
+        if self.pooling == "padded_mean":
+            padding = (0, self.max_length - ids.shape[1])
+            ids = F.pad(ids, padding, value=self.architecture.pad_token_id or 0)
+            mask = F.pad(mask, padding)
         ready_made = self.architecture.model_type in TAKE_ATTENTION_MASK
         attention_mask = mask[:, None, None] if ready_made else mask.long()
         output = self.encoder(input_ids=ids, attention_mask=attention_mask)
         tokens = output.last_hidden_state
         if self.pooling == "pooler":
             return TowerOutput(tokens, mask, output.pooler_output)
-        pooled = tokens[:, 0] if self.pooling == "cls" else masked_mean(tokens, mask)
-        return TowerOutput(tokens, mask, pooled)
+        if self.pooling == "padded_mean":
+            return TowerOutput(tokens, mask, tokens.mean(1))
+        return TowerOutput(tokens, mask, pool(tokens, mask, self.pooling))
+
+
+def _pooling(config: ModelConfig, architecture: Any) -> str:
+    from transformers.models.auto import modeling_auto as kinds
+
+    family = architecture.model_type
+    causal = (
+        family in kinds.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and family not in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        and not architecture.is_encoder_decoder
+    )
+    if causal and config.text_pooling == "cls":
+        raise InputError(
+            f"{config.tmodel} reads left to right, so its first token knows nothing: "
+            "use --text-pooling last or mean"
+        )
+    if config.text_pooling != "auto":
+        return config.text_pooling
+    if ALIASES.get(config.tmodel, config.tmodel) in POOLER_BY_DEFAULT:
+        return "pooler"
+    return "last" if causal else "mean"

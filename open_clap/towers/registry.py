@@ -2,36 +2,78 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-from open_clap.config import TEXT_TRANSFORMER, ModelConfig
+from open_clap.config import CLIP_TEXT, TEXT_TRANSFORMER, ModelConfig
 from open_clap.errors import InputError
-from open_clap.towers.base import Tower
+from open_clap.huggingface import Location, is_location, read_architecture
+from open_clap.presets import VARIANTS
+from open_clap.towers.ast import AST
+from open_clap.towers.base import AudioTower, Tower
+from open_clap.towers.clip_text import ClipText
 from open_clap.towers.htsat import HTSAT
+from open_clap.towers.huggingface_audio import HuggingFaceAudio
 from open_clap.towers.huggingface_text import HuggingFaceText
+from open_clap.towers.pann import PANN
 from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
 from open_clap.towers.text_transformer import TextTransformer
+from open_clap.towers.wav2vec2 import Wav2Vec2
+from open_clap.towers.whisper import Whisper
 
-AUDIO_TOWERS: dict[str, Callable[[ModelConfig], Tower]] = {
+AUDIO_TOWERS: dict[str, Callable[[ModelConfig], AudioTower]] = {
     "HTSAT-tiny": partial(HTSAT, width=96, depths=(2, 2, 6, 2)),
     "HTSAT-base": partial(HTSAT, width=128, depths=(2, 2, 12, 2)),
     "HTSAT-large": partial(HTSAT, width=256, depths=(2, 2, 12, 2)),
+    "PANN-6": partial(PANN, depth=4, kernels=(5,)),
+    "PANN-10": partial(PANN, depth=5, kernels=(3, 3)),
+    "PANN-14": partial(PANN, depth=6, kernels=(3, 3)),
     "spectrogram-transformer": SpectrogramTransformer,
 }
 
+AUDIO_FAMILIES: dict[str, type[HuggingFaceAudio]] = {
+    "audio-spectrogram-transformer": AST,
+    "data2vec-audio": Wav2Vec2,
+    "hubert": Wav2Vec2,
+    "wav2vec2": Wav2Vec2,
+    "wavlm": Wav2Vec2,
+    "whisper": Whisper,
+}
+"""Hugging Face encoders, by their `model_type`."""
 
-def create_audio_tower(config: ModelConfig) -> Tower:
-    if config.amodel not in AUDIO_TOWERS:
+TEXT_TOWERS: dict[str, Callable[[ModelConfig, int], Tower]] = {
+    TEXT_TRANSFORMER: TextTransformer,
+    CLIP_TEXT: ClipText,
+}
+"""These also take the size of `--tokenizer`'s vocabulary. Other names are Hugging Face's."""
+
+
+def create_audio_tower(config: ModelConfig, saved: Location | None = None) -> AudioTower:
+    """Build the audio tower; a Hugging Face one from the architecture in `saved`, if given."""
+    if config.amodel in AUDIO_TOWERS:
+        tower = AUDIO_TOWERS[config.amodel](config)
+    elif config.amodel in VARIANTS:
+        raise InputError(f"{config.amodel} stands for several settings: use model_config()")
+    elif saved or is_location(config.amodel):
+        family = read_architecture("audio encoder", saved or config.amodel).model_type
+        if family not in AUDIO_FAMILIES:
+            raise InputError(
+                f"--amodel {config.amodel} is a {family} model, not one of "
+                f"{', '.join(AUDIO_FAMILIES)}; --pretrained-audio takes a CLAP model's audio tower"
+            )
+        tower = AUDIO_FAMILIES[family].create(config, saved)
+    else:
         raise InputError(
-            f"--amodel must be one of {', '.join(AUDIO_TOWERS)}, got {config.amodel!r}"
+            f"--amodel must be one of {', '.join([*AUDIO_TOWERS, *VARIANTS])}, or a Hugging Face "
+            f"encoder's name or folder, got {config.amodel!r}"
         )
-    return AUDIO_TOWERS[config.amodel](config)
+    if config.fusion and not tower.can_fuse:
+        raise InputError(f"{config.amodel} has no feature fusion: leave out --enable-fusion")
+    return tower
 
 
-def create_text_tower(config: ModelConfig, vocabulary_size: int, saved: Path | None) -> Tower:
-    """Build the text tower, from the architecture in the folder `saved` if there is one."""
-    if config.tmodel == TEXT_TRANSFORMER:
-        return TextTransformer(config, vocabulary_size)
-    if saved:
-        return HuggingFaceText.from_architecture(config, saved)
-    return HuggingFaceText.download(config)
+def create_text_tower(config: ModelConfig, vocabulary_size: int, saved: Location | None) -> Tower:
+    """Build the text tower; a Hugging Face one from the architecture in `saved`, if given."""
+    if config.tmodel not in TEXT_TOWERS:
+        return HuggingFaceText.create(config, saved)
+    if config.text_pooling in ("pooler", "padded_mean"):
+        raise InputError(f"--text-pooling {config.text_pooling} is for Hugging Face encoders")
+    return TEXT_TOWERS[config.tmodel](config, vocabulary_size)

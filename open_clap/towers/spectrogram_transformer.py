@@ -1,12 +1,13 @@
 """A from-scratch audio tower for clips of any length, with no dropout or batch norm."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
+from open_clap.audio.logmel import LogMel
 from open_clap.audio.specaugment import blank_stripes
 from open_clap.config import ModelConfig
-from open_clap.towers.base import Tower, TowerOutput, masked_mean
+from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, length_mask, masked_mean
 from open_clap.towers.transformer import Transformer
 
 # A fixed scaling, since batch statistics would tie a clip's embedding to its batch.
@@ -14,11 +15,12 @@ CENTRE_DB = -30.0
 SPREAD_DB = 20.0
 
 
-class SpectrogramTransformer(Tower):
+class SpectrogramTransformer(AudioTower):
     """Two convolutions turn every four frames into a token, and a transformer follows."""
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
+        super().__init__(LogMel(config.front_end))
+        self.framing = config.front_end
         self.dim = config.audio_width
         self.stem = nn.ModuleList(
             nn.Conv1d(channels, self.dim, kernel_size=5, stride=2, padding=2)
@@ -30,8 +32,9 @@ class SpectrogramTransformer(Tower):
     def blocks(self) -> list[nn.Module]:
         return list(self.transformer.blocks)
 
-    def forward(self, features: Tensor, mask: Tensor, stripes: Tensor | None) -> TowerOutput:
-        x = blank_stripes((features - CENTRE_DB) / SPREAD_DB, stripes).transpose(1, 2)
+    def forward(self, audio: AudioInput) -> TowerOutput:
+        x = blank_stripes((audio.features - CENTRE_DB) / SPREAD_DB, audio.stripes).transpose(1, 2)
+        mask = length_mask(self.framing.frames(audio.lengths), x.shape[2])
         for convolution in self.stem:
             # Zeroed, a batch's padding looks just like the convolution's own.
             x = F.gelu(convolution(x * mask[:, None]))

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from open_clap.config import ModelConfig
-from open_clap.towers.base import Tower, TowerOutput, masked_mean
+from open_clap.towers.base import Tower, TowerOutput, pool
 from open_clap.towers.transformer import Transformer
 
 
@@ -20,5 +20,4 @@ class TextTransformer(Tower):
 
     def forward(self, ids: Tensor, mask: Tensor) -> TowerOutput:
         tokens = self.transformer(self.embedding(ids), mask)
-        pooled = tokens[:, 0] if self.pooling == "cls" else masked_mean(tokens, mask)
-        return TowerOutput(tokens, mask, pooled)
+        return TowerOutput(tokens, mask, pool(tokens, mask, self.pooling))

@@ -1,4 +1,4 @@
-"""The transformer encoder that both from-scratch towers use."""
+"""The transformer encoder that the from-scratch towers use."""
 
 import torch
 from torch import Tensor, nn
@@ -24,14 +24,14 @@ class Transformer(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, activation: type[nn.Module] = nn.GELU) -> None:
         super().__init__()
         self.heads = heads
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.attention_out = nn.Linear(width, width)
         self.mlp_norm = nn.LayerNorm(width)
-        self.mlp = mlp(width)
+        self.mlp = mlp(width, activation)
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
@@ -40,8 +40,8 @@ class Block(nn.Module):
         return x + self.mlp(self.mlp_norm(x))
 
 
-def mlp(width: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+def mlp(width: int, activation: type[nn.Module] = nn.GELU) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(width, 4 * width), activation(), nn.Linear(4 * width, width))
 
 
 def sinusoids(tokens: int, dim: int, device: torch.device) -> Tensor:

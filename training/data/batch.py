@@ -1,13 +1,11 @@
 """What the loader hands to the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
-
-from open_clap.audio.decode import Waveform
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +13,9 @@ class Batch:
     waveform: Tensor
     """(batch, samples), float32, padded with zeros to the longest clip."""
     lengths: Tensor
-    """(batch,), samples before the padding."""
+    """(batch,), samples before the padding; of a clip with views, all its samples."""
+    views: Tensor | None = None
+    """(long clips, view samples): under feature fusion, what stands for the long clips."""
     clips: tuple[int, ...]
     """Each clip's index in its data set."""
     ids: Tensor | None = None
@@ -40,12 +40,3 @@ class Batch:
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         changed: dict = {name: function(tensor) for name, tensor in self.tensors().items()}
         return replace(self, **changed)
-
-
-def stack_clips(clips: Sequence[Waveform]) -> tuple[Tensor, Tensor]:
-    """Return the waveform (batch, samples) and the lengths (batch,) of any number of clips."""
-    lengths = [len(clip) for clip in clips]
-    waveform = torch.zeros(len(clips), max(lengths, default=0))
-    for row, clip in zip(waveform.numpy(), clips, strict=True):
-        row[: len(clip)] = clip
-    return waveform, torch.tensor(lengths, dtype=torch.long)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from open_clap.audio.decode import Waveform
-
-DEFAULT_PROMPT = "This is a sound of {}."
+from open_clap.prompts import fill_prompts
 
 
 @dataclass(frozen=True)
@@ -21,10 +20,6 @@ class Annotations:
         return self.captions or [
             text for label in self.labels for text in fill_prompts(prompts, label)
         ]
-
-
-def fill_prompts(prompts: Sequence[str], label: str) -> list[str]:
-    return [prompt.replace("{}", label.replace("_", " ")) for prompt in prompts or [DEFAULT_PROMPT]]
 
 
 class Source(ABC):

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import torch
 
-from open_clap.audio.decode import Waveform
-from open_clap.audio.fit import fit_clip
+from open_clap.audio.fit import Clip, fit_clip, stack_clips
+from open_clap.audio.recording import Recording
 from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
+from open_clap.audio.views import CROPS
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError
 from open_clap.tokenizer import Tokenizer
-from training.data.batch import Batch, stack_clips
+from training.data.batch import Batch
 from training.data.order import Slot
 from training.data.source import Source
 from training.seeding import Use, random_for
@@ -25,7 +26,7 @@ MAX_ATTEMPTS = 100
 
 class Sample(NamedTuple):
     clip: int
-    waveform: Waveform
+    audio: Clip
     caption: str
     stripes: list[Stripe]
 
@@ -53,12 +54,13 @@ class TrainingSet:
     def make_batch(self, slots: Sequence[Slot]) -> Batch:
         problems: list[str] = []
         samples = [self._usable_sample(slot, problems) for slot in slots]
-        waveform, lengths = stack_clips([sample.waveform for sample in samples])
+        waveform, lengths, views = stack_clips([sample.audio for sample in samples])
         ids, mask = self.tokenizer([sample.caption for sample in samples])
         stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
         return Batch(
             waveform=waveform,
             lengths=lengths,
+            views=views,
             clips=tuple(sample.clip for sample in samples),
             ids=ids,
             mask=mask,
@@ -82,11 +84,11 @@ class TrainingSet:
         source, index = self.sources[which], clip - self._starts[which]
         front_end = self.front_end
 
-        waveform = source.read(index, front_end.sample_rate)
-        waveform = fit_clip(waveform, front_end.clip_samples, front_end.data_filling, random.rand())
+        recording = Recording.in_memory(source.read(index, front_end.sample_rate))
+        crops = CROPS if front_end.data_truncating == "fusion" else 1
+        audio = fit_clip(recording, front_end, places=random.rand(crops).tolist())
         captions = source.annotations(index).texts(self.prompts)
         caption = captions[random.randint(len(captions))]
-        samples = front_end.clip_samples if self.fixed_length else len(waveform)
-        frames = samples // front_end.hop_samples + 1
+        frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio.length)
         stripes = draw_stripes(self.spec_augment, frames, front_end.mels, random)
-        return Sample(clip, waveform, caption, stripes)
+        return Sample(clip, audio, caption, stripes)

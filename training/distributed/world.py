@@ -1,7 +1,6 @@
 """The processes of a job, and this one's place and device among them."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from open_clap.devices import choose_device
 from open_clap.errors import InputError
 from training.settings.sections import HardwareConfig
 
@@ -72,7 +72,7 @@ class World:
 def join_world(config: HardwareConfig) -> Iterator[World]:
     """Connect to the processes that torchrun started. Without it, this one is the world."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    device = _device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
+    device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
     backend = _backend(config, device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -83,17 +83,6 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
     yield World(device=device, rank=rank, size=size, host_group=dist.new_group(backend="gloo"))
     # Not after an error: the other ranks may be in a collective, and this would wait for them.
     dist.destroy_process_group()
-
-
-def _device(name: str, local_rank: int) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not gpus):
-        return torch.device("cpu")
-    if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
-        raise InputError(f"--device must be auto, cpu, cuda or cuda:N, got {name!r}")
-    if int(match[1] or 0) >= gpus:
-        raise InputError(f"--device {name} is not available: PyTorch sees {gpus} GPUs")
-    return torch.device("cuda", int(match[1] or local_rank % gpus))
 
 
 def _backend(config: HardwareConfig, device: torch.device, local_ranks: int) -> str:

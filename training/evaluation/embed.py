@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from open_clap.audio.fit import fit_clip
+from open_clap.audio.fit import fit_clip, stack_clips
+from open_clap.audio.recording import Recording
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError
 from open_clap.model import CLAP
-from training.data.batch import Batch, stack_clips
+from training.data.batch import Batch
 from training.data.loader import load_batches
 from training.data.source import Source
 from training.distributed.world import World
@@ -35,7 +36,8 @@ class Embedder:
         for batch in load_batches(make_batch, plans, self.loading, self.world.device):
             problems += batch.problems
             if batch.clips:
-                parts.append((batch.clips, model.encode_audio(batch.waveform, batch.lengths)))
+                embeddings = model.encode_audio(batch.waveform, batch.lengths, batch.views)
+                parts.append((batch.clips, embeddings))
         gathered = self.world.gather_objects(problems)
         return self._gather(parts), sorted(problem for some in gathered for problem in some)
 
@@ -67,9 +69,15 @@ def _centre_crops(source: Source, front_end: FrontEndConfig, indices: range) -> 
     clips, problems = {}, []
     for index in indices:
         try:
-            whole = source.read(index, front_end.sample_rate)
-            clips[index] = fit_clip(whole, front_end.clip_samples, front_end.data_filling)
+            whole = Recording.in_memory(source.read(index, front_end.sample_rate))
+            clips[index] = fit_clip(whole, front_end)
         except AudioError as error:
             problems.append(str(error))
-    waveform, lengths = stack_clips(list(clips.values()))
-    return Batch(waveform=waveform, lengths=lengths, clips=tuple(clips), problems=tuple(problems))
+    waveform, lengths, views = stack_clips(list(clips.values()))
+    return Batch(
+        waveform=waveform,
+        lengths=lengths,
+        views=views,
+        clips=tuple(clips),
+        problems=tuple(problems),
+    )

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from training.data.source import Annotations, fill_prompts
+from open_clap.prompts import fill_prompts
+from training.data.source import Annotations
 from training.evaluation.ranking import rank
 
 

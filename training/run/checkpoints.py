@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 from open_clap.atomic import partial_path, publish
 from open_clap.errors import InputError
-from open_clap.weights.description import require_known_format
+from open_clap.formats import require_known_format
 from training.command import DivergedError
 from training.state import TrainState
 

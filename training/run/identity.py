@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from open_clap.atomic import write_text
 from open_clap.errors import InputError, flag
-from open_clap.weights.description import require_known_format
+from open_clap.formats import require_known_format
 from training.settings.sections import Settings, flatten
 
 FORMAT_VERSION = 1
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 MAY_CHANGE = {
     *("output", "logs", "name", "report_to", "keep_checkpoints"),
     *("workers", "prefetch_factor", "eval_batch_size", "max_bad_fraction"),
-    *("log_every", "val_every", "val_frequency", "save_every", "save_frequency"),
+    *("log_every", "val_every", "val_frequency", "save_every", "save_frequency", "val_at_start"),
     *("device", "dist_backend", "compile"),
 }
 # The data may move, so fingerprints stand in for its paths; the global batch does for --batch-size.

@@ -23,7 +23,8 @@ class JsonlLog:
     def __init__(self, path: Path, last_step: int) -> None:
         """Continue a log, dropping the steps after `last_step`, which will be taken again."""
         self.path = path
-        kept = [record for record in read_records(path) if record["step"] <= last_step]
+        earlier = read_records(path) if last_step else []
+        kept = [record for record in earlier if record["step"] <= last_step]
         write_text(path, "".join(map(_line, kept)))
 
     def append(self, record: Mapping[str, float]) -> None:

@@ -3,18 +3,22 @@
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from open_clap.errors import InputError
 from training.data.catalog import absolute_spec
 from training.distributed.world import World
 from training.optim.precision import resolve_precision
 from training.run.identity import Identity
-from training.settings.sections import Settings
+from training.settings.sections import PRETRAINED, Settings
 
 
 def output_folder(settings: Settings) -> Path:
     run, model = settings.run, settings.model
-    name = run.name or f"{time.strftime('%Y%m%d-%H%M%S')}-{model.amodel}-{Path(model.tmodel).name}"
+    name = (
+        run.name
+        or f"{time.strftime('%Y%m%d-%H%M%S')}-{Path(model.amodel).name}-{Path(model.tmodel).name}"
+    )
     return Path(run.output or Path(run.logs) / name).expanduser().absolute()
 
 
@@ -25,9 +29,10 @@ def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | 
     if precision == "auto" and earlier:
         precision = earlier.settings["precision"]
     global_batch_size = _global_batch_size(settings, world, earlier)
+    sources: dict[str, Any] = {name: _pinned(getattr(run, name)) for name in PRETRAINED}
     return replace(
         settings,
-        run=replace(run, output=str(folder), pretrained=_absolute(run.pretrained)),
+        run=replace(run, output=str(folder), **sources),
         data=replace(
             data,
             train_data=tuple(map(absolute_spec, data.train_data)),
@@ -55,6 +60,11 @@ def _global_batch_size(settings: Settings, world: World, earlier: Identity | Non
             f"a global batch size of {size} cannot be split evenly over {world.size} processes"
         )
     return size
+
+
+def _pinned(source: str | None) -> str | None:
+    """What is not a path is a name on the Hub."""
+    return _absolute(source) if source and Path(source).expanduser().exists() else source
 
 
 def _absolute(path: str | None) -> str | None:

@@ -1,1 +1,1 @@
-"""The settings of a run, and how flags and YAML files set them. Nothing here imports torch."""
+"""The settings of a run, and how flags and YAML files set them. `--help` imports no torch."""

@@ -3,15 +3,16 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import Field, fields
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, get_args
 
 from docstring_parser import parse_from_object
 
-from open_clap.errors import InputError, flag
-from open_clap.weights.description import find_model, read_config
+from open_clap.commands.parser import Parser
+from open_clap.errors import InputError, choices_of, flag
+from open_clap.presets import with_defaults, with_implied
 from training.settings.config_file import read_config_file, shipped_configs
 from training.settings.schema import TYPES, build, convert, sections, suggestion, takes_several
-from training.settings.sections import Settings, flatten
+from training.settings.sections import PRETRAINED, Settings
 
 # Two ways to say one thing: giving either clears the other from the layers below.
 ALTERNATIVES = [
@@ -22,15 +23,12 @@ ALTERNATIVES = [
 ]
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message)
-
-
-def parse_settings(argv: Sequence[str], description: str | None = None) -> Settings:
+def parse_settings(
+    argv: Sequence[str], command: str = "python -m training.main", description: str | None = None
+) -> Settings:
     """Apply, in rising precedence: defaults, the pretrained model, the config, and flags."""
     # torchrun passes on the `--` that keeps it from reading our flags as its own.
-    parsed, unknown = _parser(description).parse_known_args([a for a in argv if a != "--"])
+    parsed, unknown = _parser(command, description).parse_known_args([a for a in argv if a != "--"])
     if unknown:
         name = unknown[0].partition("=")[0]
         kind = "unknown flag" if name.startswith("-") else "unexpected value"
@@ -40,9 +38,13 @@ def parse_settings(argv: Sequence[str], description: str | None = None) -> Setti
 
     layers = [] if config is None else [read_config_file(config)]
     layers.append({name: convert(name, text, flag(name)) for name, text in given.items()})
-    if pretrained := _merge(layers).get("pretrained"):
-        layers.insert(0, flatten(read_config(find_model(pretrained))))
-    return build(Settings, _merge(layers))
+    merged = _merge([with_implied(layer) for layer in layers])
+    if any(merged.get(name) for name in PRETRAINED):
+        # Only now, as this imports torch.
+        from training.starting_model import inferred_settings
+
+        merged = inferred_settings(merged) | merged
+    return build(Settings, with_defaults(merged))
 
 
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -60,15 +62,9 @@ def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _parser(description: str | None) -> Parser:
-    # No abbreviations: a flag added later would break the scripts that relied on one.
-    parser = Parser(
-        usage="python -m training.main [--config NAME] [flags]",
-        description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
+def _parser(command: str, description: str | None) -> Parser:
+    usage = f"{command} [--config NAME] [flags]"
+    parser = Parser(usage=usage, description=description, argument_default=argparse.SUPPRESS)
     parser.add_argument(
         "--config",
         help=f"A YAML file whose keys are flags' names, or one of {', '.join(shipped_configs())}.",
@@ -89,8 +85,8 @@ def _form(setting: Field[Any]) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if takes_several(setting.name):
         return {"nargs": "*", "action": "extend", "metavar": "X"}
-    if get_origin(setting.type) is Literal:
-        return {"metavar": "{" + ",".join(get_args(setting.type)) + "}"}
+    if choices := choices_of(setting.type):
+        return {"metavar": "{" + ",".join(choices) + "}"}
     return {"metavar": "X"}
 
 

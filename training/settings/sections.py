@@ -6,8 +6,10 @@ from typing import Any, Literal
 from open_clap.audio.specaugment import SpecAugmentConfig
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError, flag, require_positive, require_range
+from open_clap.prompts import require_slots
 
 PrecisionName = Literal["auto", "fp32", "bf16", "amp", "fp16"]
+PRETRAINED = ("pretrained", "pretrained_audio", "pretrained_text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +36,7 @@ class DataConfig:
         require_range(self, "workers")
         require_range(self, "max_bad_fraction", below=1)
         require_positive(self, "prefetch_factor")
-        for template in self.prompt:
-            if "{}" not in template:
-                raise InputError(f"--prompt {template!r} has no {{}} to put the label in")
+        require_slots(self.prompt)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +61,8 @@ class LoopConfig:
     """Epochs between evaluations; with 0, only the final one runs."""
     val_every: int | None = None
     """Steps between evaluations, in place of --val-frequency."""
+    val_at_start: bool = False
+    """Also evaluate the starting weights, as step 0."""
     save_frequency: int | None = 1
     """Epochs between checkpoints; with 0, only the final one is written."""
     save_every: int | None = None
@@ -168,7 +170,15 @@ class RunConfig:
     name: str | None = None
     """The run's name; by default the time and the towers."""
     pretrained: str | None = None
-    """Start from the weights and the model settings of a run folder or a model folder."""
+    """Start from the weights and the model settings of a run folder, a model folder, a transformers
+    CLAP name or folder, or a LAION-CLAP checkpoint."""
+    pretrained_audio: str | None = None
+    """Start just the audio tower from such a model, or from an AudioSet checkpoint of HTS-AT or
+    PANN."""
+    pretrained_text: str | None = None
+    """Start just the text tower, with its tokenizer, from such a model."""
+    skip_mismatch: bool = False
+    """Load the pretrained tensors whose names and shapes fit, and list the others."""
     keep_checkpoints: int | None = None
     """Keep only this many of the newest checkpoints; by default all."""
     report_to: str = ""
@@ -176,6 +186,8 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "keep_checkpoints")
+        if self.skip_mismatch and not any(getattr(self, name) for name in PRETRAINED):
+            raise InputError("--skip-mismatch has no effect without pretrained weights")
         if unknown := self.trackers - {"tensorboard", "wandb"}:
             raise InputError(f"--report-to takes tensorboard, wandb or all, got {unknown.pop()!r}")
 

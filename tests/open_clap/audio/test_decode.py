@@ -3,9 +3,10 @@ import wave
 
 import numpy as np
 import pytest
+import soxr
 
 from open_clap import AudioError
-from open_clap.audio.decode import read_audio
+from open_clap.audio.decode import read_audio, stream_audio
 from tests.support.sounds import tone, write_wav
 
 
@@ -38,6 +39,19 @@ def test_a_name_with_a_colon_is_a_file(tmp_path, monkeypatch):
     write_wav(tmp_path / "take:1.wav", tone(440, 0.1, 8000), 8000)
     monkeypatch.chdir(tmp_path)
     assert len(read_audio("take:1.wav", 8000)) == 800
+
+
+def test_a_long_file_comes_in_chunks_that_join_without_a_seam(tmp_path):
+    samples = np.random.RandomState(0).randint(-9000, 9000, 2_500_000) / 32768
+    chunks = list(stream_audio(write_wav(tmp_path / "a.wav", samples, 22050), 16000))
+    assert max(map(len, chunks)) < 800_000
+    expected = soxr.resample(samples.astype("f"), 22050, 16000, quality="HQ")
+    np.testing.assert_allclose(np.concatenate(chunks), expected, atol=1e-6)
+
+
+def test_bytes_give_the_samples_of_the_file(recordings):
+    for path in (recordings / "formats").glob("music.*"):
+        np.testing.assert_array_equal(read_audio(path.read_bytes(), 16000), read_audio(path, 16000))
 
 
 def float_wav(*samples):

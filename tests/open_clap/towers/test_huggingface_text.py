@@ -4,7 +4,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from open_clap import InputError
 from open_clap.huggingface import ALIASES
-from tests.support.models import tiny_model
+from tests.support.models import FUSED, tiny_model
 
 CAPTIONS = ["rain", "A dog barks twice, far away, and then a café door slams"]
 
@@ -16,6 +16,7 @@ CAPTIONS = ["rain", "A dog barks twice, far away, and then a café door slams"]
         ("roberta", "cls", lambda output: output.last_hidden_state[0, 0]),
         ("bart", "auto", lambda output: output.last_hidden_state[0].mean(0)),
         ("distilbert/distilbert-base-uncased", "auto", lambda o: o.last_hidden_state[0].mean(0)),
+        ("distilbert/distilgpt2", "auto", lambda output: output.last_hidden_state[0, -1]),
         ("google-t5/t5-small", "mean", lambda output: output.last_hidden_state[0].mean(0)),
     ],
 )
@@ -43,6 +44,25 @@ def test_a_padded_batch_matches_each_caption_alone(published, tmodel, pooling, e
 def test_settings_that_the_encoder_cannot_follow_are_refused(published, changes, message):
     with pytest.raises(InputError, match=message):
         tiny_model(tmodel=published("distilbert/distilbert-base-uncased"), **changes)
+
+
+def test_padded_mean_counts_the_padding(published):
+    folder = published(ALIASES["bart"])
+    model = tiny_model(tmodel="bart", text_pooling="padded_mean").eval()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    padded = tokenizer(CAPTIONS, padding="max_length", max_length=77, return_tensors="pt")
+    expected = AutoModel.from_pretrained(folder).encoder(**padded).last_hidden_state.mean(1)
+    pooled = model.text_tower(*model.tokenizer(CAPTIONS)).pooled
+    torch.testing.assert_close(pooled, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tmodel", "message"),
+    [("distilbert/distilgpt2", "left to right"), (FUSED, "not a text model; --pretrained-text")],
+)
+def test_a_model_of_the_wrong_kind_is_refused(published, tmodel, message):
+    with pytest.raises(InputError, match=message):
+        tiny_model(tmodel=published(tmodel), text_pooling="cls")
 
 
 def test_a_folder_without_an_encoder_is_named(tmp_path):

@@ -1,10 +1,10 @@
 import json
-from dataclasses import replace
 
 import pytest
 import torch
 
 import open_clap
+import open_clap.huggingface
 from open_clap import InputError
 from tests.support.models import tiny_model
 from tests.support.runs import assert_identical, launch
@@ -77,4 +77,4 @@ def test_a_damaged_or_newer_folder_is_explained(saved, name, content, message):
 )
 def test_settings_that_the_weights_cannot_follow_are_refused(saved, changes, message):
     with pytest.raises(InputError, match=message):
-        open_clap.load(saved, config=replace(open_clap.load(saved).config, **changes))
+        open_clap.load(saved, **changes)

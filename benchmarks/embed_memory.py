@@ -1,0 +1,57 @@
+"""Peak memory and time of embedding a minute and an hour of audio, each in a new process.
+
+Prints a JSON object.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import sys
+import time
+import wave
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import open_clap
+
+RATE = 44100
+
+
+def write_noise(path: Path, minutes: int) -> None:
+    random = np.random.RandomState(0)
+    with wave.open(str(path), "wb") as file:
+        file.setparams((2, 2, RATE, 0, "NONE", ""))
+        for _ in range(60 * minutes):
+            file.writeframes(random.randint(-3000, 3000, 2 * RATE, "<i2").tobytes())
+
+
+def measure(fusion: bool, path: Path) -> dict[str, float]:
+    # A small text tower and random weights, so that loading a model does not set the peak.
+    config = open_clap.model_config(tmodel="text-transformer", enable_fusion=fusion)
+    model = open_clap.create_model(config)
+    started = time.perf_counter()
+    model.embed_audio(path)
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return {"peak_mb": round(peak / 1e6), "seconds": round(time.perf_counter() - started, 1)}
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    results = {}
+    with TemporaryDirectory() as folder:
+        for minutes in (1, 60):
+            write_noise(path := Path(folder) / "noise.wav", minutes)
+            for fusion in (False, True):
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    name = f"{'fused' if fusion else 'unfused'}, {minutes} min"
+                    results[name] = pool.submit(measure, fusion, path).result()
+    print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""A recording of any length, from which spans are cut without holding all of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from open_clap.audio.decode import AudioFile, Waveform, stream_audio
+
+# A longer file is decoded twice: once to learn its length, and once to cut spans from it.
+HELD_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Mono float32 audio at a model's sample rate."""
+
+    length: int
+    """In samples; at least 1."""
+    chunks: Callable[[], Iterable[Tensor]]
+    """Gives the samples in order, afresh on each call."""
+
+    @classmethod
+    def in_memory(cls, waveform: Tensor | Waveform) -> Self:
+        return cls(len(waveform), lambda: [torch.as_tensor(waveform)])
+
+    @classmethod
+    def open(cls, file: AudioFile, sample_rate: int) -> Self:
+        def decode() -> Iterator[Tensor]:
+            return map(torch.from_numpy, stream_audio(file, sample_rate))
+
+        limit, length, held = HELD_SECONDS * sample_rate, 0, []
+        for chunk in decode():
+            length += len(chunk)
+            if length <= limit:
+                held.append(chunk)
+        return cls(length, decode if length > limit else lambda: held)
+
+    def spans(self, bounds: Iterable[tuple[int, int]]) -> Iterator[Tensor]:
+        """Yield the samples from each start to its stop, or to the end. Starts must not fall."""
+        chunks = iter(self.chunks())
+        buffer, offset = next(chunks), 0
+        for start, stop in bounds:
+            while offset + len(buffer) < min(stop, self.length):
+                passed = min(start - offset, len(buffer))
+                buffer, offset = torch.cat([buffer[passed:], next(chunks)]), offset + passed
+            # A view would keep the whole buffer alive.
+            yield buffer[start - offset : stop - offset].clone()

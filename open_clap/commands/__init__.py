@@ -1,0 +1,1 @@
+"""The `open-clap` command. Only `main` is imported before the arguments are known."""

@@ -1,0 +1,63 @@
+"""`open-clap embed`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from open_clap.atomic import partial_path, publish
+from open_clap.commands.files import each_usable, embed_files, find_audio, require_some_usable
+from open_clap.devices import choose_device
+from open_clap.errors import InputError
+from open_clap.weights.loading import load
+
+
+def run(
+    pretrained: str,
+    device: str,
+    batch_size: int | None,
+    files: list[str],
+    output: str,
+    window: float | None,
+    hop: float | None,
+) -> dict[str, Any]:
+    paths, target = find_audio(files), _writable(Path(output))
+    model = load(pretrained, device=choose_device(device))
+    skipped: list[str] = []
+    arrays: dict[str, Any] = {}
+    if window is None and hop is None:
+        found = [(p, row[None].cpu()) for p, row in embed_files(model, paths, batch_size, skipped)]
+    else:
+        over_time = partial(
+            model.embed_windows, window_seconds=window, hop_seconds=hop, batch_size=batch_size
+        )
+        windows = list(each_usable(paths, over_time, skipped))
+        found = [(path, some.embeddings.cpu()) for path, some in windows]
+        arrays["starts"] = np.array(
+            [start for _, some in windows for start in some.starts.tolist()]
+        )
+    require_some_usable(paths, skipped)
+
+    arrays["embeddings"] = torch.cat([rows for _, rows in found]).numpy()
+    arrays["paths"] = np.array([path for path, rows in found for _ in rows])
+    with partial_path(target).open("wb") as file:
+        np.savez(file, **arrays)
+    publish(target)
+    count, dim = arrays["embeddings"].shape
+    return {"output": output, "num_embeddings": count, "dim": dim, "skipped": skipped}
+
+
+def _writable(target: Path) -> Path:
+    """Find out before the work, not after it."""
+    # The suffix also keeps a slip of the hand from overwriting a recording.
+    if target.suffix != ".npz" or target.is_dir():
+        raise InputError(f"--output must be a file whose name ends in .npz, got {target}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial_path(target).touch()
+        partial_path(target).unlink()
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}") from error
+    return target

@@ -1,0 +1,81 @@
+"""Find audio files and go through them, so that one bad file does not end a long job."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from torch import Tensor
+
+from open_clap.audio.recording import Recording
+from open_clap.errors import AudioError, InputError
+from open_clap.inference import bar, embed_recordings, inferring
+from open_clap.model import CLAP
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+AUDIO_SUFFIXES = {
+    *(".aac", ".aif", ".aifc", ".aiff", ".amr", ".ape", ".au", ".caf", ".flac", ".m4a", ".mka"),
+    *(".mp2", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".w64", ".wav", ".webm", ".wma", ".wv"),
+}
+
+
+def find_audio(places: Sequence[str]) -> list[str]:
+    """The files as given, with each folder replaced by the audio files under it."""
+    paths = []
+    for place in places:
+        if not Path(place).exists():
+            raise InputError(f"{place}: no such file or folder")
+        found = _audio_under(place) if Path(place).is_dir() else [place]
+        if not found:
+            raise InputError(f"{place} has no audio files")
+        paths += found
+    return paths
+
+
+def has_audio_suffix(name: str) -> bool:
+    return Path(name).suffix.lower() in AUDIO_SUFFIXES
+
+
+def each_usable(
+    paths: Sequence[str], read: Callable[[str], Result], skipped: list[str]
+) -> Iterator[tuple[str, Result]]:
+    """Yield each path with what `read` makes of it; name bad ones, and add them to `skipped`."""
+    for path in bar(paths, "file"):
+        try:
+            yield path, read(path)
+        except AudioError as error:
+            log.warning("skipped %s", error)
+            skipped.append(path)
+
+
+def embed_files(
+    model: CLAP, paths: Sequence[str], batch_size: int | None, skipped: list[str]
+) -> Iterator[tuple[str, Tensor]]:
+    rate = model.config.front_end.sample_rate
+    recordings = each_usable(paths, lambda path: Recording.open(path, rate), skipped)
+    with inferring(model, gradients=False):
+        yield from embed_recordings(model, recordings, batch_size)
+
+
+def require_some_usable(paths: Sequence[str], skipped: Sequence[str]) -> None:
+    if len(skipped) == len(paths):
+        raise InputError(f"no file could be decoded, such as {skipped[0]}")
+
+
+def printable(text: str) -> str:
+    """A name or label for the terminal, with no control characters to act on."""
+    return text if text.isprintable() else repr(text)
+
+
+def _audio_under(folder: str) -> list[str]:
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=log.warning):
+        # Hidden files include the `._take.wav` that macOS leaves beside `take.wav`.
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        visible = (name for name in names if not name.startswith("."))
+        found += [str(Path(parent, name)) for name in visible if has_audio_suffix(name)]
+    return sorted(found)

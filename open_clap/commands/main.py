@@ -1,0 +1,87 @@
+"""Use a trained CLAP model. Each command ends with one line of JSON on standard output."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from open_clap.commands.parser import Parser
+from open_clap.errors import InputError
+
+FILES_HELP = "audio files, or folders to look through"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] == ["download"]:
+        # Its flags are the trainer's, which this library does not import.
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "training.download", *arguments[1:]])
+    logging.basicConfig(format="warning: %(message)s")
+    try:
+        options = vars(_parser().parse_args(arguments))
+        result = import_module(f"open_clap.commands.{options.pop('command')}").run(**options)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    print(json.dumps(result))
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="open-clap", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, embeds: bool = True) -> Parser:
+        one = commands.add_parser(name, help=summary, description=summary)
+        one.add_argument(
+            "--pretrained",
+            required=True,
+            metavar="MODEL",
+            help="a run folder, model folder, transformers CLAP name or folder, or LAION .pt file",
+        )
+        if embeds:
+            one.add_argument("--device", default="auto", help="cpu, cuda or cuda:N [auto]")
+            one.add_argument("--batch-size", type=_positive, help="clips to embed at once")
+        return one
+
+    embed = command("embed", "Write the embeddings of audio files to a .npz file.")
+    embed.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
+    embed.add_argument("--output", required=True, help="gets the arrays `embeddings` and `paths`")
+    embed.add_argument("--window", type=float, help="embed windows of these seconds; adds `starts`")
+    embed.add_argument("--hop", type=float, help="seconds between the windows' starts [a window]")
+
+    classify = command("classify", "Score labels for audio files, with no training.")
+    classify.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
+    classify.add_argument("--labels", nargs="+", required=True, metavar="LABEL")
+    classify.add_argument(
+        "--prompt",
+        action="append",
+        default=[],
+        help="a caption with {} for the label; repeat to average several [This is a sound of {}.]",
+    )
+    classify.add_argument("--cosines", action="store_true", help="in place of probabilities")
+
+    search = command("search", "Find the files in a folder that best match a text or a sound.")
+    search.add_argument("folder")
+    search.add_argument("query", help="a description, or the path of an audio file")
+    search.add_argument("--top", type=_positive, default=10, help="how many files to list [10]")
+    search.add_argument("--cache", help="a folder for the embeddings [~/.cache/open_clap/search]")
+
+    export = command("export", "Write a model in another format, with its card.", embeds=False)
+    export.add_argument(
+        "--format", required=True, choices=["transformers", "laion", "onnx", "open_clap"]
+    )
+    export.add_argument("--output", required=True, help="a new folder")
+
+    commands.add_parser("download", help="Fetch all that a training command needs from the Hub.")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, got {text!r}")
+    return int(text)

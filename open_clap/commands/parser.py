@@ -1,0 +1,17 @@
+"""The argument parser that all commands use."""
+
+import argparse
+from typing import Any, NoReturn
+
+from open_clap.errors import InputError
+
+
+class Parser(argparse.ArgumentParser):
+    """Its errors are `InputError`s. It takes no abbreviations, which a later flag could break."""
+
+    def __init__(self, **options: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)

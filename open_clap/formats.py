@@ -1,0 +1,13 @@
+"""The rule for every file that carries a `format_version`."""
+
+from pathlib import Path
+
+from open_clap.errors import InputError
+
+
+def require_known_format(version: int, newest_known: int, path: Path) -> None:
+    if version > newest_known:
+        raise InputError(
+            f"{path} has format version {version}, and this open_clap reads up to "
+            f"{newest_known}: upgrade open_clap"
+        )

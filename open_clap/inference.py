@@ -1,0 +1,255 @@
+"""Embed and classify files, arrays and strings. These functions are methods of `CLAP`.
+
+Whatever mode the model is in, they use no dropout, and leave its statistics alone.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from tqdm import tqdm
+
+from open_clap.audio.arrays import Audio, open_audio, split_audio
+from open_clap.audio.fit import Clip, covering_clips, filled, stack_clips
+from open_clap.audio.recording import Recording
+from open_clap.errors import InputError
+from open_clap.prompts import fill_prompts, require_slots
+
+if TYPE_CHECKING:
+    from open_clap.model import CLAP
+
+Key = TypeVar("Key")
+
+# A larger batch of clips makes a CPU no faster.
+CLIPS_ON_CPU, CLIPS_ON_GPU, TEXTS = 4, 64, 64
+BAR_AFTER_SECONDS = 2
+
+
+class Windows(NamedTuple):
+    starts: Tensor
+    """(windows,), in seconds."""
+    embeddings: Tensor
+    """(windows, dim), each row of unit length."""
+
+
+def embed_audio(
+    model: "CLAP",
+    audio: Audio | Iterable[Audio],
+    *,
+    sample_rate: float | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Tensor:
+    """Embed recordings of any length, rate and number of channels.
+
+    A long one is fused from four fixed views, or by a model without fusion is the mean of clips
+    that cover it. Gradients flow if a tensor among the recordings requires them.
+
+    Args:
+        audio: a path, a file's bytes, an array or a tensor, or several of them.
+        sample_rate: of the arrays and tensors, in Hz.
+        progress: whether a long job shows a bar; by default, if standard error is a terminal.
+
+    Returns:
+        (recordings, dim), also for a single one, each row of unit length.
+    """
+    items, _ = split_audio(audio)
+    rate = model.config.front_end.sample_rate
+    recordings = (open_audio(item, sample_rate, rate) for item in bar(items, "clip", progress))
+    with inferring(model, gradients=_needs_gradients(items)):
+        embedded = embed_recordings(model, enumerate(recordings), batch_size)
+        return stack_rows(model, (row for _, row in embedded))
+
+
+def embed_windows(
+    model: "CLAP",
+    audio: Audio,
+    *,
+    window_seconds: float | None = None,
+    hop_seconds: float | None = None,
+    sample_rate: float | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Windows:
+    """Embed one recording over time: each window as if it were a clip of its own.
+
+    Windows start at 0 and go on until one reaches the end, which may cut it short.
+
+    Args:
+        window_seconds: at most the model's clip length, which is the default.
+        hop_seconds: from one start to the next; by default a window.
+    """
+    framing = model.config.front_end
+    rate, longest = framing.sample_rate, framing.clip_seconds
+    window_seconds = longest if window_seconds is None else window_seconds
+    hop_seconds = window_seconds if hop_seconds is None else hop_seconds
+    if not 1 <= window_seconds * rate <= longest * rate:
+        raise InputError(
+            f"a window must be above 0 and at most {longest:g} s, got {window_seconds}"
+        )
+    if not 1 <= hop_seconds * rate < torch.inf:
+        raise InputError(f"a hop must be above 0 s, got {hop_seconds}")
+    window, hop = round(window_seconds * rate), round(hop_seconds * rate)
+
+    with inferring(model, gradients=_needs_gradients([audio])):
+        recording = open_audio(audio, sample_rate, rate)
+        starts = range(0, min(max(recording.length - window, 0) + hop, recording.length), hop)
+        spans = recording.spans((start, start + window) for start in bar(starts, "clip", progress))
+        clips = enumerate(filled(span, framing) for span in spans)
+        embeddings = stack_rows(model, (row for _, row in _encode(model, clips, batch_size)))
+    return Windows(torch.tensor(starts, dtype=torch.float64) / rate, embeddings)
+
+
+def embed_text(
+    model: "CLAP",
+    texts: str | Iterable[str],
+    *,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Tensor:
+    """Embed captions, each cut to the model's `text_max_length` tokens.
+
+    Returns:
+        (texts, dim), also for a single one, each row of unit length.
+    """
+    texts = _strings(texts, "text")
+    # By length, batches need little padding.
+    distinct = sorted(set(texts), key=lambda text: (len(text), text))
+    rows: dict[str, Tensor] = {}
+    with inferring(model, gradients=False):
+        for some in _batches(bar(distinct, "text", progress), batch_size or TEXTS):
+            tokens = (tensor.to(model.device) for tensor in model.tokenizer(some))
+            rows.update(zip(some, model.encode_text(*tokens), strict=True))
+    return stack_rows(model, (rows[text] for text in texts))
+
+
+def classify(
+    model: "CLAP",
+    audio: Audio | Iterable[Audio],
+    labels: Iterable[str],
+    *,
+    prompt: str | Sequence[str] = (),
+    cosines: bool = False,
+    sample_rate: float | None = None,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Any:
+    """Give each label its probability, at the logit scale that the model learned.
+
+    Args:
+        prompt: templates with {} for the label, whose embeddings are averaged. By default
+            "This is a sound of {}."
+        cosines: give raw cosines instead, which do not depend on the other labels.
+
+    Returns:
+        A dict from label to score, best first; for several recordings, a list of such dicts.
+    """
+    classes = embed_labels(model, labels, prompt)
+    items, single = split_audio(audio)
+    embeddings = embed_audio(
+        model, items, sample_rate=sample_rate, batch_size=batch_size, progress=progress
+    )
+    results = score_labels(model, embeddings, classes, cosines)
+    return results[0] if single else results
+
+
+def embed_labels(
+    model: "CLAP", labels: Iterable[str], prompt: str | Sequence[str]
+) -> dict[str, Tensor]:
+    """Each label's (dim,) embedding: the normalised mean over the prompts."""
+    names, prompts = list(dict.fromkeys(_strings(labels, "label"))), _strings(prompt, "prompt")
+    if not names:
+        raise InputError("there are no labels to choose from")
+    require_slots(prompts)
+    rows = embed_text(model, [text for name in names for text in fill_prompts(prompts, name)])
+    means = F.normalize(rows.unflatten(0, (len(names), -1)).mean(1), dim=1)
+    return dict(zip(names, means, strict=True))
+
+
+@torch.no_grad()
+def score_labels(
+    model: "CLAP", embeddings: Tensor, classes: dict[str, Tensor], cosines: bool
+) -> list[dict[str, float]]:
+    scores = embeddings @ torch.stack(list(classes.values())).T
+    if not cosines:
+        scores = (model.logit_scale_a.exp() * scores).softmax(1)
+    pairs = (zip(classes, row, strict=True) for row in scores.tolist())
+    return [dict(sorted(some, key=itemgetter(1), reverse=True)) for some in pairs]
+
+
+def embed_recordings(
+    model: "CLAP", recordings: Iterable[tuple[Key, Recording]], batch_size: int | None = None
+) -> Iterator[tuple[Key, Tensor]]:
+    """Yield each recording's key and (dim,) embedding, in order. Call this within `inferring`."""
+    framing = model.config.front_end
+    clips = (
+        ((number, key), clip)
+        for number, (key, recording) in enumerate(recordings)
+        for clip in covering_clips(recording, framing)
+    )
+    for (_, key), rows in groupby(_encode(model, clips, batch_size), key=itemgetter(0)):
+        yield key, F.normalize(reduce(torch.add, (row for _, row in rows)), dim=0)
+
+
+@contextmanager
+def inferring(model: "CLAP", gradients: bool) -> Iterator[None]:
+    """Evaluation mode, and convolutions in full precision, whose result no batch can change."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.set_grad_enabled(gradients), torch.backends.cudnn.flags(True, allow_tf32=False):
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def stack_rows(model: "CLAP", rows: Iterable[Tensor]) -> Tensor:
+    """(rows, dim), also when there are none."""
+    listed = list(rows)
+    return (
+        torch.stack(listed) if listed else torch.zeros(0, model.config.embed_dim).to(model.device)
+    )
+
+
+def bar(items: Sequence[Key], unit: str, progress: bool | None = None) -> Iterable[Key]:
+    disable = None if progress is None else not progress
+    return tqdm(items, unit=unit, disable=disable, delay=BAR_AFTER_SECONDS, leave=False)
+
+
+def _encode(
+    model: "CLAP", clips: Iterable[tuple[Key, Clip]], batch_size: int | None
+) -> Iterator[tuple[Key, Tensor]]:
+    default = CLIPS_ON_CPU if model.device.type == "cpu" else CLIPS_ON_GPU
+    for some in _batches(clips, batch_size or default):
+        waveform, lengths, views = stack_clips([clip for _, clip in some])
+        views = None if views is None else views.to(model.device)
+        rows = model.encode_audio(waveform.to(model.device), lengths.to(model.device), views)
+        yield from zip((key for key, _ in some), rows, strict=True)
+
+
+def _batches(items: Iterable[Key], size: int) -> Iterator[list[Key]]:
+    if size < 1:
+        raise InputError(f"the batch size must be positive, got {size}")
+    rest = iter(items)
+    while some := list(islice(rest, size)):
+        yield some
+
+
+def _needs_gradients(items: Iterable[Audio]) -> bool:
+    wanted = any(isinstance(item, Tensor) and item.requires_grad for item in items)
+    return wanted and torch.is_grad_enabled()
+
+
+def _strings(values: str | Iterable[str], what: str) -> list[str]:
+    listed = [values] if isinstance(values, str) else list(values)
+    for value in listed:
+        if not isinstance(value, str):
+            raise InputError(f"each {what} must be a string, got {value!r}")
+    return listed

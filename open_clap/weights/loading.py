@@ -1,0 +1,150 @@
+"""Build a model from trained weights: all from one source, or each tower from its own."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from open_clap.config import ModelConfig
+from open_clap.errors import InputError, flag
+from open_clap.huggingface import ALIASES, Location
+from open_clap.model import CLAP, create_model
+from open_clap.presets import FRONT_END_SETTINGS, flat_settings, model_config, with_implied
+from open_clap.weights.locate import open_pretrained
+from open_clap.weights.pretrained import OWN_LAYOUT, Part, Pretrained
+
+log = logging.getLogger(__name__)
+
+# Changing one of these can leave every shape intact, and yet make the weights meaningless.
+FIXED_BY_WEIGHTS: dict[Part, tuple[str, ...]] = {
+    "audio": ("amodel", "audio_heads"),
+    "text": ("tmodel", "text_heads", "text_pooling"),
+    "shared": (),
+}
+TOWER_SETTINGS: dict[Part, str] = {
+    "audio": "|".join(["amodel|audio_.*|.*fusion.*|drop_path", *FRONT_END_SETTINGS]),
+    "text": "tmodel|text_.*|tokenizer|force_quick_gelu",
+}
+
+
+def load(
+    source: Location,
+    *,
+    device: torch.device | str = "cpu",
+    skip_mismatch: bool = False,
+    **settings: Any,
+) -> CLAP:
+    """Load a trained model, in evaluation mode. Its architecture and front end are inferred.
+
+    Args:
+        source: a run folder, a model folder, a transformers CLAP name or folder, or a LAION-CLAP
+            checkpoint file.
+        skip_mismatch: load the tensors whose names and shapes fit, and list the others.
+        settings: model settings to use in place of the inferred ones, such as `data_filling`.
+    """
+    pretrained = open_pretrained(source)
+    config = model_config(**{**pretrained.settings, **with_implied(settings)})
+    return assemble(config, whole=pretrained, skip_mismatch=skip_mismatch).to(device).eval()
+
+
+def tower_settings(source: Pretrained, part: Part) -> dict[str, Any]:
+    """The settings that come with one tower of a source."""
+    settings = source.settings
+    if source.has_text:
+        settings = flat_settings(model_config(**settings))
+    return {k: value for k, value in settings.items() if re.fullmatch(TOWER_SETTINGS[part], k)}
+
+
+def assemble(
+    config: ModelConfig,
+    *,
+    whole: Pretrained | None = None,
+    audio: Pretrained | None = None,
+    text: Pretrained | None = None,
+    skip_mismatch: bool = False,
+) -> CLAP:
+    """Build a model whose towers come from `audio` and `text`, and the rest from `whole`.
+
+    What has no source starts as `create_model` makes it.
+    """
+    given: dict[Part, Pretrained | None] = {
+        "audio": audio or whole,
+        "text": text or whole,
+        "shared": whole,
+    }
+    sources = {part: source for part, source in given.items() if source}
+    problems: list[tuple[Pretrained, str]] = []
+    for part, source in list(sources.items()):
+        if conflict := _conflict(config, source, part):
+            if not skip_mismatch:
+                raise InputError(f"{source.name} {conflict}")
+            problems.append((source, f"the whole {part} tower, since it {conflict}"))
+            del sources[part]
+
+    model = create_model(
+        config,
+        audio_files=sources["audio"].audio_files if "audio" in sources else None,
+        text_files=sources["text"].text_files if "text" in sources else None,
+    )
+    state, read = model.state_dict(), {id(source): source.read for source in sources.values()}
+    tensors = {key: function() for key, function in read.items()}
+    for part, source in sources.items():
+        needed = {name: value for name, value in state.items() if OWN_LAYOUT.part_of(name) == part}
+        if source is audio and not source.settings.get("enable_fusion"):
+            # Fused models usually start from a tower that was trained without fusion.
+            needed = {name: value for name, value in needed.items() if ".fusion." not in name}
+        problems += [(source, p) for p in _copy(source, tensors[id(source)], part, needed)]
+    _report(problems, skip_mismatch)
+    return model
+
+
+def _conflict(config: ModelConfig, source: Pretrained, part: Part) -> str | None:
+    """Why a source's tower cannot be the one that the config asks for."""
+    if part == "text" and not source.has_text:
+        return "holds no text tower; its audio tower goes in --pretrained-audio"
+    theirs = model_config(**source.settings)
+    names = FIXED_BY_WEIGHTS[part]
+    # Only our own folders know their tokenizer; for the others, a copy may be named.
+    if part == "text" and source.layout is OWN_LAYOUT:
+        names += ("tokenizer",)
+    for name in names:
+        then, now = getattr(theirs, name), getattr(config, name)
+        if ALIASES.get(then, then) != ALIASES.get(now, now):
+            return f"was trained with {flag(name)} {then}, not {now}"
+    return None
+
+
+def _copy(
+    source: Pretrained, tensors: Mapping[str, Tensor], part: Part, needed: Mapping[str, Tensor]
+) -> list[str]:
+    """Fill the `needed` tensors from one part of a source. Return what does not fit."""
+    layout, problems = source.layout, []
+    left = {name for name in tensors if layout.part_of(name) == part}
+    for our_name, whole in needed.items():
+        for name, target in layout.split(our_name, whole).items():
+            left.discard(name)
+            if name not in tensors:
+                problems.append(f"{name} is missing")
+            # Other formats keep the logit scales as scalars.
+            elif (tensors[name].shape or (1,)) != (target.shape or (1,)):
+                problems.append(
+                    f"{name} is {tuple(tensors[name].shape)}, not {tuple(target.shape)}"
+                )
+            else:
+                target.copy_(tensors[name].detach().reshape(target.shape))
+    return problems + [f"{n} has no place" for n in sorted(left) if not re.search(layout.unused, n)]
+
+
+def _report(problems: list[tuple[Pretrained, str]], skip_mismatch: bool) -> None:
+    for name in dict.fromkeys(source.name for source, _ in problems):
+        some = [problem for source, problem in problems if source.name == name]
+        if not skip_mismatch:
+            more = f"; and {len(some) - 3} more" if len(some) > 3 else ""
+            raise InputError(
+                f"the weights in {name} do not fit the model: {'; '.join(some[:3])}{more}. "
+                "--skip-mismatch loads those that do"
+            )
+        log.warning("skipped in %s:\n  %s", name, "\n  ".join(some))

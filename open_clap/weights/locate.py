@@ -1,0 +1,69 @@
+"""Find out what a path or a name points to, and open it."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from open_clap.errors import InputError
+from open_clap.huggingface import Location, first_line
+from open_clap.weights.folder import CONFIG_FILE, open_folder
+from open_clap.weights.laion_import import open_laion
+from open_clap.weights.pretrained import Pretrained
+from open_clap.weights.transformers_import import open_transformers
+
+HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
+WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+SMALL_FILES = ["*.json", "*.txt", "*.model"]
+
+
+def open_pretrained(source: Location) -> Pretrained:
+    """Open a run folder, a model folder, a checkpoint file or a name on the Hugging Face Hub."""
+    name, path = str(source), Path(source).expanduser()
+    if path.is_file():
+        return open_laion(name, path)
+    if path.is_dir():
+        folder = path / "model" if (path / "model" / CONFIG_FILE).is_file() else path
+        return _open_folder(name, folder, folder.joinpath)
+    if not re.fullmatch(HUB_NAME, name) or path.suffix in WEIGHTS_SUFFIXES:
+        raise InputError(f"cannot load a model from {name}: no such file or folder")
+    return _open_folder(name, _from_hub(name, SMALL_FILES), partial(_file_from_hub, name))
+
+
+def _open_folder(name: str, folder: Path, fetch: Callable[[str], Path]) -> Pretrained:
+    path = folder / CONFIG_FILE
+    if not path.is_file():
+        raise InputError(
+            f"cannot load a model from {name}: it is neither a model folder (with {CONFIG_FILE}) "
+            "nor the folder of a finished run (with model/); name a checkpoint by its file"
+        )
+    try:
+        description = json.loads(path.read_bytes())
+        if (family := description.get("model_type")) is None:
+            return open_folder(name, folder, description, fetch)
+    except InputError:
+        raise
+    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"{path} does not describe an open_clap model: {error!r}") from error
+    if family != "clap":
+        raise InputError(
+            f"{name} is a {family} model, not a CLAP model; an encoder goes in --amodel or --tmodel"
+        )
+    return open_transformers(name, folder, description, fetch)
+
+
+def _file_from_hub(name: str, file: str) -> Path:
+    return _from_hub(name, [file]) / file
+
+
+def _from_hub(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot load a model from {name}: no such file or folder, and from the Hugging Face "
+            f"Hub: {first_line(error)}"
+        ) from error
