@@ -1,4 +1,6 @@
 import os
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,10 @@ from tests.support.models import FUSED
 from tests.support.sounds import write_sounds
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+PROCESSOR_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"),
+    "preprocessor_config.json",
+)
 
 
 def absent(reason):
@@ -33,11 +39,17 @@ def recordings():
 @pytest.fixture(scope="session")
 def published():
     """Fetch a model from the Hugging Face Hub, and return its folder."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
+    @cache
     def fetch(name):
         try:
-            return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+            for file in PROCESSOR_FILES:
+                with suppress(EntryNotFoundError):
+                    hf_hub_download(name, file)
+            hf_hub_download(name, "config.json")
+            return str(Path(hf_hub_download(name, "model.safetensors")).parent)
         except Exception as error:
             absent(f"needs a download of {name}: {type(error).__name__}")
 

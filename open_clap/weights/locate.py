@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from open_clap.errors import InputError
 from open_clap.huggingface import Location, first_line
@@ -28,11 +30,12 @@ def open_pretrained(source: Location) -> Pretrained:
         return _open_folder(name, folder, folder.joinpath)
     if not re.fullmatch(HUB_NAME, name) or path.suffix in WEIGHTS_SUFFIXES:
         raise InputError(f"cannot load a model from {name}: no such file or folder")
-    return _open_folder(name, _from_hub(name, SMALL_FILES), partial(_file_from_hub, name))
+    return _open_folder(name, None, partial(_file_from_hub, name))
 
 
-def _open_folder(name: str, folder: Path, fetch: Callable[[str], Path]) -> Pretrained:
-    path = folder / CONFIG_FILE
+def _open_folder(name: str, folder: Path | None, fetch: Callable[[str], Path]) -> Pretrained:
+    """Without a `folder`, the files are on the Hub."""
+    path = fetch(CONFIG_FILE)
     if not path.is_file():
         raise InputError(
             f"cannot load a model from {name}: it is neither a model folder (with {CONFIG_FILE}) "
@@ -41,7 +44,7 @@ def _open_folder(name: str, folder: Path, fetch: Callable[[str], Path]) -> Pretr
     try:
         description = json.loads(path.read_bytes())
         if (family := description.get("model_type")) is None:
-            return open_folder(name, folder, description, fetch)
+            return open_folder(name, folder or _small_files_from_hub(name), description, fetch)
     except InputError:
         raise
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
@@ -50,18 +53,26 @@ def _open_folder(name: str, folder: Path, fetch: Callable[[str], Path]) -> Pretr
         raise InputError(
             f"{name} is a {family} model, not a CLAP model; an encoder goes in --amodel or --tmodel"
         )
-    return open_transformers(name, folder, description, fetch)
+    return open_transformers(name, folder or name, description, fetch)
 
 
 def _file_from_hub(name: str, file: str) -> Path:
-    return _from_hub(name, [file]) / file
+    """Asked for by name, as transformers does, so that its cache serves us offline too."""
+    with _hub(name) as hub:
+        return Path(hub.hf_hub_download(name, file))
 
 
-def _from_hub(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _small_files_from_hub(name: str) -> Path:
+    with _hub(name) as hub:
+        return Path(hub.snapshot_download(name, allow_patterns=SMALL_FILES))
+
+
+@contextmanager
+def _hub(name: str) -> Iterator[ModuleType]:
+    import huggingface_hub
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        yield huggingface_hub
     except (OSError, ValueError) as error:
         raise InputError(
             f"cannot load a model from {name}: no such file or folder, and from the Hugging Face "

@@ -1,18 +1,20 @@
 """Open a model that was saved by transformers' `ClapModel`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.huggingface import fetching
+from open_clap.huggingface import Location, fetching
 from open_clap.weights.laion_import import HTSAT_BY_WIDTH
 from open_clap.weights.laion_names import laion_name
 from open_clap.weights.pretrained import Layout, Pretrained, renamed
 from open_clap.weights.tensor_file import read_tensor_file
 
+WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 FROM_LAION = {
     r"^(audio|text)_projection\.0": r"\1_projection.linear1",
     r"^(audio|text)_projection\.2": r"\1_projection.linear2",
@@ -55,7 +57,7 @@ TRANSFORMERS_LAYOUT = Layout(
 
 
 def open_transformers(
-    name: str, folder: Path, description: dict[str, Any], fetch: Callable[[str], Path]
+    name: str, folder: Location, description: dict[str, Any], fetch: Callable[[str], Path]
 ) -> Pretrained:
     """`description` is the folder's config, and `fetch` gives the path of a large file in it."""
     from transformers import ClapConfig, ClapFeatureExtractor
@@ -85,9 +87,13 @@ def open_transformers(
         settings["fusion_type"] = "channel_map" if one_stack else "aff_2d"
 
     def read() -> Mapping[str, Tensor]:
-        path = fetch("model.safetensors")
-        older = path if path.exists() else fetch("pytorch_model.bin")
-        return read_tensor_file(older if older.exists() else path)
+        for file in WEIGHTS_FILES:
+            with suppress(InputError):
+                if (path := fetch(file)).exists():
+                    break
+        else:
+            raise InputError(f"cannot find or download {' or '.join(WEIGHTS_FILES)} in {name}")
+        return read_tensor_file(path)
 
     return Pretrained(
         name=name, settings=settings, layout=TRANSFORMERS_LAYOUT, read=read, text_files=folder
