@@ -19,7 +19,7 @@ from open_clap.tokenizer import ByteTokenizer
 
 MIN_COSINE = 0.9999
 
-USAGE = """Each graph gives `embedding`, float32 of shape (batch, {dim}), with rows of unit length.
+USAGE = """The graphs give `audio_embeds` and `text_embeds`: float32 (batch, {dim}), unit-length rows.
 
 | File | Input | Type and shape | Content |
 |---|---|---|---|
@@ -106,7 +106,7 @@ def _export(
                 graph,
                 kwargs={"inputs": inputs},
                 input_names=list(inputs),
-                output_names=["embedding"],
+                output_names=[f"{path.stem}_embeds"],
                 dynamic_shapes={"inputs": dict.fromkeys(inputs, axes)},
                 verbose=False,
             )

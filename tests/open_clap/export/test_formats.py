@@ -58,7 +58,7 @@ def test_onnx_agrees_at_other_sizes(published, tmp_path, changes):
         for tower, rows in expected.items():
             session = onnxruntime.InferenceSession(tmp_path / "out" / f"{tower}.onnx")
             feed = {one.name: inputs[one.name].numpy() for one in session.get_inputs()}
-            found = torch.from_numpy(session.run(["embedding"], feed)[0])
+            found = torch.from_numpy(session.run([f"{tower}_embeds"], feed)[0])
             torch.testing.assert_close(found, rows, atol=1e-4, rtol=0)
 
 
