@@ -31,16 +31,16 @@ class Contender:
     def __init__(self, name: str, python: Path, workload: dict[str, Any], stack: ExitStack) -> None:
         print(f"Starting {name} {workload}", file=sys.stderr)
         # An empty compile cache, so that start-up is that of a first run.
-        cache: dict[str, str] = {
-            "TORCHINDUCTOR_CACHE_DIR": stack.enter_context(TemporaryDirectory())
-        }
+        env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": stack.enter_context(TemporaryDirectory())}
+        if name != "open_clap":
+            env.update(KEEP_FREED_MEMORY)
         self.name = name
         self.rounds: list[dict[str, float]] = []
         started = time.perf_counter()
         process = subprocess.Popen(
             [python, "-m", f"benchmarks.step_{name}", json.dumps(workload)],
             cwd=Path(__file__).parent.parent,
-            env=os.environ | cache | ({} if name == "open_clap" else KEEP_FREED_MEMORY),
+            env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

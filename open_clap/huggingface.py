@@ -40,7 +40,7 @@ def fetching(what: str, name: Location) -> Iterator[str]:
         logging.set_verbosity(verbosity)
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
@@ -62,7 +62,7 @@ def load_encoder(what: str, name: Location, *, weights: bool, **overrides: Any) 
     from transformers import AutoModel
 
     architecture = read_architecture(what, name, **overrides)
-    options = {"dtype": torch.float32, "trust_remote_code": False}
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
     with fetching(what, name) as full_name:
         if not weights:
             return AutoModel.from_config(architecture, **options)

@@ -20,6 +20,8 @@ from open_clap.weights.laion_names import laion_name
 FILE = "model.pt"
 AUDIOSET_CLASSES = 527
 POOLING = {"roberta": "pooler", "bert": "pooler", "bart": "padded_mean", CLIP_TEXT: "last"}
+# transformers no longer stores this, but laion-clap 1.1.7 deletes it unasked, whatever the tower.
+POSITION_IDS, POSITIONS = "text_branch.embeddings.position_ids", {"roberta": 514, "bert": 512}
 # These leave no trace in the weights, and are flags or training settings in LAION-CLAP.
 KEPT_SETTINGS = ("data_filling", "force_quick_gelu", "tokenizer", "drop_path")
 # These are checked on their own, or belong to towers that the format does not have.
@@ -50,6 +52,7 @@ def write_laion(model: CLAP, folder: Path) -> str:
     tensors |= _front_end(config.front_end) | _unused_layers(model, tensors)
     if tmodel == "bart":
         tensors |= _bart_decoder(model)
+    tensors[POSITION_IDS] = torch.arange(POSITIONS.get(tmodel, 0))[None]
     settings = flat_settings(config)
     checkpoint = {
         "epoch": 0,

@@ -63,6 +63,7 @@ def test_an_export_has_its_layout_and_comes_back_whole(published, case, tmp_path
     export_model(unsettle(model), tmp_path / "out", "laion")
 
     state = torch.load(tmp_path / "out" / "model.pt", mmap=True)["state_dict"]
+    del state["text_branch.embeddings.position_ids"]  # As its loader does.
     if tmodel == "transformer":
         state["token_embedding.weight"] = ClipText(model.config, 49408).embedding.weight
     assert laion_peer.digest(state) == RECORDED["layouts"][case]
