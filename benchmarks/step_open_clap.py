@@ -35,7 +35,7 @@ def build(workload: Workload) -> Step:
         for _ in range(size)
     ]
     audio = Batch(
-        waveform=workload.waveform,
+        audio=workload.waveform,
         lengths=torch.full((size,), CLIP_SAMPLES),
         clips=tuple(range(size)),
         stripes=torch.tensor(stripes),

@@ -16,6 +16,17 @@ TEXT_TRANSFORMER = "text-transformer"
 CLIP_TEXT = "transformer"
 BYTES = "bytes"
 
+# The others apply afterwards, so one set of stored log-mels serves any clip length and filling.
+LOG_MEL_SETTINGS = (
+    "sample_rate",
+    "fft_samples",
+    "hop_samples",
+    "mels",
+    "fmin",
+    "fmax",
+    "mel_scale",
+)
+
 Count = TypeVar("Count", int, "Tensor")
 
 
@@ -68,6 +79,11 @@ class FrontEndConfig:
     @property
     def clip_frames(self) -> int:
         return self.frames(self.clip_samples)
+
+    @property
+    def log_mel_settings(self) -> dict[str, object]:
+        """What is stored beside log-mels, to say how they were made."""
+        return {name: getattr(self, name) for name in LOG_MEL_SETTINGS}
 
     def frames(self, samples: Count) -> Count:
         return samples // self.hop_samples + 1

@@ -15,12 +15,12 @@ def info_nce(audio: Tensor, text: Tensor, scale: Tensor, rows: range | None = No
             only as negatives, so equal shares of the rows average to the whole loss.
 
     Returns:
-        The mean of both directions' cross-entropies over `rows`.
+        (rows,): each pair's mean of both directions' cross-entropies. Their mean is the loss.
     """
     rows = range(len(audio)) if rows is None else rows
     own = slice(rows.start, rows.stop)
     targets = torch.arange(rows.start, rows.stop, device=audio.device)
     with torch.autocast(audio.device.type, enabled=False):
-        audio_to_text = F.cross_entropy((scale * audio[own]) @ text.T, targets)
-        text_to_audio = F.cross_entropy((scale * text[own]) @ audio.T, targets)
+        audio_to_text = F.cross_entropy((scale * audio[own]) @ text.T, targets, reduction="none")
+        text_to_audio = F.cross_entropy((scale * text[own]) @ audio.T, targets, reduction="none")
     return (audio_to_text + text_to_audio) / 2

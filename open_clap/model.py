@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from open_clap import inference
 from open_clap.audio.logmel import LogMel
+from open_clap.audio.stored import pad_with_silence
 from open_clap.audio.views import with_views
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
@@ -48,7 +49,7 @@ class CLAP(nn.Module):
 
     def forward(
         self,
-        waveform: Tensor,
+        audio: Tensor,
         lengths: Tensor,
         views: Tensor | None,
         stripes: Tensor | None,
@@ -56,8 +57,16 @@ class CLAP(nn.Module):
         mask: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return what the loss needs: both embeddings (batch, dim), and the logit scale (1,)."""
-        audio = self.encode_audio(waveform, lengths, views, stripes)
-        return audio, self.encode_text(ids, mask), self.logit_scale_a.exp()
+        embeddings = self.encode_clips(audio, lengths, views, stripes)
+        return embeddings, self.encode_text(ids, mask), self.logit_scale_a.exp()
+
+    def encode_clips(
+        self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
+    ) -> Tensor:
+        """Embed a loader's batch, which holds waveforms or log-mels."""
+        if audio.ndim > 2:
+            return self.encode_log_mels(audio, lengths, stripes)
+        return self.encode_audio(audio, lengths, views, stripes)
 
     def encode_audio(
         self,
@@ -96,8 +105,24 @@ class CLAP(nn.Module):
             features, longer = with_views(features, framing.frames(lengths), views, tower.front_end)
             # Only training needs the fusion layers to run where there is nothing to fuse.
             longer = longer if self.training or views is not None else None
-        pooled = tower(AudioInput(features, lengths, stripes, longer)).pooled
-        return F.normalize(self.audio_projection(pooled).float(), dim=1)
+        return self._project(AudioInput(features, lengths, stripes, longer))
+
+    def encode_log_mels(
+        self, log_mels: Tensor, lengths: Tensor, stripes: Tensor | None = None
+    ) -> Tensor:
+        """Like `encode_audio`, for a tower that `takes_log_mels`.
+
+        Args:
+            log_mels: (batch, frames, mels) or, under fusion, (batch, 4, frames, mels); in dB.
+        """
+        framing = self.config.front_end
+        if self.audio_tower.fixed_length:
+            log_mels = pad_with_silence(log_mels, framing.clip_frames)
+        longer = framing.frames(lengths) > framing.clip_frames if self.config.fusion else None
+        return self._project(AudioInput(log_mels.float(), lengths, stripes, longer))
+
+    def _project(self, audio: AudioInput) -> Tensor:
+        return F.normalize(self.audio_projection(self.audio_tower(audio).pooled).float(), dim=1)
 
     def encode_text(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Embed captions, given as the two (batch, tokens) tensors that `self.tokenizer` returns.

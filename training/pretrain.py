@@ -5,17 +5,20 @@ import platform
 from contextlib import ExitStack, closing
 
 import open_clap
+from open_clap.errors import InputError
 from open_clap.model import CLAP
 from training.data.data import Data
 from training.distributed.world import World, join_world
 from training.run.checkpoints import Checkpoints
 from training.run.console import AboveTheBar, log_file, logging_to, results_table
 from training.run.folder import RunFolder
+from training.run.health import Health
 from training.run.identity import Identity
 from training.run.jsonl import read_records
 from training.run.reporter import Reporter
 from training.run.resolve import output_folder, resolve
 from training.run.run import Run
+from training.run.shares import Shares
 from training.run.timeline import Timeline
 from training.settings.sections import Settings, flatten
 from training.starting_model import starting_model
@@ -38,6 +41,8 @@ def pretrain(given: Settings) -> dict[str, float]:
             fingerprints=data.fingerprints(),
             batch_size=given.loop.batch_size,
         )
+        if len({str(each) for each in world.gather_objects(identity.fingerprints)}) > 1:
+            raise InputError("the processes see different data: do all nodes have the same files?")
         if earlier:
             earlier.require_same_run(identity, folder.path)
 
@@ -45,6 +50,7 @@ def pretrain(given: Settings) -> dict[str, float]:
             log.info("This run has already finished; another --output or --name starts a new one.")
         else:
             model = world.together(lambda: starting_model(settings))
+            world.together(lambda: data.require_fit(model))
             # Nothing is written until all the input has proved good.
             world.on_main(lambda: _claim(folder, earlier or identity, settings, model, stack))
             _train(model, data, folder, (earlier or identity).run_id, settings, world)
@@ -80,7 +86,8 @@ def _train(
         if reporter:
             stack.callback(reporter.close)
         batches = stack.enter_context(closing(data.training_batches(model, steps)))
-        run = Run(timeline, checkpoints, reporter, world, settings.data.max_bad_fraction)
+        health, shares = Health(world, settings.data), Shares(data.source_names, world)
+        run = Run(timeline, checkpoints, reporter, world, health, shares)
         fit(state, batches, data.validation, run)
 
 

@@ -12,6 +12,10 @@ class Use(IntEnum):
     ORDER = 1
     SAMPLE = 2
     DROPOUT = 3
+    MIXING = 4
+    LENGTHS = 5
+    SUBSET = 6
+    STREAM = 7
 
 
 def random_for(seed: int, use: Use, *place: int) -> np.random.RandomState:

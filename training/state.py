@@ -29,11 +29,13 @@ class TrainState:
 
 
 class StepResult(NamedTuple):
-    """Scalars that are still on the device, and the same on every rank."""
+    """Still on the device. The scalars are the same on every rank."""
 
     loss: Tensor
     grad_norm: Tensor
     skipped: Tensor
+    losses: Tensor
+    """(batch,), of this rank's samples."""
 
 
 def create_state(model: CLAP, settings: Settings, total_steps: int, world: World) -> TrainState:

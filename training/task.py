@@ -19,8 +19,8 @@ class Task(Protocol):
     def model(self) -> nn.Module:
         """The module that is optimized and saved."""
 
-    def loss(self, batch: Batch) -> Tensor:
-        """This rank's loss; the mean over ranks is the loss of the global batch."""
+    def losses(self, batch: Batch) -> Tensor:
+        """(batch,), for this rank's samples; the mean over all ranks' is the loss."""
 
     def after_update(self) -> None:
         """Bring the weights back within their limits."""
@@ -42,9 +42,9 @@ class ContrastiveTask:
         self._world = world
         self._replica = replicate(model, world)
 
-    def loss(self, batch: Batch) -> Tensor:
+    def losses(self, batch: Batch) -> Tensor:
         audio, text, scale = self._replica(
-            batch.waveform, batch.lengths, batch.views, batch.stripes, batch.ids, batch.mask
+            batch.audio, batch.lengths, batch.views, batch.stripes, batch.ids, batch.mask
         )
         pairs = gather_rows(torch.stack([audio, text], dim=1), self._world)
         first = self._world.rank * len(audio)

@@ -46,7 +46,8 @@ def train_step(state: TrainState, batch: Batch) -> StepResult:
     torch.manual_seed(torch_seed_for(state.seed, Use.DROPOUT, state.step, state.world.rank))
     statistics = state.statistics.snapshot()
     with state.precision.autocast():
-        loss = state.task.loss(batch)
+        losses = state.task.losses(batch)
+    loss = losses.mean()
     state.precision.backward(loss, state.optimizers.values())
 
     # Both numbers are global, so all ranks skip or update together.
@@ -56,7 +57,7 @@ def train_step(state: TrainState, batch: Batch) -> StepResult:
     state.statistics.restore_if(skip, statistics)
     state.task.after_update()
     state.step += 1
-    return StepResult(loss, grad_norm, skip)
+    return StepResult(loss, grad_norm, skip, losses.detach())
 
 
 def evaluate(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, float]:

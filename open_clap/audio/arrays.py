@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from open_clap.audio.decode import AudioFile, resample
+from open_clap.audio.decode import resample
+from open_clap.audio.excerpt import AudioFile
 from open_clap.audio.recording import Recording
 from open_clap.errors import AudioError, InputError
 

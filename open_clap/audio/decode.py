@@ -1,33 +1,27 @@
 """Read audio files as mono float32 at a chosen rate."""
 
-import io
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import reduce
 from itertools import groupby
-from os import PathLike
-from pathlib import Path
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from open_clap.audio.excerpt import AudioFile, Excerpt
+from open_clap.audio.frames import Crop, open_frames
 from open_clap.errors import AudioError
 
 if TYPE_CHECKING:
     from av import AudioFrame
-    from av.container import InputContainer
 
 Waveform = NDArray[np.float32]
-AudioFile = str | PathLike | bytes
-"""A file's path or its content."""
 
 CHUNK_SAMPLES = 1 << 20
-# Probing just one packet opens a WAV ten times faster. A playlist must not reach the network.
-OPTIONS = {"max_probe_packets": "1", "protocol_whitelist": "file"}
 
 
-def read_audio(file: AudioFile, sample_rate: int) -> Waveform:
+def read_audio(file: AudioFile | Excerpt, sample_rate: int) -> Waveform:
     """Decode a file, average its channels and resample it.
 
     A file that is cut off or damaged gives the part before the damage.
@@ -41,29 +35,38 @@ def read_audio(file: AudioFile, sample_rate: int) -> Waveform:
     return np.concatenate(list(stream_audio(file, sample_rate)))
 
 
-def stream_audio(file: AudioFile, sample_rate: int) -> Iterator[Waveform]:
-    """Yield what `read_audio` returns in chunks, holding only one at a time."""
-    import av
+def stream_audio(
+    file: AudioFile | Excerpt, sample_rate: int, crop: Crop | None = None
+) -> Iterator[Waveform]:
+    """Yield what `read_audio` returns in chunks, holding only one at a time.
 
-    name = f"{len(file)} bytes of audio" if isinstance(file, bytes) else file
-    # FFmpeg would take a relative name such as `take:1.wav` for a URL.
-    source = io.BytesIO(file) if isinstance(file, bytes) else Path(file).absolute()
-    samples = 0
-    try:
-        with av.open(source, "r", options=dict(OPTIONS), metadata_errors="ignore") as container:
-            if not container.streams.audio:
-                raise AudioError(f"{name}: has no audio stream")
-            # Joined MP3 and Ogg files can change their rate and channels part-way.
-            for (rate, _, _), frames in groupby(_frames(container), _encoding):
-                for chunk in _resampled(map(_mix_down, _joined(frames)), rate, sample_rate):
-                    if not np.isfinite(chunk).all():
-                        raise AudioError(f"{name}: has non-finite samples")
-                    samples += len(chunk)
-                    yield chunk
-    except (av.FFmpegError, OSError) as error:
-        raise AudioError(f"{name}: {error.strerror}") from error
+    Args:
+        crop: all that is needed of a long file.
+    """
+    excerpt, samples = Excerpt.of(file), 0
+    # Joined MP3 and Ogg files can change their rate and channels part-way.
+    for rate, chunks in groupby(stream_channels(excerpt, crop), itemgetter(0)):
+        for chunk in _resampled((_mix_down(some) for _, some in chunks), rate, sample_rate):
+            if not np.isfinite(chunk).all():
+                raise AudioError(f"{excerpt.name}: has non-finite samples")
+            samples += len(chunk)
+            yield chunk
     if not samples:
-        raise AudioError(f"{name}: has no samples")
+        raise AudioError(f"{excerpt.name}: has no samples")
+
+
+def stream_channels(excerpt: Excerpt, crop: Crop | None = None) -> Iterator[tuple[int, Waveform]]:
+    """Yield chunks (samples, channels) just as they are stored, each after its rate."""
+    position = 0
+    with open_frames(excerpt, crop) as (frames, wanted, is_crop):
+        for (rate, _, _), alike in groupby(frames, _encoding):
+            for chunk in map(_as_array, _joined(alike)):
+                kept = chunk[max(wanted.start - position, 0) : max(wanted.stop - position, 0)]
+                position += len(chunk)
+                if len(kept):
+                    yield rate, kept
+    if is_crop and position < wanted.stop:
+        raise AudioError(f"{excerpt.name}: is shorter than its header says")
 
 
 def resample(waveform: Waveform, rate: float, new_rate: float) -> Waveform:
@@ -79,15 +82,6 @@ def _resampled(chunks: Iterator[Waveform], rate: float, new_rate: float) -> Iter
     stream = soxr.ResampleStream(rate, new_rate, num_channels=1, quality="HQ")
     yield from map(stream.resample_chunk, chunks)
     yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
-
-
-def _frames(container: "InputContainer") -> Iterator["AudioFrame"]:
-    import av
-
-    # A second thread only gets in the way of the other loader workers.
-    container.streams.audio[0].codec_context.thread_count = 1
-    with suppress(av.InvalidDataError, av.EOFError):
-        yield from container.decode(audio=0)
 
 
 def _encoding(frame: "AudioFrame") -> tuple[int, str, str]:
@@ -108,10 +102,17 @@ def _joined(frames: Iterator["AudioFrame"]) -> Iterator["AudioFrame"]:
         yield rest
 
 
-def _mix_down(frame: "AudioFrame") -> Waveform:
+def _as_array(frame: "AudioFrame") -> Waveform:
     import av
 
+    if frame.format.name == "s16":
+        # The usual case, which this converts faster than a filter graph is built.
+        return np.multiply(frame.to_ndarray(), 2**-15, dtype=np.float32).reshape(frame.samples, -1)
     if frame.format.name != "fltp" or frame.layout.nb_channels > 1:
         (frame,) = av.AudioResampler(format="flt").resample(frame)
-    samples = frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)
-    return reduce(np.add, samples.T) / np.float32(samples.shape[1])
+    return frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)
+
+
+def _mix_down(samples: Waveform) -> Waveform:
+    channels = samples.shape[1]
+    return samples[:, 0] if channels == 1 else reduce(np.add, samples.T) / np.float32(channels)

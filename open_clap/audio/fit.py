@@ -15,8 +15,8 @@ CENTRES = (0.5,) * CROPS
 
 
 class Clip(NamedTuple):
-    waveform: Tensor
-    """(at most the model's clip samples,). Trailing zeros are left to `stack_clips`."""
+    audio: Tensor
+    """(at most the model's clip samples,), or log-mels. Padding is left to `stack_clips`."""
     length: int
     """Of the waveform or, where there are views, of the whole recording."""
     views: Tensor | None = None
@@ -64,8 +64,8 @@ def filled(waveform: Tensor, config: FrontEndConfig) -> Clip:
 
 def stack_clips(clips: Sequence[Clip]) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the waveform, lengths and views that `CLAP.encode_audio` takes."""
-    longest = max((len(clip.waveform) for clip in clips), default=0)
-    rows = [F.pad(clip.waveform, (0, longest - len(clip.waveform))) for clip in clips]
+    longest = max((len(clip.audio) for clip in clips), default=0)
+    rows = [F.pad(clip.audio, (0, longest - len(clip.audio))) for clip in clips]
     views = [clip.views for clip in clips if clip.views is not None]
     return (
         torch.stack(rows) if rows else torch.zeros(0, 0),

@@ -6,7 +6,8 @@ from torchaudio.functional import melscale_fbanks
 
 from open_clap.config import FrontEndConfig
 
-MIN_POWER = 1e-10
+SILENCE_DB = -100.0
+MIN_POWER = 10 ** (SILENCE_DB / 10)
 
 
 def mel_filters(config: FrontEndConfig) -> Tensor:

@@ -7,7 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from open_clap.audio.decode import AudioFile, Waveform, stream_audio
+from open_clap.audio.decode import Waveform, stream_audio
+from open_clap.audio.excerpt import AudioFile, Excerpt
+from open_clap.audio.frames import Crop
 
 # A longer file is decoded twice: once to learn its length, and once to cut spans from it.
 HELD_SECONDS = 60
@@ -27,9 +29,9 @@ class Recording:
         return cls(len(waveform), lambda: [torch.as_tensor(waveform)])
 
     @classmethod
-    def open(cls, file: AudioFile, sample_rate: int) -> Self:
+    def open(cls, file: AudioFile | Excerpt, sample_rate: int, crop: Crop | None = None) -> Self:
         def decode() -> Iterator[Tensor]:
-            return map(torch.from_numpy, stream_audio(file, sample_rate))
+            return map(torch.from_numpy, stream_audio(file, sample_rate, crop))
 
         limit, length, held = HELD_SECONDS * sample_rate, 0, []
         for chunk in decode():

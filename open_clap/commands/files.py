@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from open_clap.audio.excerpt import AUDIO_SUFFIXES
 from open_clap.audio.recording import Recording
 from open_clap.errors import AudioError, InputError
 from open_clap.inference import bar, embed_recordings, inferring
@@ -16,11 +17,6 @@ from open_clap.model import CLAP
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-
-AUDIO_SUFFIXES = {
-    *(".aac", ".aif", ".aifc", ".aiff", ".amr", ".ape", ".au", ".caf", ".flac", ".m4a", ".mka"),
-    *(".mp2", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".w64", ".wav", ".webm", ".wma", ".wv"),
-}
 
 
 def find_audio(places: Sequence[str]) -> list[str]:

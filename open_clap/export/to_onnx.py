@@ -19,7 +19,7 @@ from open_clap.tokenizer import ByteTokenizer
 
 MIN_COSINE = 0.9999
 
-USAGE = """The graphs give `audio_embeds` and `text_embeds`: float32 (batch, {dim}), unit-length rows.
+USAGE = """The graphs give `audio_embeds` and `text_embeds`, float32 (batch, {dim}), unit rows.
 
 | File | Input | Type and shape | Content |
 |---|---|---|---|

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from open_clap.audio.logmel import LogMel
+
 
 class AudioInput(NamedTuple):
     features: Tensor
@@ -54,6 +56,11 @@ class AudioTower(Tower):
     def __init__(self, front_end: nn.Module) -> None:
         super().__init__()
         self.front_end = front_end
+
+    @property
+    def takes_log_mels(self) -> bool:
+        """Whether its features are just log-mels, which can be computed ahead of time."""
+        return isinstance(self.front_end, LogMel) and type(self).features is AudioTower.features
 
     def features(self, waveform: Tensor, lengths: Tensor) -> Tensor:
         """From (batch, samples) to the tower's input, usually log-mels (batch, frames, mels)."""

@@ -17,17 +17,19 @@ def test_matches_the_formula(pairs):
     weight = [[math.exp(7 * float(a @ t)) for t in text] for a in audio]
     terms = [-math.log(weight[i][i] / sum(weight[i])) for i in range(6)]
     terms += [-math.log(weight[i][i] / sum(row[i] for row in weight)) for i in range(6)]
-    assert info_nce(audio, text, torch.tensor([7.0])).item() == pytest.approx(sum(terms) / 12)
+    assert info_nce(audio, text, torch.tensor([7.0])).mean().item() == pytest.approx(
+        sum(terms) / 12
+    )
 
 
 def test_shares_of_the_rows_average_to_the_whole(pairs):
     scale = torch.tensor([7.0])
     shares = [info_nce(*pairs, scale, range(start, start + 2)) for start in (0, 2, 4)]
     assert len({share.item() for share in shares}) == 3
-    torch.testing.assert_close(sum(shares) / 3, info_nce(*pairs, scale))
+    torch.testing.assert_close(torch.cat(shares), info_nce(*pairs, scale))
 
 
 def test_autocast_does_not_round_the_logits(pairs):
     with torch.autocast("cpu", torch.bfloat16):
         loss = info_nce(*pairs, torch.tensor([100.0]))
-    assert loss == info_nce(*pairs, torch.tensor([100.0]))
+    assert torch.equal(loss, info_nce(*pairs, torch.tensor([100.0])))

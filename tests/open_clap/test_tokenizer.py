@@ -1,4 +1,6 @@
-from open_clap import ModelConfig
+import pytest
+
+from open_clap import InputError, ModelConfig
 from open_clap.tokenizer import ByteTokenizer, create_tokenizer
 
 
@@ -7,6 +9,11 @@ def test_bytes_are_padded_to_the_longest_and_cut_before_the_end_token():
     assert ids.tolist() == [[256, 0xC3, 0xA9, 257, 258, 258], [256, 97, 98, 99, 100, 257]]
     assert mask.sum(1).tolist() == [4, 6]
     assert ByteTokenizer(max_length=77)("ab")[0].shape == (1, 4)
+
+
+def test_a_pretrained_encoder_takes_no_other_tokenizer():
+    with pytest.raises(InputError, match="roberta brings its own"):
+        create_tokenizer(ModelConfig(tokenizer="bert"))
 
 
 def test_a_hugging_face_tokenizer_keeps_its_end_token(published):

@@ -13,7 +13,7 @@ from training.task import ContrastiveTask
 
 FAULT, _, AT = os.environ.get("FAULT", "").partition("@")
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-real_step, real_loss, real_publish = train.train_step, ContrastiveTask.loss, checkpoints.publish
+real_step, real_loss, real_publish = train.train_step, ContrastiveTask.losses, checkpoints.publish
 
 
 def train_step(state, batch):
@@ -22,12 +22,12 @@ def train_step(state, batch):
     if now and FAULT == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     if here and FAULT == "nan-audio":
-        batch = replace(batch, waveform=batch.waveform * torch.nan)
+        batch = replace(batch, audio=batch.audio * torch.nan)
     if here and FAULT == "infinite-loss":
-        state.task.loss = lambda batch: real_loss(state.task, batch) + torch.inf
+        state.task.losses = lambda batch: real_loss(state.task, batch) + torch.inf
     before = {name: value.clone() for name, value in state.task.model.state_dict().items()}
     result = real_step(state, batch)
-    vars(state.task).pop("loss", None)
+    vars(state.task).pop("losses", None)
     if now:
         after = state.task.model.state_dict()
         untouched = all(torch.equal(before[name], after[name]) for name in before)

@@ -12,7 +12,7 @@ if __name__ == "__main__":
     settings = parse_settings(sys.argv[1:])
     with join_world(settings.hardware) as world:
         state, batches, _ = prepare(sys.argv[1:], world)
-        state.precision.backward(state.task.loss(next(batches)), state.optimizers.values())
+        state.precision.backward(state.task.losses(next(batches)).mean(), state.optimizers.values())
         named = state.task.model.named_parameters()
         gradients = {name: parameter.grad for name, parameter in named if parameter.requires_grad}
         torch.save(gradients, f"{settings.run.output}.{world.rank}")

@@ -39,7 +39,7 @@ def test_step_0_is_the_published_model_and_training_moves_it(run, fused, recordi
     assert start.config == fused.config
     assert_identical(start.state_dict(), fused.state_dict())
 
-    paths, (first, last) = some_recordings(recordings), records(run, "results")
+    paths, (first, *_, last) = some_recordings(recordings), records(run, "results")
     scores = (
         fused.embed_text([f"This is a sound of {x}." for x in "abcd"]) @ fused.embed_audio(paths).T
     )

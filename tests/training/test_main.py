@@ -78,8 +78,8 @@ def test_pretrained_brings_weights_and_settings(table, tmp_path):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ("--train-data absent.csv", "absent.csv: No such file"),
-        ("--val-data absent.csv", "absent.csv: No such file"),
+        ("--train-data absent.csv", "absent.csv: no such file"),
+        ("--val-data absent.csv", "absent.csv: no such file"),
         ("--config absent.yaml", "absent.yaml is neither a file"),
         ("--pretrained absent.pt", "absent.pt: no such file"),
         ("--nonsense 1", "unknown flag --nonsense"),

@@ -47,7 +47,7 @@ def test_a_non_finite_step_changes_no_weight_statistic_or_moment(table, fault):
     assert not train_step(state, batch).skipped
     before = everything(state)
     if fault == "audio":
-        batch = replace(batch, waveform=batch.waveform * torch.nan)
+        batch = replace(batch, audio=batch.audio * torch.nan)
     else:
         state.task.model.text_tower.embedding.weight.register_hook(lambda grad: grad + torch.inf)
     assert train_step(state, batch).skipped
@@ -57,7 +57,7 @@ def test_a_non_finite_step_changes_no_weight_statistic_or_moment(table, fault):
 @pytest.mark.parametrize("amodel", ["spectrogram-transformer", "HTSAT-nano"])
 def test_every_trainable_parameter_gets_a_gradient(table, amodel):
     state, batches, _ = prepare(flags(table, "unused", f"--amodel {amodel}"))
-    state.task.loss(next(batches)).backward()
+    state.task.losses(next(batches)).mean().backward()
     idle = [n for n, p in state.task.model.named_parameters() if p.grad is None or not p.grad.any()]
     assert idle == ["logit_scale_t"] and not state.task.model.logit_scale_t.requires_grad
 

@@ -10,14 +10,17 @@ from torch import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    waveform: Tensor
-    """(batch, samples), float32, padded with zeros to the longest clip."""
+    audio: Tensor
+    """(batch, samples), float32, padded with zeros to the longest clip; or else log-mels, as
+    `CLAP.encode_log_mels` takes them."""
     lengths: Tensor
     """(batch,), samples before the padding; of a clip with views, all its samples."""
     views: Tensor | None = None
     """(long clips, view samples): under feature fusion, what stands for the long clips."""
     clips: tuple[int, ...]
     """Each clip's index in its data set."""
+    sources: Tensor | None = None
+    """(batch,), the number of each training clip's source."""
     ids: Tensor | None = None
     """(batch, tokens), padded to the longest caption. Evaluation embeds captions apart."""
     mask: Tensor | None = None

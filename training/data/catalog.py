@@ -1,50 +1,72 @@
-"""Open the sources that `--train-data` and `--val-data` name."""
+"""Find out what kind of source a location is, and open it."""
 
+import glob
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from open_clap.errors import InputError
 from training.data.source import Source
-from training.data.synthetic import Synthetic
-from training.data.table import Table
+from training.data.sources.cache import IndexCache
+from training.data.sources.folder import index_folder
+from training.data.sources.indexed import IndexedSource
+from training.data.sources.locations import expand, shards_in
+from training.data.sources.remote_shards import download_shards
+from training.data.sources.shards import index_shards
+from training.data.sources.stream import Stream
+from training.data.sources.synthetic import Synthetic
+from training.data.spec import SYNTHETIC, Spec
+from training.data.tables.table import Table
+from training.settings.data import DataConfig
 
-SYNTHETIC: dict[str, Literal["train", "test"]] = {
-    "synthetic:train": "train",
-    "synthetic:test": "test",
-}
-
-
-def split_spec(spec: str) -> tuple[str, str]:
-    """Return the name and the location in `NAME=PATH` or `PATH`."""
-    name, _, location = spec.partition("=")
-    # A path can hold the sign too, as in `lang=en/train.csv`.
-    if name and location and "/" not in name and not Path(spec).exists():
-        return name, location
-    return SYNTHETIC.get(spec) or Path(spec).stem, spec
-
-
-def absolute_spec(spec: str) -> str:
-    """The same source, spelt so that it is found from any folder."""
-    name, location = split_spec(spec)
-    if location in SYNTHETIC:
-        return spec
-    path = Path(location).expanduser().absolute()
-    return str(path) if name == path.stem else f"{name}={path}"
+# What Hugging Face calls the table in a folder of audio.
+METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+COMPRESSED_SHARDS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
-def open_source(spec: str, audio_root: str | None) -> Source:
-    _, location = split_spec(spec)
-    if location in SYNTHETIC:
-        return Synthetic(SYNTHETIC[location])
-    return Table(Path(location).expanduser(), Path(audio_root).expanduser() if audio_root else None)
+@dataclass(frozen=True)
+class Catalog:
+    config: DataConfig
+    cache: IndexCache
 
+    def open(self, spec: Spec, where: Sequence[str] = (), training: bool = False) -> Source:
+        """Only for `training` are remote shards streamed, and augmented captions chosen."""
+        selection = self.config.text_augment_selection if training else None
+        if table := self.table(spec, where):
+            return IndexedSource(spec.name, table.index(self.cache))
+        if where or spec.values("where"):
+            raise InputError(f"rows can be selected only in a table, which {spec.name} is not")
+        if spec.location in SYNTHETIC:
+            return Synthetic(spec.name, SYNTHETIC[spec.location])
+        if spec.is_remote and training:
+            count = spec.reading(self.config.reading).train_num_samples
+            return Stream(spec.name, spec.location, count, self.config)
+        if spec.is_remote:
+            shards = download_shards(spec.location, self.cache, self.config.read_timeout)
+        else:
+            shards = shards_in(spec.location, any_suffix=self.config.dataset_type == "webdataset")
+        if shards:
+            return IndexedSource(spec.name, index_shards(shards, selection, self.cache))
+        folder = Path(spec.location).expanduser()
+        return IndexedSource(spec.name, index_folder(folder, selection, self.cache))
 
-def open_named_sources(specs: Sequence[str], audio_root: str | None) -> dict[str, Source]:
-    sources = {}
-    for spec in specs:
-        name, _ = split_spec(spec)
-        if name in sources:
-            raise InputError(f"two validation sets are named {name!r}: give each as NAME=PATH")
-        sources[name] = open_source(spec, audio_root)
-    return sources
+    def table(self, spec: Spec, where: Sequence[str] = ()) -> Table | None:
+        """The table at a location, if that is what it holds."""
+        if spec.is_remote or spec.location in SYNTHETIC or not (files := self._tables(spec)):
+            return None
+        return Table(files, spec.reading(self.config.reading), (*where, *spec.values("where")))
+
+    def _tables(self, spec: Spec) -> list[Path]:
+        paths, kind = expand(spec.location), self.config.dataset_type
+        if paths[0].name.endswith(COMPRESSED_SHARDS):
+            raise InputError(
+                f"{paths[0]} is compressed, so its clips cannot be addressed: unpack it to .tar, "
+                "or stream it as 'pipe:cat FILE'"
+            )
+        if kind == "webdataset" or (kind != "csv" and shards_in(spec.location)):
+            return []
+        if len(paths) > 1 or not paths[0].is_dir():
+            return paths
+        metadata = [paths[0] / name for name in METADATA_FILES if (paths[0] / name).is_file()]
+        parquet = sorted(glob.glob("*.parquet", root_dir=paths[0]))  # noqa: PTH207
+        return metadata[:1] or [paths[0] / name for name in parquet]

@@ -1,15 +1,13 @@
 """Make batches in worker processes, and move them to the device ahead of their use."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
 
-from open_clap.errors import InputError
 from training.data.batch import Batch
-from training.settings.sections import DataConfig
+from training.data.workers import in_workers
+from training.settings.data import DataConfig
 
 Plan = TypeVar("Plan")
 
@@ -21,36 +19,14 @@ def load_batches(
     device: torch.device,
 ) -> Generator[Batch, None, None]:
     """Yield `make_batch(plan)` for each plan, in order, on the device."""
-    loader = DataLoader(
-        _Batches(make_batch),
-        sampler=plans,
-        batch_size=None,
-        num_workers=config.workers,
+    batches = in_workers(
+        make_batch,
+        plans,
+        config.workers,
         prefetch_factor=config.prefetch_factor if config.workers else None,
         pin_memory=device.type == "cuda",
-        # Or starting the loader would draw from the generator that dropout uses.
-        generator=torch.Generator(),
     )
-    batches = map(_unless_failed, loader)
     yield from _copy_ahead(batches, device) if device.type == "cuda" else batches
-
-
-@dataclass(frozen=True)
-class _Batches(Dataset):
-    make_batch: Callable[[Any], Batch]
-
-    def __getitem__(self, plan: Any) -> Batch | InputError:
-        try:
-            return self.make_batch(plan)
-        except InputError as error:
-            # Raised in a worker, it would come back with a traceback in its message.
-            return error
-
-
-def _unless_failed(result: Batch | InputError) -> Batch:
-    if isinstance(result, InputError):
-        raise result
-    return result
 
 
 def _copy_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

@@ -1,10 +1,16 @@
 """The one stream of samples that all ranks and workers take slices of."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from training.data.walks import Balanced, Clips, Shuffled, Walk
 from training.seeding import Use, random_for
+
+BATCHES_SORTED_TOGETHER = 50
 
 
 class Slot(NamedTuple):
@@ -13,15 +19,30 @@ class Slot(NamedTuple):
     epoch: int
     position: int
     clip: int
+    """Counted through the sources, end to end."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """Each epoch is a new permutation of the clips, less those that do not fill a last batch."""
+    """An epoch has as many places as there are clips, less those that do not fill a last batch.
 
-    clips: int
+    Without weights or classes, it is a new permutation of the clips.
+    """
+
+    sizes: Sequence[int]
     global_batch_size: int
     seed: int
+    block: int | None = None
+    weights: Sequence[float] | None = None
+    """The sources' shares of an epoch, in any unit."""
+    classes: Sequence[Sequence[Clips]] | None = None
+    """To balance them: for each source, the clips of each of its classes."""
+    seconds: NDArray[np.float32] | None = None
+    """To batch similar ones together: each clip's length."""
+
+    @property
+    def clips(self) -> int:
+        return sum(self.sizes)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -33,6 +54,46 @@ class Order:
         for step in steps:
             epoch, batch = divmod(step, self.steps_per_epoch)
             if step == steps.start or batch == 0:
-                permutation = random_for(self.seed, Use.ORDER, epoch).permutation(self.clips)
+                clips = self._epoch(epoch)
             start = batch * self.global_batch_size + rank * share
-            yield [Slot(epoch, p, int(permutation[p])) for p in range(start, start + share)]
+            yield [Slot(epoch, p, int(clips[p])) for p in range(start, start + share)]
+
+    def _epoch(self, epoch: int) -> Clips:
+        places = self.steps_per_epoch * self.global_batch_size
+        if self.weights or self.classes:
+            clips = self._mixed(epoch, places)
+        else:
+            clips = Shuffled(self.clips, self.seed, (), self.block).take(epoch * self.clips, places)
+        return clips if self.seconds is None else self._by_length(clips, self.seconds, epoch)
+
+    def _mixed(self, epoch: int, places: int) -> Clips:
+        """Each source goes on from where the last epoch left it, so that all of it is reached."""
+        shares = np.array(self.weights or self.sizes, dtype=float)
+        bounds = np.cumsum(shares) / shares.sum()
+        random = random_for(self.seed, Use.MIXING, epoch)
+        counts = np.diff(np.round(bounds * places).astype(int), prepend=0)
+        # Even the smallest share gets a place, at the cost of the largest.
+        lacking = counts == 0
+        counts[counts.argmax()] -= lacking.sum()
+        counts = (counts + lacking).clip(min=0)
+        sources = random.permutation(np.repeat(np.arange(len(counts)), counts))
+        clips = np.empty(len(sources), dtype=np.int64)
+        for source, count in enumerate(counts.tolist()):
+            taken = self._walk(source).take(epoch * count, count)
+            clips[sources == source] = sum(self.sizes[:source]) + taken
+        return clips[:places]
+
+    def _walk(self, source: int) -> Walk:
+        if self.classes:
+            return Balanced(self.classes[source], self.seed, (source,))
+        return Shuffled(self.sizes[source], self.seed, (source,), self.block)
+
+    def _by_length(self, clips: Clips, seconds: NDArray[np.float32], epoch: int) -> Clips:
+        random, size = random_for(self.seed, Use.LENGTHS, epoch), self.global_batch_size
+        parts = []
+        for start in range(0, len(clips), BATCHES_SORTED_TOGETHER * size):
+            some = clips[start : start + BATCHES_SORTED_TOGETHER * size]
+            # Within a batch the order stays random, so that no rank gets all the longest clips.
+            batches = np.sort(np.argsort(seconds[some], kind="stable").reshape(-1, size))
+            parts.append(some[random.permutation(batches)].ravel())
+        return np.concatenate(parts)

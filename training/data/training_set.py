@@ -9,22 +9,24 @@ from typing import NamedTuple
 
 import torch
 
-from open_clap.audio.fit import Clip, fit_clip, stack_clips
-from open_clap.audio.recording import Recording
+from open_clap.audio.fit import Clip
 from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
 from open_clap.audio.views import CROPS
-from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError
 from open_clap.tokenizer import Tokenizer
 from training.data.batch import Batch
+from training.data.clip_reader import ClipReader
 from training.data.order import Slot
 from training.data.source import Source
 from training.seeding import Use, random_for
 
 MAX_ATTEMPTS = 100
+# The first replacements come from the same source, which so keeps its share.
+ATTEMPTS_IN_SOURCE = 3
 
 
 class Sample(NamedTuple):
+    source: int
     clip: int
     audio: Clip
     caption: str
@@ -38,7 +40,7 @@ class TrainingSet:
     sources: Sequence[Source]
     prompts: Sequence[str]
     tokenizer: Tokenizer
-    front_end: FrontEndConfig
+    reader: ClipReader
     fixed_length: bool
     """Whether the tower sees a short clip's padding, so that stripes fall there too."""
     spec_augment: SpecAugmentConfig
@@ -54,13 +56,11 @@ class TrainingSet:
     def make_batch(self, slots: Sequence[Slot]) -> Batch:
         problems: list[str] = []
         samples = [self._usable_sample(slot, problems) for slot in slots]
-        waveform, lengths, views = stack_clips([sample.audio for sample in samples])
         ids, mask = self.tokenizer([sample.caption for sample in samples])
         stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
         return Batch(
-            waveform=waveform,
-            lengths=lengths,
-            views=views,
+            **self.reader.stack([sample.audio for sample in samples]),
+            sources=torch.tensor([sample.source for sample in samples]),
             clips=tuple(sample.clip for sample in samples),
             ids=ids,
             mask=mask,
@@ -79,16 +79,17 @@ class TrainingSet:
 
     def _sample(self, slot: Slot, attempt: int) -> Sample:
         random = random_for(self.seed, Use.SAMPLE, slot.epoch, slot.position, attempt)
-        clip = random.randint(len(self)) if attempt else slot.clip
+        clip = random.randint(len(self)) if attempt > ATTEMPTS_IN_SOURCE else slot.clip
         which = bisect_right(self._starts, clip) - 1
-        source, index = self.sources[which], clip - self._starts[which]
-        front_end = self.front_end
+        if 0 < attempt <= ATTEMPTS_IN_SOURCE:
+            clip = random.randint(self._starts[which], self._starts[which + 1])
+        item = self.sources[which].item(clip - self._starts[which])
+        front_end = self.reader.front_end
 
-        recording = Recording.in_memory(source.read(index, front_end.sample_rate))
         crops = CROPS if front_end.data_truncating == "fusion" else 1
-        audio = fit_clip(recording, front_end, places=random.rand(crops).tolist())
-        captions = source.annotations(index).texts(self.prompts)
+        audio = self.reader.read(item, places=random.rand(crops).tolist())
+        captions = item.annotations.texts(self.prompts)
         caption = captions[random.randint(len(captions))]
         frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio.length)
         stripes = draw_stripes(self.spec_augment, frames, front_end.mels, random)
-        return Sample(clip, audio, caption, stripes)
+        return Sample(which, clip, audio, caption, stripes)

@@ -7,16 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from open_clap.audio.fit import fit_clip, stack_clips
-from open_clap.audio.recording import Recording
-from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError
 from open_clap.model import CLAP
 from training.data.batch import Batch
+from training.data.clip_reader import ClipReader
 from training.data.loader import load_batches
 from training.data.source import Source
 from training.distributed.world import World
-from training.settings.sections import DataConfig
+from training.settings.data import DataConfig
 
 
 @dataclass(frozen=True)
@@ -27,16 +25,19 @@ class Embedder:
     batch_size: int
     loading: DataConfig
 
+    def reader(self, model: CLAP, source: Source) -> ClipReader:
+        return ClipReader.create(model, [source], self.loading.read_timeout)
+
     def clips(self, model: CLAP, source: Source) -> tuple[dict[int, Tensor], list[str]]:
         """Return each usable clip's embedding (dim,) by its index, and why the others are not."""
-        make_batch = partial(_centre_crops, source, model.config.front_end)
+        make_batch = partial(_centre_crops, source, self.reader(model, source))
         plans = self._own_batches(len(source))
         parts = []
         problems: list[str] = []
         for batch in load_batches(make_batch, plans, self.loading, self.world.device):
             problems += batch.problems
             if batch.clips:
-                embeddings = model.encode_audio(batch.waveform, batch.lengths, batch.views)
+                embeddings = model.encode_clips(batch.audio, batch.lengths, batch.views)
                 parts.append((batch.clips, embeddings))
         gathered = self.world.gather_objects(problems)
         return self._gather(parts), sorted(problem for some in gathered for problem in some)
@@ -65,19 +66,11 @@ class Embedder:
         return {index: rows[index] for index in sorted(rows)}
 
 
-def _centre_crops(source: Source, front_end: FrontEndConfig, indices: range) -> Batch:
+def _centre_crops(source: Source, reader: ClipReader, indices: range) -> Batch:
     clips, problems = {}, []
     for index in indices:
         try:
-            whole = Recording.in_memory(source.read(index, front_end.sample_rate))
-            clips[index] = fit_clip(whole, front_end)
+            clips[index] = reader.read(source.item(index))
         except AudioError as error:
             problems.append(str(error))
-    waveform, lengths, views = stack_clips(list(clips.values()))
-    return Batch(
-        waveform=waveform,
-        lengths=lengths,
-        views=views,
-        clips=tuple(clips),
-        problems=tuple(problems),
-    )
+    return Batch(**reader.stack([*clips.values()]), clips=tuple(clips), problems=tuple(problems))

@@ -25,11 +25,12 @@ class ValidationSet:
     prompts: Sequence[str]
     embedder: Embedder
 
-    def require_usable_clip(self, sample_rate: int) -> None:
+    def require_usable_clip(self, model: CLAP) -> None:
         """Find out now, not after hours of training, if nothing here can be decoded."""
+        reader = self.embedder.reader(model, self.source)
         for index in range(len(self.source)):
             try:
-                self.source.read(index, sample_rate)
+                reader.read(self.source.item(index))
                 return
             except AudioError as error:
                 problem = error
@@ -42,7 +43,10 @@ class ValidationSet:
             log.warning(
                 "%s: left out %d clips: %s", self.name, len(problems), "; ".join(problems[:5])
             )
-        counts = {"num_samples": len(audio), "num_bad": len(problems)}
+        counts = {
+            "num_samples": len(audio),
+            "num_bad": len(problems) + self.source.omissions.dropped,
+        }
         clips = [self.source.annotations(index) for index in range(len(self.source))]
         captions = [clips[index].texts(self.prompts) for index in audio]
         classes = class_prompts(clips, self.prompts)

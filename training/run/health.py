@@ -8,20 +8,20 @@ from open_clap.errors import InputError
 from training.command import DivergedError
 from training.data.batch import Batch
 from training.distributed.world import World
+from training.settings.data import DataConfig
 from training.state import StepResult
 
 log = logging.getLogger(__name__)
 
 # Well above the 16 halvings that take float16's loss scale from its start down to 1.
 MAX_SKIPPED_IN_A_ROW = 50
-# A share of fewer reads than this says little about the data.
-MIN_READS = 200
+PROBLEMS_SHOWN = 10
 
 
 class Health:
-    def __init__(self, world: World, max_bad_fraction: float) -> None:
+    def __init__(self, world: World, config: DataConfig) -> None:
         self._world = world
-        self._max_bad_fraction = max_bad_fraction
+        self._config = config
         self._skipped = torch.zeros((), dtype=torch.long, device=world.device)
         self._skipped_in_a_row = torch.zeros_like(self._skipped)
         self._new_problems: list[str] = []
@@ -57,8 +57,10 @@ class Health:
                 "the weights: try a lower --lr, or --precision bf16 or fp32"
             )
         reads = self._good_reads + self._bad_reads
-        if reads >= MIN_READS and self._bad_reads > self._max_bad_fraction * reads:
+        if self._config.too_many_bad(self._bad_reads, reads):
+            some = "".join(f"\n  {one}" for one in sorted(self._known_problems)[:PROBLEMS_SHOWN])
             raise InputError(
                 f"{self._bad_reads} of the {reads} training clips read were unusable, more than "
-                f"--max-bad-fraction {self._max_bad_fraction}; out.log names each one"
+                f"--max-bad-fraction {self._config.max_bad_fraction}; out.log names each one, "
+                f"such as:{some}"
             )

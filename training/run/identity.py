@@ -17,11 +17,15 @@ FORMAT_VERSION = 1
 MAY_CHANGE = {
     *("output", "logs", "name", "report_to", "keep_checkpoints"),
     *("workers", "prefetch_factor", "eval_batch_size", "max_bad_fraction"),
+    *("read_timeout", "index_folder"),
     *("log_every", "val_every", "val_frequency", "save_every", "save_frequency", "val_at_start"),
     *("device", "dist_backend", "compile"),
 }
 # The data may move, so fingerprints stand in for its paths; the global batch does for --batch-size.
-COMPARED_OTHERWISE = {"train_data", "val_data", "audio_root", "batch_size"}
+COMPARED_OTHERWISE = {
+    *("train_data", "val_data", "audio_root", "label_names", "exclude", "datasetpath"),
+    "batch_size",
+}
 
 
 @dataclass(frozen=True, kw_only=True)

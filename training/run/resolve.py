@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from open_clap.errors import InputError
-from training.data.catalog import absolute_spec
+from training.data.spec import Spec
 from training.distributed.world import World
 from training.optim.precision import resolve_precision
 from training.run.identity import Identity
+from training.settings.data import DataConfig
 from training.settings.sections import PRETRAINED, Settings
 
 
@@ -24,7 +25,7 @@ def output_folder(settings: Settings) -> Path:
 
 def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | None) -> Settings:
     """Return settings that describe the same run from any folder and on any number of ranks."""
-    run, data, hardware = settings.run, settings.data, settings.hardware
+    run, hardware = settings.run, settings.hardware
     precision = hardware.precision
     if precision == "auto" and earlier:
         precision = earlier.settings["precision"]
@@ -33,18 +34,32 @@ def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | 
     return replace(
         settings,
         run=replace(run, output=str(folder), **sources),
-        data=replace(
-            data,
-            train_data=tuple(map(absolute_spec, data.train_data)),
-            val_data=tuple(map(absolute_spec, data.val_data)),
-            audio_root=_absolute(data.audio_root),
-        ),
+        data=_from_any_folder(settings.data),
         loop=replace(settings.loop, batch_size=None, global_batch_size=global_batch_size),
         hardware=replace(
             hardware,
             precision=resolve_precision(precision, world.device),
             compile=world.device.type == "cuda" if hardware.compile is None else hardware.compile,
         ),
+    )
+
+
+def _from_any_folder(data: DataConfig) -> DataConfig:
+    specs: dict[str, Any] = {
+        name: tuple(str(Spec.parse(text).absolute()) for text in getattr(data, name))
+        for name in ("train_data", "val_data", "exclude")
+    }
+    reading, layout = data.reading, data.layout
+    return replace(
+        data,
+        **specs,
+        index_folder=_absolute(data.index_folder),
+        reading=replace(
+            reading,
+            audio_root=_absolute(reading.audio_root),
+            label_names=_absolute(reading.label_names),
+        ),
+        layout=replace(layout, datasetpath=_absolute(layout.datasetpath) or ""),
     )
 
 

@@ -7,6 +7,7 @@ from training.distributed.world import World
 from training.run.checkpoints import Checkpoints
 from training.run.health import Health
 from training.run.reporter import Reporter
+from training.run.shares import Shares
 from training.run.stopwatch import Stopwatch
 from training.run.timeline import Timeline
 from training.state import StepResult, TrainState
@@ -21,18 +22,21 @@ class Run:
         checkpoints: Checkpoints,
         reporter: Reporter | None,
         world: World,
-        max_bad_fraction: float,
+        health: Health,
+        shares: Shares,
     ) -> None:
         self.timeline = timeline
         self.stopwatch = Stopwatch(world.device)
         self._checkpoints = checkpoints
         self._reporter = reporter
-        self._health = Health(world, max_bad_fraction)
+        self._health = health
+        self._shares = shares
 
     def record(self, batch: Batch, result: StepResult) -> None:
         """Take note of a step, reading nothing from the device."""
         self._latest, self._batch_size = result, len(batch.clips)
         self._health.record(batch, result)
+        self._shares.record(batch.sources, result.losses)
         if self._reporter:
             self._reporter.progress.advance()
 
@@ -49,6 +53,7 @@ class Run:
             "samples_per_second": self._batch_size * state.world.size / batch_time,
             "data_time": data_time,
             "batch_time": batch_time,
+            **self._shares.report(),
             **self._health.report(state.step),
         }
         if self._reporter:

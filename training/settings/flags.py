@@ -1,7 +1,7 @@
 """The command line, and the order in which flags, the config and a pretrained model apply."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import Field, fields
 from typing import Any, get_args
 
@@ -27,16 +27,33 @@ def parse_settings(
     argv: Sequence[str], command: str = "python -m training.main", description: str | None = None
 ) -> Settings:
     """Apply, in rising precedence: defaults, the pretrained model, the config, and flags."""
+    parser = Parser(usage=f"{command} [--config NAME] [flags]", description=description)
+    return parse_command(argv, parser)[0]
+
+
+def parse_command(
+    argv: Sequence[str],
+    parser: Parser,
+    names: Container[str] = TYPES,
+    defaults: Mapping[str, Any] | None = None,
+) -> tuple[Settings, dict[str, Any]]:
+    """For a command with flags for just some settings. Also return its parser's own arguments.
+
+    Args:
+        defaults: the command's own, which win over a config that was written for training.
+    """
+    _add_flags(parser, names)
     # torchrun passes on the `--` that keeps it from reading our flags as its own.
-    parsed, unknown = _parser(command, description).parse_known_args([a for a in argv if a != "--"])
+    parsed, unknown = parser.parse_known_args([a for a in argv if a != "--"])
     if unknown:
         name = unknown[0].partition("=")[0]
         kind = "unknown flag" if name.startswith("-") else "unexpected value"
-        raise InputError(f"{kind} {name}{suggestion(name)}")
-    given = dict(vars(parsed))
-    config = given.pop("config", None)
+        raise InputError(f"{kind} {name}{suggestion(name, names)}")
+    own = dict(vars(parsed))
+    given = {name: own.pop(name) for name in vars(parsed) if name in names}
+    config = own.pop("config", None)
 
-    layers = [] if config is None else [read_config_file(config)]
+    layers = [{} if config is None else read_config_file(config), dict(defaults or {})]
     layers.append({name: convert(name, text, flag(name)) for name, text in given.items()})
     merged = _merge([with_implied(layer) for layer in layers])
     if any(merged.get(name) for name in PRETRAINED):
@@ -44,7 +61,7 @@ def parse_settings(
         from training.starting_model import inferred_settings
 
         merged = inferred_settings(merged) | merged
-    return build(Settings, with_defaults(merged))
+    return build(Settings, with_defaults(merged)), own
 
 
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -62,9 +79,8 @@ def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _parser(command: str, description: str | None) -> Parser:
-    usage = f"{command} [--config NAME] [flags]"
-    parser = Parser(usage=usage, description=description, argument_default=argparse.SUPPRESS)
+def _add_flags(parser: Parser, names: Container[str]) -> None:
+    parser.argument_default = argparse.SUPPRESS
     parser.add_argument(
         "--config",
         help=f"A YAML file whose keys are flags' names, or one of {', '.join(shipped_configs())}.",
@@ -73,10 +89,9 @@ def _parser(command: str, description: str | None) -> Parser:
         group = parser.add_argument_group(section.__doc__)
         texts = {doc.arg_name: doc.description for doc in parse_from_object(section).params}
         for setting in fields(section):
-            if setting.name in TYPES:
+            if setting.name in names:
                 text = f"{texts[setting.name]}{_default(setting)}".replace("%", "%%")
                 group.add_argument(flag(setting.name), help=text, **_form(setting))
-    return parser
 
 
 def _form(setting: Field[Any]) -> dict[str, Any]:
@@ -92,4 +107,5 @@ def _form(setting: Field[Any]) -> dict[str, Any]:
 
 def _default(setting: Field[Any]) -> str:
     unremarkable = setting.default in (None, "", ()) or setting.default is False
-    return "" if unremarkable else f" [{setting.default}]"
+    shown = " ".join(setting.default) if isinstance(setting.default, tuple) else setting.default
+    return "" if unremarkable else f" [{shown}]"

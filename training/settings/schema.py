@@ -1,6 +1,6 @@
 """The flat view of the nested sections: names, types, and conversion from text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
 from typing import Any, get_args, get_origin
@@ -47,9 +47,10 @@ def convert(name: str, text: str | list[str] | None, spelling: str) -> Any:
         raise InputError(f"{spelling} {reason}, got {text!r}") from error
 
 
-def suggestion(unknown: str) -> str:
+def suggestion(unknown: str, names: Container[str] = TYPES) -> str:
     """A hint to append to the message about an unknown name; empty if none is close."""
-    close = get_close_matches(unknown.lstrip("-").replace("-", "_"), TYPES, n=1, cutoff=0.7)
+    known = [name for name in TYPES if name in names]
+    close = get_close_matches(unknown.lstrip("-").replace("-", "_"), known, n=1, cutoff=0.7)
     return f" (did you mean {flag(close[0])}?)" if close else ""
 
 

@@ -6,37 +6,10 @@ from typing import Any, Literal
 from open_clap.audio.specaugment import SpecAugmentConfig
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError, flag, require_positive, require_range
-from open_clap.prompts import require_slots
+from training.settings.data import DataConfig
 
 PrecisionName = Literal["auto", "fp32", "bf16", "amp", "fp16"]
 PRETRAINED = ("pretrained", "pretrained_audio", "pretrained_text")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataConfig:
-    """Data"""
-
-    train_data: tuple[str, ...] = ()
-    """Tables to train on, each PATH or NAME=PATH. synthetic:train is the demo's."""
-    val_data: tuple[str, ...] = ()
-    """Tables to evaluate on, each PATH or NAME=PATH. synthetic:test is the demo's."""
-    audio_root: str | None = None
-    """Where a table's relative paths start; by default the table's folder."""
-    prompt: tuple[str, ...] = ()
-    """Templates that turn a label into a caption, with {} for the label. By default
-    "This is a sound of {}."; in zero-shot, a table's own captions if each label has just one."""
-    max_bad_fraction: float = 0.1
-    """Stop once more than this share of the training clips read were unusable."""
-    workers: int = 1
-    """Loader processes for each rank; with 0 the rank decodes its own clips."""
-    prefetch_factor: int = 4
-    """Batches that each loader process prepares ahead."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "workers")
-        require_range(self, "max_bad_fraction", below=1)
-        require_positive(self, "prefetch_factor")
-        require_slots(self.prompt)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,13 +20,13 @@ def counting(samples):
     [("pad", [0, 1, 2]), ("repeat", [0, 1, 2, 0, 1, 2, 0, 1]), ("repeatpad", [0, 1, 2, 0, 1, 2])],
 )
 def test_filling(filling, expected):
-    assert fit_clip(counting(3), eight_samples(data_filling=filling)).waveform.tolist() == expected
+    assert fit_clip(counting(3), eight_samples(data_filling=filling)).audio.tolist() == expected
 
 
 @pytest.mark.parametrize(("place", "start"), [(0, 0), (0.5, 3), (0.999, 6)])
 def test_crops_reach_both_ends(place, start):
     clip = fit_clip(counting(14), eight_samples(), [place])
-    assert clip.waveform.tolist() == list(range(start, start + 8))
+    assert clip.audio.tolist() == list(range(start, start + 8))
 
 
 @pytest.mark.parametrize(
@@ -34,4 +34,4 @@ def test_crops_reach_both_ends(place, start):
 )
 def test_the_fewest_clips_cover_a_recording(samples, starts):
     clips = covering_clips(counting(samples), eight_samples())
-    assert [clip.waveform.tolist() for clip in clips] == [list(range(s, s + 8)) for s in starts]
+    assert [clip.audio.tolist() for clip in clips] == [list(range(s, s + 8)) for s in starts]

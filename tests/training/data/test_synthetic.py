@@ -1,5 +1,4 @@
 import numpy as np
-
 from training.data.synthetic import Synthetic
 
 

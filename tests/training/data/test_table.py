@@ -1,11 +1,11 @@
 import shutil
 
 import pytest
+from training.data.table import Table
 
 from open_clap import InputError
 from training.data.catalog import absolute_spec, open_named_sources, split_spec
 from training.data.source import Annotations
-from training.data.table import Table
 
 CLEAN = 'audio,caption,label\nclips/a.wav,"a café, far off",NA\nclips/b.wav,007,dog\n'
 

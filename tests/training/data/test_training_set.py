@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from training.data.table import Table
 
 from open_clap import AudioError, FrontEndConfig
 from open_clap.audio.specaugment import SpecAugmentConfig
@@ -10,7 +11,6 @@ from tests.support.models import FRONT_END
 from tests.support.runs import assert_identical
 from tests.support.sounds import write_wav
 from training.data.order import Slot
-from training.data.table import Table
 from training.data.training_set import TrainingSet
 
 
@@ -37,8 +37,8 @@ def data(tmp_path):
 def test_crops_captions_and_stripes_vary_by_position_epoch_and_seed(data):
     slots = [Slot(epoch, position, 0) for epoch in range(4) for position in range(4)]
     batch, other = data.make_batch(slots), replace(data, seed=1).make_batch(slots)
-    assert batch.waveform.shape == (16, 16000)
-    assert len({*batch.waveform[:, 0].tolist(), *other.waveform[:, 0].tolist()}) == 32
+    assert batch.audio.shape == (16, 16000)
+    assert len({*batch.audio[:, 0].tolist(), *other.audio[:, 0].tolist()}) == 32
     assert {chr(token) for token in batch.ids[:, 1]} == {"A", "B"}
     assert len(batch.stripes.unique(dim=0)) == 16
 
@@ -49,7 +49,7 @@ def test_a_slot_gives_the_same_sample_in_any_batch(data):
     for row, slot in enumerate(slots):
         for name, alone in data.make_batch([slot]).tensors().items():
             mine = together.tensors()[name][row]
-            assert_identical(alone[0], mine[: alone.shape[1]] if name == "waveform" else mine)
+            assert_identical(alone[0], mine[: alone.shape[1]] if name == "audio" else mine)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_short_clips_are_filled_then_padded_with_zeros(data, filling, length):
     data = replace(data, front_end=replace(data.front_end, data_filling=filling))
     batch = data.make_batch([Slot(0, 0, 0), Slot(0, 1, 1)])
     assert batch.lengths.tolist() == [16000, length]
-    assert batch.waveform[1].tolist() == [0.5] * length + [0] * (16000 - length)
+    assert batch.audio[1].tolist() == [0.5] * length + [0] * (16000 - length)
 
 
 def test_a_bad_clip_is_named_and_replaced_along_with_its_caption(data):

@@ -16,7 +16,7 @@ def test_every_rank_has_the_gradient_of_one_big_batch(table, tmp_path, processes
 
     state, batches, _ = prepare(arguments)
     model, batch = state.task.model, next(batches)
-    audio = model.encode_audio(batch.waveform, batch.lengths, stripes=batch.stripes)
+    audio = model.encode_audio(batch.audio, batch.lengths, stripes=batch.stripes)
     logits = model.logit_scale_a.exp() * audio @ model.encode_text(batch.ids, batch.mask).T
     (-(logits.log_softmax(0) + logits.log_softmax(1)).diag().mean() / 2).backward()
     expected = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}

@@ -67,7 +67,6 @@ def test_yaml_values_mean_what_they_would_as_flags(parse, encoding):
         ("--lr-new 0.1", None, "--lr-new has no effect without --split-opt"),
         ("--sample-rate 16000", None, "--fmax 14000 is above half"),
         ("--audio-width 30", None, "not a multiple of --audio-heads"),
-        ("--tokenizer bert", None, "roberta brings its own"),
         ("--prompt dog", None, "has no {}"),
         ("--report-to mlflow", None, "got 'mlflow'"),
         ("--config absent.yaml", None, "absent.yaml is neither a file nor one of demo"),

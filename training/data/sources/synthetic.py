@@ -1,13 +1,11 @@
 """Synthesised sounds with captions that describe them: data for the demo, with no download."""
 
 from itertools import product
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from open_clap.audio.decode import Waveform, resample
-from training.data.source import Annotations, Source
+from training.data.source import Annotations, Item, Samples, Source
 
 RATE = 16000
 SECONDS = 1.6
@@ -28,8 +26,8 @@ TAKES = {"train": 40, "test": 1}
 class Synthetic(Source):
     """Takes of 240 kinds of sound. Each has its own tuning, timing, level and background noise."""
 
-    def __init__(self, split: Literal["train", "test"]) -> None:
-        self.split = split
+    def __init__(self, name: str, split: str) -> None:
+        self.name, self.split = name, split
         self.fingerprint = f"synthetic:{split}"
 
     def __len__(self) -> int:
@@ -49,7 +47,7 @@ class Synthetic(Source):
         }
         return Annotations([template.format(**words) for template in TEMPLATES])
 
-    def read(self, index: int, sample_rate: int) -> Waveform:
+    def item(self, index: int) -> Item:
         count, pitch, contour, voice = KINDS[index % len(KINDS)]
         random = np.random.RandomState([list(TAKES).index(self.split), index])
         clip = random.normal(0, random.uniform(0.001, 0.005), int(SECONDS * RATE))
@@ -60,7 +58,8 @@ class Synthetic(Source):
         for slot_start in range(0, COUNTS[count] * slot, slot):
             start = slot_start + random.randint(slot // 5)
             clip[start : start + length] += note
-        return resample(clip.astype(np.float32), RATE, sample_rate)
+        name, audio = f"{self.split}-{index}", Samples(clip.astype(np.float32), RATE)
+        return Item(name, audio, name, self.annotations(index))
 
 
 def _octaves(contour: str, length: int) -> NDArray[np.float64]:

@@ -1,0 +1,53 @@
+"""Where a clip's audio is kept."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from open_clap.errors import AudioError
+
+AudioFile = str | PathLike | bytes
+"""A file's path or its content."""
+
+AUDIO_SUFFIXES = {
+    *(".aac", ".aif", ".aifc", ".aiff", ".amr", ".ape", ".au", ".caf", ".flac", ".m4a", ".mka"),
+    *(".mp2", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".w64", ".wav", ".webm", ".wma", ".wv"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Excerpt:
+    """An audio file, which may lie within an archive, or a stretch of one."""
+
+    file: AudioFile
+    name: str
+    """For messages."""
+    place: tuple[int, int] | None = None
+    """The offset and size, in bytes, of the audio file within `file`."""
+    start: float = 0.0
+    end: float | None = None
+    """In seconds, like `start`."""
+
+    @classmethod
+    def of(cls, file: AudioFile | Self) -> Self:
+        if not isinstance(file, str | PathLike | bytes):
+            return file
+        name = f"{len(file)} bytes of audio" if isinstance(file, bytes) else str(file)
+        return cls(file=file, name=name)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.start and self.end is None
+
+    def content(self) -> bytes:
+        """The bytes of the whole audio file."""
+        if isinstance(self.file, bytes):
+            return self.file
+        offset, size = self.place or (0, -1)
+        try:
+            with Path(self.file).open("rb") as file:
+                file.seek(offset)
+                return file.read(size)
+        except OSError as error:
+            raise AudioError(f"{self.name}: {error.strerror}") from error

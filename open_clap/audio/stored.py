@@ -1,0 +1,110 @@
+"""Log-mels that were computed ahead of time, in `.npy` files."""
+
+import io
+import json
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from open_clap.audio.excerpt import Excerpt
+from open_clap.audio.fit import Clip
+from open_clap.audio.logmel import SILENCE_DB, LogMel
+from open_clap.audio.views import CROPS, crop_starts
+from open_clap.config import FrontEndConfig
+from open_clap.errors import AudioError, InputError, flag
+
+FRAMES_AT_ONCE = 4096
+
+
+def require_same_front_end(stored: str, config: FrontEndConfig, source: str) -> None:
+    """`stored` is their `log_mel_settings`, as JSON."""
+    theirs, ours = json.loads(stored), config.log_mel_settings
+    changes = [
+        f"{flag(name)} {theirs.get(name)}, not {ours[name]}"
+        for name in ours
+        if theirs.get(name) != ours[name]
+    ]
+    if changes:
+        raise InputError(
+            f"the log-mels in {source} were made with {'; '.join(changes)}: pack the audio again "
+            "with this model's front end"
+        )
+
+
+def whole_log_mel(waveform: Tensor, log_mel: LogMel) -> Tensor:
+    """From (samples,) to (frames, mels) in float16, a block at a time."""
+    config = log_mel.config
+    fft, hop = config.fft_samples, config.hop_samples
+    frames = config.frames(len(waveform))
+    # As in a batch, zeros follow a short clip.
+    zeros = fft if len(waveform) < config.clip_samples else 0
+    padded = F.pad(F.pad(waveform[None], (0, zeros)), (fft // 2, fft - fft // 2), "reflect")[0]
+    size, stride = (FRAMES_AT_ONCE - 1) * hop + fft, FRAMES_AT_ONCE * hop
+    blocks = (padded[start : start + size] for start in range(0, frames * hop, stride))
+    return torch.cat([log_mel.of_padded(block).half() for block in blocks])[:frames]
+
+
+def read_log_mel(excerpt: Excerpt, config: FrontEndConfig | None) -> Tensor:
+    """Return (frames, mels) in float32. Without a config, the axes stay as they are stored."""
+    content = excerpt.content()
+    try:
+        array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+    except (MemoryError, ValueError) as error:
+        raise AudioError(f"{excerpt.name}: is not a NumPy array of numbers: {error}") from error
+    array = array[0] if array.ndim == 3 and len(array) == 1 else array
+    if array.ndim != 2 or not array.size or array.dtype.kind != "f" or array.itemsize > 8:
+        raise AudioError(
+            f"{excerpt.name}: holds {array.dtype} {array.shape}, not floats (frames, mels)"
+        )
+    if config and config.mels not in array.shape:
+        raise AudioError(f"{excerpt.name}: {array.shape} has no axis of --mels {config.mels}")
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    log_mel = torch.from_numpy(array.T if config and array.shape[1] != config.mels else array)
+    if not (log_mel := log_mel.float()).sum().isfinite():
+        raise AudioError(f"{excerpt.name}: has non-finite values")
+    if config and not excerpt.is_whole:
+        per_second = config.sample_rate / config.hop_samples
+        end = None if excerpt.end is None else round(excerpt.end * per_second) + 1
+        if not len(log_mel := log_mel[round(excerpt.start * per_second) : end]):
+            raise AudioError(f"{excerpt.name}: has no frames")
+    return log_mel
+
+
+def fit_log_mel(log_mel: Tensor, config: FrontEndConfig, places: Sequence[float]) -> Clip:
+    """What `fit_clip` does to samples, in whole frames.
+
+    Returns:
+        A clip whose audio is (frames, mels) or, under fusion, (4, frames, mels).
+    """
+    frames, size, hop = len(log_mel), config.clip_frames, config.hop_samples
+    fusion = config.data_truncating == "fusion"
+    if fusion and frames > size:
+        overview = F.interpolate(log_mel.T[None], size, mode="linear")[0].T
+        crops = [log_mel[start : start + size] for start in crop_starts(frames, size, places)]
+        return Clip(torch.stack([overview, *crops]), (frames - 1) * hop)
+    if frames > size:
+        start = int(places[0] * (frames - size + 1))
+        log_mel = log_mel[start : start + size]
+    elif frames < size and config.data_filling != "pad":
+        # The last frame lies on the seam, where the next copy's first one does.
+        period = max(frames - 1, 1)
+        total = size if config.data_filling == "repeat" else (size - 1) // period * period + 1
+        log_mel = log_mel[torch.arange(total) % period]
+    length = max((len(log_mel) - 1) * hop, 1)
+    return Clip(log_mel.expand(1 + CROPS, -1, -1) if fusion else log_mel, length)
+
+
+def stack_log_mels(clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
+    """Return the log-mels and lengths that `CLAP.encode_log_mels` takes."""
+    longest = max(clip.audio.shape[-2] for clip in clips)
+    rows = [pad_with_silence(clip.audio, longest) for clip in clips]
+    return torch.stack(rows), torch.tensor([clip.length for clip in clips])
+
+
+def pad_with_silence(log_mels: Tensor, frames: int) -> Tensor:
+    """Lengthen (..., frames, mels)."""
+    lacking = frames - log_mels.shape[-2]
+    return F.pad(log_mels, (0, 0, 0, lacking), value=SILENCE_DB) if lacking else log_mels

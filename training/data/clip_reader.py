@@ -1,0 +1,85 @@
+"""From stored clips to the audio of a batch, for training and evaluation alike."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from open_clap.audio.decode import resample
+from open_clap.audio.excerpt import Excerpt
+from open_clap.audio.fit import CENTRES, Clip, fit_clip, stack_clips
+from open_clap.audio.frames import Crop
+from open_clap.audio.logmel import LogMel
+from open_clap.audio.recording import Recording
+from open_clap.audio.stored import (
+    fit_log_mel,
+    read_log_mel,
+    require_same_front_end,
+    stack_log_mels,
+    whole_log_mel,
+)
+from open_clap.config import FrontEndConfig
+from open_clap.errors import AudioError, InputError
+from open_clap.model import CLAP
+from training.data.deadline import Deadline
+from training.data.source import LOG_MEL_SUFFIX, Item, Samples, Source
+
+
+@dataclass(frozen=True)
+class ClipReader:
+    front_end: FrontEndConfig
+    deadline: Deadline
+    as_log_mels: bool = False
+    """If some clips of a batch are stored as log-mels, the others are turned into them."""
+
+    @classmethod
+    def create(cls, model: CLAP, sources: Sequence[Source], timeout: float) -> "ClipReader":
+        """Check that the model can hear what the sources hold."""
+        front_end = model.config.front_end
+        stored = [source for source in sources if source.has_log_mels]
+        if stored and not model.audio_tower.takes_log_mels:
+            raise InputError(
+                f"{stored[0].name} holds log-mels, but {model.config.amodel} needs the audio"
+            )
+        for source in stored:
+            for description in source.front_ends:
+                require_same_front_end(description, front_end, source.name)
+        return cls(front_end, Deadline(timeout), as_log_mels=bool(stored))
+
+    def read(self, item: Item, places: Sequence[float] = CENTRES) -> Clip:
+        """Fit a clip to the model, or raise an `AudioError` that names it. See `fit_clip`."""
+        if isinstance(item.audio, Samples):
+            waveform = resample(*item.audio, self.front_end.sample_rate)
+            return self._fit(Recording.in_memory(waveform), places)
+        if item.suffix == LOG_MEL_SUFFIX:
+            read = partial(read_log_mel, item.audio, self.front_end)
+            return fit_log_mel(self.deadline.run(read, item.audio.name), self.front_end, places)
+        return self.deadline.run(partial(self._decode, item.audio, places), item.audio.name)
+
+    def stack(self, clips: Sequence[Clip]) -> dict[str, Any]:
+        """The fields of a `Batch` that hold its audio."""
+        if self.as_log_mels and clips:
+            return dict(zip(("audio", "lengths"), stack_log_mels(clips), strict=True))
+        return dict(zip(("audio", "lengths", "views"), stack_clips(clips), strict=True))
+
+    def _decode(self, excerpt: Excerpt, places: Sequence[float]) -> Clip:
+        config = self.front_end
+        if config.data_truncating != "fusion":
+            crop = Crop(config.clip_seconds, places[0])
+            # In a file that was cut off, the crop can lie beyond what is left.
+            with suppress(AudioError):
+                return self._fit(Recording.open(excerpt, config.sample_rate, crop), places)
+        return self._fit(Recording.open(excerpt, config.sample_rate), places)
+
+    def _fit(self, recording: Recording, places: Sequence[float]) -> Clip:
+        if not self.as_log_mels:
+            return fit_clip(recording, self.front_end, places)
+        log_mel = whole_log_mel(torch.cat(list(recording.chunks())), self._log_mel)
+        return fit_log_mel(log_mel.float(), self.front_end, places)
+
+    @cached_property
+    def _log_mel(self) -> LogMel:
+        return LogMel(self.front_end)

@@ -1,0 +1,166 @@
+"""Write a source as shards, each of which appears whole and is never written twice."""
+
+import io
+import json
+import sys
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from open_clap.atomic import partial_path, publish, write_text
+from open_clap.commands.files import printable
+from open_clap.errors import AudioError, InputError
+from open_clap.formats import require_known_format
+from training.data.catalog import Catalog
+from training.data.deadline import Deadline
+from training.data.packing.members import Members
+from training.data.selection import Exclusions
+from training.data.source import Source
+from training.data.sources.cache import IndexCache
+from training.data.sources.shards import PLAN_FILE, SIZES_FILE
+from training.data.spec import Spec
+from training.data.walks import Clips, Shuffled
+from training.data.workers import in_workers
+from training.settings.sections import Settings
+
+FORMAT_VERSION = 1
+PROBLEMS_FILE = "left_out.txt"
+LOCK_FILE = ".lock"
+
+
+def pack(
+    settings: Settings, source: str, output: Path, form: str, shard_size: int, shuffle: bool
+) -> dict[str, object]:
+    config = settings.data
+    catalog = Catalog(config, IndexCache.create(config.index_folder, config.workers))
+    clips = Exclusions.read(config.exclude, catalog).apply(catalog.open(Spec.parse(source)))
+    members = _members(clips, form, settings)
+    plan = {
+        "format_version": FORMAT_VERSION,
+        "source": clips.fingerprint,
+        "form": form,
+        "front_end": members.description,
+        "prompts": list(members.prompts) if form == "laion" else None,
+        "shard_size": shard_size,
+        "shuffle": settings.loop.seed if shuffle else None,
+    }
+    order = np.arange(len(clips))
+    if shuffle and len(clips):
+        order = Shuffled(len(clips), settings.loop.seed).take(0, len(clips))
+    writer = _Writer(clips, order, shard_size, members, Deadline(config.read_timeout), output)
+    numbers = range(-(-len(clips) // shard_size))
+
+    with _claimed(output, plan):
+        results = in_workers(writer.write, numbers, min(config.workers, len(numbers)))
+        shards = list(tqdm(results, total=len(numbers), unit="shard", disable=None))
+        sizes = {shard["name"]: shard["clips"] for shard in shards if shard["clips"]}
+        failed = [problem for shard in shards for problem in shard["problems"]]
+        problems = [*clips.omissions.absent, *clips.omissions.bad, *failed]
+        lines = "".join(f"{printable(problem)}\n" for problem in problems)
+        if problems:
+            write_text(output / PROBLEMS_FILE, lines)
+            print(f"Left out, as {output / PROBLEMS_FILE} lists:", file=sys.stderr)
+            print(*lines.splitlines()[:20], sep="\n", file=sys.stderr)
+        bad, total = len(failed) + clips.omissions.lost, len(clips) + clips.omissions.lost
+        if not sizes or config.too_many_bad(bad, total):
+            raise InputError(
+                f"{bad} of the {total} clips in {clips.name} are bad; with a higher "
+                "--max-bad-fraction the same command keeps the others"
+            )
+        write_text(output / SIZES_FILE, json.dumps(sizes, indent=2) + "\n")
+    return {
+        "output": str(output),
+        "num_samples": sum(sizes.values()),
+        "num_bad": len(failed) + clips.omissions.dropped,
+        "num_shards": len(sizes),
+    }
+
+
+def _members(clips: Source, form: str, settings: Settings) -> Members:
+    if clips.has_log_mels and form != "original":
+        raise InputError(f"--{form} needs audio, but {clips.name} holds log-mels")
+    if len(clips.front_ends) > 1:
+        raise InputError(f"the log-mels in {clips.name} come from different front ends")
+    front_end = settings.model.front_end
+    description = json.loads(clips.front_ends[0]) if clips.front_ends else None
+    return Members(
+        form=form,
+        front_end=front_end,
+        prompts=settings.data.prompt,
+        description=front_end.log_mel_settings if form == "features" else description,
+    )
+
+
+@contextmanager
+def _claimed(output: Path, plan: dict[str, Any]) -> Iterator[None]:
+    """Take a new folder, or one that the same job began."""
+    from filelock import FileLock, Timeout
+
+    path = output / PLAN_FILE
+    try:
+        if not path.exists() and output.exists() and any(output.glob("[!.]*")):
+            raise InputError(f"{output} is not empty: choose another --output")
+        output.mkdir(parents=True, exist_ok=True)
+        with FileLock(output / LOCK_FILE, timeout=0):
+            if not path.exists():
+                write_text(path, json.dumps(plan, indent=2) + "\n")
+            earlier = json.loads(path.read_bytes())
+            require_known_format(earlier["format_version"], FORMAT_VERSION, path)
+            if changed := [key for key in plan if plan[key] != earlier.get(key)]:
+                raise InputError(
+                    f"{output} holds a pack with another {', '.join(changed)}: choose a new folder"
+                )
+            yield
+    except Timeout as error:
+        raise InputError(f"another job is packing into {output}") from error
+    except (OSError, json.JSONDecodeError) as error:
+        raise InputError(f"cannot pack into {output}: {error}") from error
+
+
+@dataclass(frozen=True)
+class _Writer:
+    source: Source
+    order: Clips
+    shard_size: int
+    members: Members
+    deadline: Deadline
+    folder: Path
+
+    def write(self, number: int) -> dict[str, Any]:
+        """Return the shard's name, its number of clips, and why any others were left out."""
+        path = self.folder / f"{number:06}.tar"
+        receipt = self.folder / f".{number:06}.json"
+        if receipt.exists() and path.exists():
+            return json.loads(receipt.read_bytes())
+        places = range(len(self.order))[number * self.shard_size :][: self.shard_size]
+        problems = []
+        try:
+            with tarfile.open(partial_path(path), "w", format=tarfile.USTAR_FORMAT) as archive:
+                for place in places:
+                    item = self.source.item(int(self.order[place]))
+                    try:
+                        files = self.deadline.run(partial(self.members.of, item), item.file_name)
+                    except AudioError as error:
+                        problems.append(str(error))
+                        continue
+                    for suffix, content in files.items():
+                        # Numbers, since a dot or a repeat in an id would confuse other readers.
+                        header = tarfile.TarInfo(f"{place:09}{suffix}")
+                        header.size = len(content)
+                        archive.addfile(header, io.BytesIO(content))
+            result = {"name": path.name, "clips": len(places) - len(problems), "problems": problems}
+            if result["clips"]:
+                write_text(receipt, json.dumps(result))
+                publish(path)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+        finally:
+            partial_path(path).unlink(missing_ok=True)
+        return result

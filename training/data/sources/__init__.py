@@ -1,0 +1,1 @@
+"""The kinds of source, and the index that the local ones share."""

@@ -1,0 +1,99 @@
+"""Keep indexes between runs, away from the data, whose folder may be read-only."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from open_clap.atomic import partial_path, publish
+from open_clap.errors import InputError
+from training.data.sources.index import Index, read_index
+
+# Part of every file's name, so another version's indexes are made anew and never misread.
+FORMAT_VERSION = 1
+# Smaller tables and folders are quick to read again, which notices every change.
+MIN_CLIPS_KEPT = 50_000
+MAX_FOLDERS_WATCHED = 20_000
+
+Watch = Callable[[str | Path], None]
+"""Names a file or folder whose change makes the index stale. Call it before reading that."""
+
+
+@dataclass(frozen=True)
+class IndexCache:
+    folder: Path
+    workers: int = 0
+    """Processes that index shards."""
+    refresh: bool = False
+    """Whether even large tables and folders are read again."""
+
+    @classmethod
+    def create(cls, folder: str | None, workers: int, refresh: bool = False) -> Self:
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        path = Path(folder or caches / "open_clap" / "index").expanduser().absolute()
+        return cls(path, workers, refresh)
+
+    def path(self, key: object, suffix: str) -> Path:
+        digest = hashlib.sha256(json.dumps([FORMAT_VERSION, key], default=str).encode())
+        return self.folder / (digest.hexdigest()[:32] + suffix)
+
+    def index(
+        self, key: object, build: Callable[[Watch], Index], exact: bool = False, mapped: bool = True
+    ) -> Index:
+        """The index that `key` names. Of all the processes that ask for it, one builds it.
+
+        Args:
+            exact: whether what `build` watches shows every change.
+        """
+        path = self.path(key, ".arrow")
+        before = stamp(path)
+        with self.locked(path):
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                kept = read_index(path, mapped)
+                large = kept.clips >= MIN_CLIPS_KEPT and not self.refresh
+                trusted = exact or large or stamp(path) != before
+                if trusted and all(stamp(one) == then for one, then in kept.notes["watched"]):
+                    return kept
+            watched: dict[str, list[int] | None] = {}
+
+            def watch(one: str | Path) -> None:
+                if str(one) not in watched and (exact or len(watched) < MAX_FOLDERS_WATCHED):
+                    watched[str(one)] = stamp(one)
+
+            build(watch).write(partial_path(path), {"watched": list(watched.items())})
+            publish(path)
+            return read_index(path, mapped)
+
+    @contextmanager
+    def locked(self, path: Path) -> Iterator[None]:
+        """Waiting here, unlike in a collective, has no time limit."""
+        from filelock import FileLock
+
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                yield
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {self.folder} ({error}): choose another --index-folder"
+            ) from error
+
+
+def stamp(path: str | Path) -> list[int] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_mtime_ns]
+
+
+def counted(items: Iterable, name: object, unit: str, total: int | None = None) -> Iterable:
+    """Show a count while something is indexed, once that takes a while."""
+    from tqdm import tqdm
+
+    options: dict = {"delay": 5, "mininterval": 1 if os.isatty(2) else 60, "leave": False}
+    return tqdm(items, f"Indexing {name}", total, unit=f" {unit}", unit_scale=True, **options)

@@ -1,0 +1,92 @@
+"""A folder of clips: beside their captions, in a subfolder for each label, or both."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from open_clap.errors import AudioError, InputError
+from training.data.source import Annotations
+from training.data.sources.cache import IndexCache, Watch, counted
+from training.data.sources.index import Entry, Index, Omitted, build_index
+from training.data.sources.locations import id_in, walk
+from training.data.sources.sidecars import (
+    MAX_SIDECAR_BYTES,
+    SIDECAR_SUFFIXES,
+    Description,
+    clip_suffixes,
+    describe,
+    key_and_suffix,
+)
+
+Found = tuple[str, dict[str, str]]
+"""A clip's path, and those of its sidecars by suffix."""
+
+
+def index_folder(root: Path, selection: str | None, cache: IndexCache) -> Index:
+    root = root.absolute()
+
+    def build(watch: Watch) -> Index:
+        clips = list(counted(_find_clips(root, watch), root, "files"))
+        if not clips:
+            raise InputError(
+                f"{root} has no audio, .npy, .tar or .parquet files; shards and tables are not "
+                "looked for in subfolders"
+            )
+        captioned = any(sidecars for _, sidecars in clips)
+        labels = [_subfolder(root, path) for path, _ in clips]
+        if not captioned and not any(labels):
+            raise InputError(
+                f"the clips in {root} have no captions or labels: put a .txt or .json file beside "
+                "each, sort them into a subfolder for each label, or give a table"
+            )
+        if captioned and (len(set(labels)) < 2 or not all(labels)):
+            labels = [""] * len(clips)
+        pairs = counted(zip(clips, labels, strict=True), root, "clips", len(clips))
+        return build_index(_entry(clip, label, captioned, selection) for clip, label in pairs)
+
+    return cache.index(["folder", root, selection], build)
+
+
+def _find_clips(root: Path, watch: Watch) -> Iterator[Found]:
+    for folder, names in walk(root):
+        watch(folder)
+        by_key: dict[str, dict[str, str]] = {}
+        for name in names:
+            key, suffix = key_and_suffix(name)
+            by_key.setdefault(key, {})[suffix] = f"{folder}/{name}"
+        for files in by_key.values():
+            sidecars = {suffix: files[suffix] for suffix in SIDECAR_SUFFIXES if suffix in files}
+            yield from ((files[suffix], sidecars) for suffix in clip_suffixes(files))
+
+
+def _subfolder(root: Path, path: str) -> str:
+    top, slash, _ = path[len(str(root)) :].lstrip("/").partition("/")
+    return top if slash else ""
+
+
+def _entry(clip: Found, label: str, captioned: bool, selection: str | None) -> Entry | Omitted:
+    path, sidecars = clip
+    try:
+        size = Path(path).stat().st_size
+        if captioned:
+            found = describe({suffix: _read(file) for suffix, file in sidecars.items()}, selection)
+        else:
+            found = Description(Annotations(), None, "")
+        texts = Annotations.checked(found.annotations.captions, found.annotations.labels or [label])
+    except AudioError as error:
+        return Omitted(f"{path}: {error}")
+    except OSError as error:
+        return Omitted(f"{error.filename}: {error.strerror}")
+    return Entry(
+        found.id or id_in(path),
+        path,
+        size,
+        captions=texts.captions,
+        labels=texts.labels,
+        front_end=found.front_end,
+    )
+
+
+def _read(path: str) -> bytes:
+    """One byte more than the limit, at most."""
+    with Path(path).open("rb") as file:
+        return file.read(min(Path(path).stat().st_size, MAX_SIDECAR_BYTES + 1))

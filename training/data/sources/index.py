@@ -1,0 +1,200 @@
+"""The index of a local source: an Arrow table with a row for each clip.
+
+Once written it is memory-mapped, so all ranks and workers on a node share one copy.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from training.data.source import Omissions
+from training.data.sources.locations import split_suffix
+
+ROWS_AT_ONCE = 50_000
+
+
+class Entry(NamedTuple):
+    """A clip, or what one row of a table says about it."""
+
+    id: str
+    file: str
+    size: int
+    """Of the audio, in bytes."""
+    offset: int | None = None
+    """Where it starts, if the file is an archive."""
+    member: str = ""
+    """Its name there."""
+    start: float = 0.0
+    end: float | None = None
+    captions: Sequence[str] = ()
+    labels: Sequence[str] = ()
+    front_end: str = ""
+    """How stored log-mels were made, as JSON."""
+
+
+class Omitted(NamedTuple):
+    """A row, file or shard that gives no clip."""
+
+    reason: str
+    lost: int = 1
+    """The bad clips that it stands for; 0 for a hole."""
+
+
+@dataclass(frozen=True)
+class Index:
+    table: Any
+    """The clips, with the fields of `Entry` and `suffix`; then the omissions."""
+    clips: int
+    fingerprint: str
+    path: Path | None = None
+    """Where it is mapped from."""
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        if self.path:
+            return read_index, (self.path,)
+        return Index, (self.table, self.clips, self.fingerprint)
+
+    def column(self, name: str) -> Any:
+        return self.table[name].slice(0, self.clips)
+
+    def entry(self, row: int) -> Entry:
+        return _entry(self.table.slice(row, 1).to_pylist()[0])
+
+    def entries(self) -> Iterator[Entry]:
+        for some in self.table.slice(0, self.clips).to_batches(ROWS_AT_ONCE):
+            yield from map(_entry, some.to_pylist())
+
+    def omitted(self) -> list[Omitted]:
+        rest = self.table.slice(self.clips)
+        return list(map(Omitted, rest["reason"].to_pylist(), rest["lost"].to_pylist()))
+
+    def omissions(self) -> Omissions:
+        omitted = self.omitted()
+        return Omissions(
+            absent=[one.reason for one in omitted if not one.lost],
+            bad=[one.reason for one in omitted if one.lost],
+            lost=sum(one.lost for one in omitted),
+        )
+
+    def write(self, path: Path, notes: dict[str, Any]) -> None:
+        import pyarrow as pa
+
+        about = {"clips": self.clips, "fingerprint": self.fingerprint, **notes}
+        table = self.table.replace_schema_metadata({"about": json.dumps(about)})
+        with pa.ipc.new_file(str(path), table.schema) as writer:
+            writer.write_table(table)
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What `write` was given."""
+        return json.loads(self.table.schema.metadata[b"about"])
+
+
+def read_index(path: Path, mapped: bool = True) -> Index:
+    import pyarrow as pa
+
+    with (pa.memory_map if mapped else pa.OSFile)(str(path)) as file:
+        table = pa.ipc.open_file(file).read_all()
+    about = json.loads(table.schema.metadata[b"about"])
+    return Index(table, about["clips"], about["fingerprint"], path if mapped else None)
+
+
+def build_index(found: Iterable[Entry | Omitted]) -> Index:
+    """Entries with the same audio become one clip, at the place of the first."""
+    import pyarrow as pa
+
+    digest, batches, omitted = hashlib.sha256(), [], []
+    rest = iter(found)
+    while some := list(islice(rest, ROWS_AT_ONCE)):
+        entries = [one for one in some if isinstance(one, Entry)]
+        omitted += [one for one in some if isinstance(one, Omitted)]
+        digest.update("".join(map(_identity, entries)).encode(errors="replace"))
+        batches.append(_as_arrow(entries))
+    clips = _merged(pa.concat_tables([_as_arrow([]), *batches]))
+    return joined([Index(clips, len(clips), digest.hexdigest())], omitted)
+
+
+def joined(parts: Sequence[Index], more_omitted: Sequence[Omitted] = ()) -> Index:
+    import pyarrow as pa
+
+    omitted = [*(one for part in parts for one in part.omitted()), *more_omitted]
+    rest = pa.table(
+        {
+            "reason": pa.array([_valid(one.reason) for one in omitted], pa.large_string()),
+            "lost": pa.array([one.lost for one in omitted], pa.int64()),
+        }
+    )
+    clips = [_as_arrow([]), *(part.table.slice(0, part.clips) for part in parts)]
+    table = pa.concat_tables(clips).combine_chunks()
+    digest = hashlib.sha256("".join(part.fingerprint for part in parts).encode())
+    whole = pa.concat_tables([table, rest], promote_options="default")
+    return Index(whole, len(table), digest.hexdigest())
+
+
+def _entry(row: dict[str, Any]) -> Entry:
+    row["file"] = os.fsdecode(row["file"])
+    return Entry(*(row[name] for name in Entry._fields))
+
+
+def _identity(entry: Entry) -> str:
+    """All that training depends on, but not where the audio lies."""
+    name = entry.member or entry.file.rpartition("/")[2]
+    texts = "\0".join([*entry.captions, "", *entry.labels])
+    return f"{name}\0{entry.size}\0{entry.start}\0{entry.end}\0{texts}\n"
+
+
+def _valid(text: str) -> str:
+    """A file's name need not be Unicode."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _as_arrow(entries: Sequence[Entry]) -> Any:
+    import pyarrow as pa
+
+    text, texts = pa.large_string(), pa.large_list(pa.large_string())
+    kinds = [text, pa.large_binary(), pa.int64(), pa.int64(), text, pa.float64(), pa.float64()]
+    schema = [*zip(Entry._fields, [*kinds, texts, texts, text], strict=True)]
+    schema += [("suffix", text), ("reason", text), ("lost", pa.int64())]
+    columns: dict[str, Any] = {
+        name: [e[at] for e in entries] for at, name in enumerate(Entry._fields)
+    }
+    columns["file"] = list(map(os.fsencode, columns["file"]))
+    columns["suffix"] = [split_suffix(entry.member or entry.file)[1] for entry in entries]
+    for name in ("id", "member", "suffix"):
+        columns[name] = list(map(_valid, columns[name]))
+    return pa.table(
+        columns | dict.fromkeys(["reason", "lost"], [None] * len(entries)), pa.schema(schema)
+    )
+
+
+def _merged(table: Any) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if not len(table):
+        return table
+    keys = [table[name] for name in ("file", "offset", "start", "end")]
+    codes = [pc.dictionary_encode(key.combine_chunks(), "encode").indices for key in keys]
+    # The sort is stable, so each clip's rows keep their order, and its first row leads.
+    order = np.lexsort(numbers := np.stack(codes))
+    leads = np.append(True, (np.diff(numbers[:, order]) != 0).any(0))
+    if leads.all():
+        return table
+    first_row = np.empty_like(order)
+    first_row[order] = order[leads][leads.cumsum() - 1]
+    rows = np.argsort(first_row, kind="stable")
+    firsts, bounds = np.unique(first_row[rows], return_index=True)
+    merged = table.take(firsts)
+    for name in ("captions", "labels"):
+        lists = table[name].combine_chunks().take(rows)
+        offsets = lists.offsets.take(np.append(bounds, len(rows)))
+        column = pa.LargeListArray.from_arrays(offsets, lists.values)
+        merged = merged.set_column(merged.schema.get_field_index(name), name, column)
+    return merged

@@ -1,0 +1,141 @@
+"""WebDataset shards on disk. Each is read once, for its captions and the offsets of its clips."""
+
+import json
+import tarfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from open_clap.errors import AudioError, InputError
+from training.data.sources.cache import IndexCache, Watch, counted
+from training.data.sources.index import Entry, Index, Omitted, build_index, joined
+from training.data.sources.locations import id_in
+from training.data.sources.sidecars import clip_suffixes, describe
+from training.data.sources.tar_members import Member, members
+from training.data.workers import in_workers
+
+SIZES_FILE = "sizes.json"
+PLAN_FILE = "pack.json"
+
+Sample = dict[str, Member]
+"""The members under one key, by suffix."""
+
+
+def index_shards(
+    shards: Sequence[Path], selection: str | None, cache: IndexCache, audio_only: bool = False
+) -> Index:
+    """With `audio_only`, the captions are to come from a table."""
+    folders = list(dict.fromkeys(shard.parent for shard in shards))
+    sizes = {folder: _sizes(folder) for folder in folders}
+
+    def build(watch: Watch) -> Index:
+        for path in [*shards, *(folder / SIZES_FILE for folder in folders)]:
+            watch(path)
+        plans = [(shard, sizes[shard.parent].get(shard.name)) for shard in shards]
+        index_one = partial(_index_shard, selection=selection, audio_only=audio_only, cache=cache)
+        parts = in_workers(index_one, plans, cache.workers if len(plans) > 1 else 0)
+        lost = [
+            Omitted(f"{folder / name}: is listed in {SIZES_FILE}, but absent", count)
+            for folder in folders
+            for name, count in sizes[folder].items()
+            if not (folder / name).exists()
+            and folder / name not in shards
+            and _all_of(folder, shards)
+        ]
+        return joined(list(counted(parts, folders[0], "shards", len(plans))), lost)
+
+    return cache.index(["shards", shards, selection, audio_only], build, exact=True)
+
+
+def parse_sizes(content: bytes, name: object) -> dict[str, int]:
+    try:
+        return {Path(shard).name: int(count) for shard, count in json.loads(content).items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"{name} must map each shard's name to its number of clips") from error
+
+
+def clip_of(sample: Sample) -> Member:
+    if not (suffixes := clip_suffixes(sample)):
+        raise AudioError("has no audio")
+    return sample[suffixes[0]]
+
+
+def sidecars_of(sample: Sample) -> dict[str, bytes]:
+    return {s: member.content or b"" for s, member in sample.items() if not clip_suffixes([s])}
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    path = folder / SIZES_FILE
+    if path.is_file():
+        return parse_sizes(path.read_bytes(), path)
+    if (folder / PLAN_FILE).exists():
+        raise InputError(f"{folder} is only partly packed: run the same training.pack again")
+    return {}
+
+
+def _all_of(folder: Path, shards: Sequence[Path]) -> bool:
+    """A pattern that picks some shards of a folder does not miss the others."""
+    return {*folder.glob("[!.]*.tar")} <= {*shards}
+
+
+def _index_shard(
+    plan: tuple[Path, int | None], selection: str | None, audio_only: bool, cache: IndexCache
+) -> Index:
+    def build(watch: Watch) -> Index:
+        watch(plan[0])
+        return build_index(_entries(*plan, selection, audio_only))
+
+    # Kept one by one too, so that an interrupted start and a new shard cost little.
+    return cache.index(["shard", plan, selection, audio_only], build, exact=True, mapped=False)
+
+
+def _entries(
+    shard: Path, stated: int | None, selection: str | None, audio_only: bool
+) -> Iterator[Entry | Omitted]:
+    samples, damage = _samples(shard)
+    usable = 0
+    for sample in samples:
+        try:
+            clip = clip_of(sample)
+            entry = Entry(id_in(clip.name), str(shard), clip.size, clip.offset, clip.name)
+            yield _described(entry, sample, selection, audio_only)
+            usable += 1
+        except AudioError as error:
+            yield Omitted(f"{shard}: {next(iter(sample.values())).key}: {error}")
+    if damage:
+        lost = max((stated or 0) - len(samples), 1)
+        of = f" of {stated}" if stated else ""
+        yield Omitted(f"{shard}: is cut off or damaged after {usable}{of} clips ({damage})", lost)
+
+
+def _described(entry: Entry, sample: Sample, selection: str | None, audio_only: bool) -> Entry:
+    try:
+        texts, name, front_end = describe(sidecars_of(sample), selection)
+    except AudioError:
+        if audio_only:
+            return entry
+        raise
+    return entry._replace(
+        id=name or entry.id, captions=texts.captions, labels=texts.labels, front_end=front_end
+    )
+
+
+def _samples(shard: Path) -> tuple[list[Sample], str | None]:
+    """Pair the members in whatever order they come. Also return why the shard ends early."""
+    samples: list[Sample] = []
+    latest: dict[str, Sample] = {}
+    try:
+        size = shard.stat().st_size
+        with shard.open("rb") as file:
+            for member in members(file, streamed=False):
+                if member.offset + member.size > size:
+                    raise tarfile.ReadError(f"{member.name} is incomplete")
+                if member.key not in latest or member.suffix in latest[member.key]:
+                    samples.append({})
+                    latest[member.key] = samples[-1]
+                latest[member.key][member.suffix] = member
+    except (OSError, tarfile.TarError) as error:
+        # Half a sample at the cut is part of the same loss.
+        whole = samples if samples and len(samples[-1]) > 1 else samples[:-1]
+        return whole, getattr(error, "strerror", None) or str(error)
+    return samples, None

@@ -1,0 +1,193 @@
+"""Shards behind URLs or commands. They have no index, so each loader process streams its own."""
+
+import hashlib
+import tarfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import count, islice
+from typing import IO, NamedTuple
+
+from torch.utils.data import get_worker_info
+
+from open_clap.audio.excerpt import Excerpt
+from open_clap.errors import AudioError, InputError
+from training.data.source import LOG_MEL_SUFFIX, Item, Source
+from training.data.sources.locations import id_in
+from training.data.sources.remote import (
+    FAILURES,
+    file_name,
+    open_remote,
+    shown,
+    wait_to_retry,
+)
+from training.data.sources.remote_shards import list_shards
+from training.data.sources.shards import Sample, clip_of, sidecars_of
+from training.data.sources.sidecars import clip_suffixes, describe
+from training.data.sources.tar_members import members
+from training.seeding import Use, random_for
+from training.settings.data import DataConfig
+
+BUFFER_CLIPS = 500
+SHARDS_TRIED_AT_START = 3
+
+
+class Arrival(NamedTuple):
+    item: Item
+    front_end: str
+
+
+class Loss(NamedTuple):
+    """The rest of a shard, which retries did not bring."""
+
+    reason: str
+    url: str
+    delivered: int
+
+
+class Stream(Source):
+    """`item` ignores its index, and gives the next clip. It never runs dry: shards repeat."""
+
+    def __init__(self, name: str, location: str, clips: int | None, config: DataConfig) -> None:
+        self.name, self._config = name, config
+        self._shards, sizes = list_shards(location, config.read_timeout, sized=not clips)
+        self._sizes = {
+            url: sizes.get(file_name(url)) or -(-(clips or 0) // len(self._shards))
+            for url in self._shards
+        }
+        self._clips = clips or sum(self._sizes.values())
+        self._lost: dict[str, tuple[int, str]] = {}
+        self._unwanted: Callable[[Item], bool] | None = None
+        self._place = (0, 0, 0, 1)
+        self._items: Iterator[Arrival | Loss | AudioError] | None = None
+        self._look_at_first_clip()
+
+    @property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return hashlib.sha256(f"{[*map(file_name, self._shards)]}{len(self)}".encode()).hexdigest()
+
+    def __len__(self) -> int:
+        return self._clips
+
+    def keep_share(self, proportion: float, seed: int) -> None:
+        """Keep that share of the shards, and at least one."""
+        order = random_for(seed, Use.SUBSET).permutation(len(self._shards))
+        kept = [self._shards[i] for i in sorted(order[: max(int(proportion * len(order)), 1)])]
+        share = sum(map(self._sizes.__getitem__, kept)) / sum(self._sizes.values())
+        self._shards, self._clips = kept, max(round(share * self._clips), 1)
+
+    def exclude(self, unwanted: Callable[[Item], bool]) -> None:
+        self._unwanted = unwanted
+
+    def begin(self, seed: int, step: int, rank: int, ranks: int) -> None:
+        """Call before the workers start. Each step to start from has an order of its own."""
+        self._place, self._items = (seed, step, rank, ranks), None
+
+    def item(self, index: int) -> Item:
+        self._items = self._items or self._shuffled()
+        found = next(self._items)
+        if isinstance(found, Arrival):
+            if found.front_end not in ("", *self.front_ends):
+                raise InputError(f"the log-mels in {self.name} come from different front ends")
+            if found.item.suffix == LOG_MEL_SUFFIX and not self.has_log_mels:
+                raise InputError(f"{self.name} mixes audio and log-mels: give them as two sources")
+            return found.item
+        if isinstance(found, Loss):
+            self._count(found)
+            raise AudioError(found.reason)
+        raise found
+
+    def _count(self, loss: Loss) -> None:
+        self._lost[loss.url] = max(self._sizes[loss.url] - loss.delivered, 1), loss.reason
+        lost = sum(clips for clips, _ in self._lost.values())
+        if self._config.too_many_bad(lost, len(self)):
+            reasons = "".join(f"\n  {reason}" for _, reason in self._lost.values())
+            raise InputError(
+                f"{lost} of the {len(self)} clips in {self.name} are lost, more than "
+                f"--max-bad-fraction {self._config.max_bad_fraction}:{reasons}"
+            )
+
+    def _look_at_first_clip(self) -> None:
+        """A wrong address or front end should stop the run before it starts."""
+        reasons = []
+        for url in self._shards[:SHARDS_TRIED_AT_START]:
+            with closing(self._read(url)) as found:
+                for one in found:
+                    if isinstance(one, Arrival):
+                        self.has_log_mels = one.item.suffix == LOG_MEL_SUFFIX
+                        self.front_ends = [one.front_end] if one.front_end else []
+                        return
+                    reasons.append(one.reason if isinstance(one, Loss) else str(one))
+        raise InputError(f"{self.name} gives no usable clip: {[*reasons, 'it is empty'][0]}")
+
+    def _shuffled(self) -> Iterator[Arrival | Loss | AudioError]:
+        seed, step, rank, ranks = self._place
+        worker = get_worker_info()
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        reader, readers = rank * workers + number, ranks * workers
+        random = random_for(seed, Use.STREAM, step, 0, reader)
+        for round_number in count(1):
+            order = random_for(seed, Use.STREAM, step, round_number).permutation(len(self._shards))
+            buffer: list[Arrival | Loss | AudioError] = []
+            empty = True
+            for found in self._share([self._shards[at] for at in order], reader, readers):
+                if self._unwanted and isinstance(found, Arrival) and self._unwanted(found.item):
+                    continue
+                empty = False
+                buffer.append(found)
+                if len(buffer) > BUFFER_CLIPS:
+                    yield buffer.pop(random.randint(len(buffer)))
+            yield from (buffer[at] for at in random.permutation(len(buffer)))
+            if empty:
+                yield AudioError(f"{self.name}: has too few clips for {readers} loader processes")
+
+    def _share(
+        self, shards: Sequence[str], reader: int, readers: int
+    ) -> Iterator[Arrival | Loss | AudioError]:
+        """Whole shards if there are enough. Otherwise, readers of one take its clips in turns."""
+        if len(shards) >= readers:
+            for url in shards[reader::readers]:
+                yield from self._read(url)
+        else:
+            turn, shard = divmod(reader, len(shards))
+            turns = len(range(shard, readers, len(shards)))
+            yield from islice(self._read(shards[shard]), turn, None, turns)
+
+    def _read(self, url: str) -> Generator[Arrival | Loss | AudioError, None, None]:
+        """After a failure the shard is opened again, and read on from where it broke off."""
+        delivered = failures = 0
+        while True:
+            try:
+                with open_remote(url, self._config.read_timeout) as file:
+                    for sample in islice(_samples(file), delivered, None):
+                        delivered, failures = delivered + 1, 0
+                        yield _arrival(sample, url, self._config.text_augment_selection)
+                return
+            except (*FAILURES, tarfile.TarError) as error:
+                failures += 1
+                if not wait_to_retry(error, failures):
+                    reason = f"{shown(url)}: gave up after {delivered} clips ({error})"
+                    yield Loss(reason, url, delivered)
+                    return
+
+
+def _samples(file: IO[bytes]) -> Iterator[Sample]:
+    """A sample that is not whole when the next begins waits for the rest of its members."""
+    waiting: dict[str, Sample] = {}
+    previous = ""
+    for member in members(file, streamed=True):
+        last = waiting.get(previous, {})
+        is_new = member.key != previous or member.suffix in last
+        if is_new and clip_suffixes(last) and sidecars_of(last):
+            yield waiting.pop(previous)
+        waiting.setdefault(previous := member.key, {})[member.suffix] = member
+    yield from waiting.values()
+
+
+def _arrival(sample: Sample, url: str, selection: str | None) -> Arrival | AudioError:
+    try:
+        clip = clip_of(sample)
+        texts, name, front_end = describe(sidecars_of(sample), selection)
+    except AudioError as error:
+        return AudioError(f"{shown(url)}: {next(iter(sample.values())).key}: {error}")
+    audio = Excerpt(file=clip.content or b"", name=f"{shown(url)}: {clip.name}")
+    return Arrival(Item(name or id_in(clip.name), audio, clip.name, texts), front_end)

@@ -1,0 +1,95 @@
+"""How a source is written: `[NAME=]LOCATION[::option=value...]`."""
+
+import re
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+from open_clap.errors import InputError
+from training.settings.data import ReadingConfig
+from training.settings.schema import convert
+
+SYNTHETIC = {"synthetic:train": "train", "synthetic:test": "test"}
+REMOTE = r"pipe:|(https?|s3|gs)://"
+OWN_OPTIONS = ("weight", "where")
+PATH_OPTIONS = ("audio-root", "label-names")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    name: str
+    location: str
+    options: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        head, *rest = re.split(r"::(?=[A-Za-z_-]+=)", text)
+        pairs = (option.partition("=") for option in rest)
+        options = tuple((key.replace("_", "-"), value) for key, _, value in pairs)
+        known = [*OWN_OPTIONS, *(one.name.replace("_", "-") for one in fields(ReadingConfig))]
+        for key, _ in options:
+            if key not in known:
+                raise InputError(f"{head} has the unknown option {key!r}; use {', '.join(known)}")
+        name, _, location = head.partition("=")
+        # A location can hold the sign too, as in `lang=en/train.csv`.
+        if not name or not location or re.search("[/:]", name) or Path(head).exists():
+            name, location = default_name(head), head
+        return cls(name=name, location=location, options=options)
+
+    def __str__(self) -> str:
+        name = "" if self.name == default_name(self.location) else f"{self.name}="
+        return "::".join([name + self.location, *map("=".join, self.options)])
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(re.match(REMOTE, self.location))
+
+    @property
+    def weight(self) -> float | None:
+        if not (given := self.values("weight")):
+            return None
+        try:
+            if 0 < float(given[-1]) < float("inf"):
+                return float(given[-1])
+        except ValueError:
+            pass
+        raise InputError(f"the weight of {self.name} must be a number above 0, got {given[-1]!r}")
+
+    def values(self, option: str) -> list[str]:
+        return [value for key, value in self.options if key == option]
+
+    def absolute(self) -> Self:
+        """The same source, spelt so that it is found from any folder."""
+        local = not self.is_remote and self.location not in SYNTHETIC
+        options = ((k, _absolute(v) if k in PATH_OPTIONS else v) for k, v in self.options)
+        location = _absolute(self.location) if local else self.location
+        return replace(self, location=location, options=tuple(options))
+
+    def reading(self, shared: ReadingConfig) -> ReadingConfig:
+        """The flags that all sources share, with this one's options laid over them."""
+        changes: dict[str, Any] = {}
+        for key in {key for key, _ in self.options} - {*OWN_OPTIONS}:
+            name, values = key.replace("-", "_"), self.values(key)
+            text = values if isinstance(getattr(shared, name), tuple) else values[-1]
+            changes[name] = convert(name, text, f"{self.name}::{key}")
+        return replace(shared, **changes)
+
+
+def default_name(location: str) -> str:
+    """A file's stem or a folder's name; for a pattern, the last part that has none."""
+    if location in SYNTHETIC:
+        return SYNTHETIC[location]
+    if re.match(REMOTE, location):
+        folders = re.findall(r"([\w.-]+)(?=/)", location.partition("?")[0])
+        return folders[-1] if folders else "stream"
+    path = Path(_absolute(location))
+    if path.exists():
+        return path.resolve().name if path.is_dir() else path.stem
+    plain = re.split(r"[{*?[]", str(path))[0]
+    if plain == str(path):
+        return path.stem
+    return plain.rpartition("/")[2].rstrip("-_.0") or Path(plain + "x").parent.name
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

@@ -1,0 +1,158 @@
+"""A table whose rows give audio, and captions, labels or both. Rows with one audio are one clip."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from open_clap.errors import AudioError, InputError
+from training.data.source import Annotations
+from training.data.sources.cache import IndexCache, Watch, counted, stamp
+from training.data.sources.index import Entry, Index, Omitted, build_index
+from training.data.sources.locations import id_in
+from training.data.tables.conditions import Condition
+from training.data.tables.embedded import Embedded
+from training.data.tables.finder import Finder
+from training.data.tables.label_names import find_audioset_names, read_label_names
+from training.data.tables.layout import Layout, Names, find_layout, require_column
+from training.data.tables.rows import Row, open_rows
+from training.settings.data import ReadingConfig
+
+VALUES_SHOWN = 20
+
+
+class Table:
+    """One or more files with the same kind of rows."""
+
+    def __init__(self, files: Sequence[Path], config: ReadingConfig, where: Sequence[str]) -> None:
+        self._files, self._config, self._where = files, config, where
+        self._conditions = [Condition.parse(text) for text in where]
+        root = config.audio_root
+        self._root = Path(root).expanduser().absolute() if root else None
+
+    def index(self, cache: IndexCache) -> Index:
+        key = ["table", self._files, self._root, asdict(self._config), self._where]
+        copies = cache.path([key, [*map(stamp, self._files)]], ".audio")
+
+        def build(watch: Watch) -> Index:
+            index = self._build(cache, watch, copies, by_id=False)
+            # The paths may be those of another machine, or name the members of shards.
+            if not index.clips and self._root:
+                joined = self._build(cache, watch, copies, by_id=True)
+                index = joined if joined.clips or joined.omissions().bad else index
+            self._require_most_present(index)
+            return index
+
+        return cache.index(key, build, exact=copies.exists())
+
+    def ids(self) -> set[str] | None:
+        """Every id that the rows' audio may have; None for a table that gives paths."""
+        ids: set[str] = set()
+        for file in self._files:
+            for layout, _, row in self._rows(file):
+                names = layout.names(row)
+                if names.are_paths or isinstance(row.get(layout.audio or ""), dict | bytes):
+                    return None
+                ids.update(map(id_in, names.options))
+        return ids - {""}
+
+    def _build(self, cache: IndexCache, watch: Watch, copies: Path, by_id: bool) -> Index:
+        with ExitStack() as stack:
+            embedded = Embedded(copies, stack)
+            for file in self._files:
+                watch(file)
+            found = (
+                one for f in self._files for one in self._entries(f, cache, watch, embedded, by_id)
+            )
+            index = build_index(counted(found, self._files[0], "rows"))
+        if embedded.used:
+            watch(copies)
+        return index
+
+    def _entries(
+        self, file: Path, cache: IndexCache, watch: Watch, embedded: Embedded, by_id: bool
+    ) -> Iterator[Entry | Omitted]:
+        finder = Finder(self._root or file.parent, cache, watch)
+        label_names: dict[str, str] | None = None
+        for layout, where, row in self._rows(file):
+            if label_names is None:
+                label_names = self._label_names(file, layout, finder.root, watch)
+            try:
+                labels = [_named(label, label_names) for label in layout.labels_of(row)]
+                texts = Annotations.checked(layout.captions_of(row), labels)
+                (start, end), names = layout.stretch(row), layout.names(row)
+                audio = embedded.add(row.get(layout.audio or ""), where)
+                if audio := audio or _find(finder, names, by_id):
+                    name = id_in(layout.id_of(row)) or audio.id
+                    place = (*audio[1:5], start, end)
+                    yield Entry(name, *place, texts.captions, texts.labels, audio.front_end)
+                else:
+                    yield Omitted(
+                        f"{where}: {min(names.options, key=len).strip()} is absent", lost=0
+                    )
+            except AudioError as error:
+                yield Omitted(f"{where}: {error}")
+
+    def _rows(self, file: Path) -> Iterator[tuple[Layout, str, Row]]:
+        """Each selected row, after the layout and its place."""
+        with open_rows(file, self._is_header) as (columns, rows, unit):
+            if not columns:
+                raise InputError(f"the table {file} is empty")
+            try:
+                layout = find_layout(columns, self._config)
+                for condition in self._conditions:
+                    require_column(condition.column, columns, "selecting rows")
+            except InputError as error:
+                raise InputError(f"{file} {error}") from error
+            selected, seen = False, set[str]()
+            for number, row in rows:
+                if all(condition.holds(row) for condition in self._conditions):
+                    selected = True
+                    yield layout, f"{file}, {unit} {number}", row
+                elif not selected and len(seen) < VALUES_SHOWN:
+                    seen |= {f"{c.column}={v}" for c in self._conditions for v in c.values_in(row)}
+        if not selected and len(self._files) == 1:
+            reason = f" with {' and '.join(self._where)}; it has {', '.join(sorted(seen))}"
+            raise InputError(f"{file} has no row{reason if seen else ''}")
+
+    def _is_header(self, columns: Sequence[str]) -> bool:
+        with suppress(InputError):
+            return bool(find_layout(columns, self._config))
+        return False
+
+    def _label_names(self, file: Path, layout: Layout, root: Path, watch: Watch) -> dict[str, str]:
+        if self._config.label_names:
+            path = Path(self._config.label_names).expanduser().absolute()
+        elif "positive_labels" in layout.labels:
+            path = find_audioset_names(file, root)
+        else:
+            return {}
+        watch(path)
+        return read_label_names(path)
+
+    def _require_most_present(self, index: Index) -> None:
+        absent = index.omissions().absent
+        # Rows, not clips, are absent: each clip may have five.
+        missing = len({reason.partition(": ")[2] for reason in absent})
+        if missing > index.clips:
+            raise InputError(
+                f"{missing} of the {missing + index.clips} audio files of a table are not under "
+                f"{self._root or self._files[0].parent} ({absent[0]}); --audio-root says where "
+                "they are"
+            )
+
+
+def _find(finder: Finder, names: Names, by_id: bool) -> Entry | None:
+    if not names.options[0].strip():
+        raise AudioError("names no audio")
+    if names.are_paths and not by_id:
+        return finder.by_path(names.options[0])
+    return next(filter(None, map(finder.by_id, names.options)), None)
+
+
+def _named(label: str, names: dict[str, str]) -> str:
+    if not names or not (label := label.strip()):
+        return label
+    if label not in names:
+        raise AudioError(f"has the label {label}, which has no name")
+    return names[label]

@@ -1,0 +1,49 @@
+"""Run a function over many inputs in worker processes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from open_clap.errors import InputError
+
+Plan = TypeVar("Plan")
+Result = TypeVar("Result")
+
+
+def in_workers(
+    function: Callable[[Plan], Result], plans: Iterable[Plan], workers: int, **options: Any
+) -> Iterator[Result]:
+    """Yield `function(plan)` for each plan, in order. `options` are a DataLoader's."""
+    loader = DataLoader(
+        _Calls(function),
+        sampler=plans,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        # Or starting the loader would draw from the generator that dropout uses.
+        generator=torch.Generator(),
+        **options,
+    )
+    for result in loader:
+        if isinstance(result, InputError):
+            raise result
+        yield result
+
+
+@dataclass(frozen=True)
+class _Calls(Dataset):
+    function: Callable[[Any], Any]
+
+    def __getitem__(self, plan: Any) -> Any:
+        try:
+            return self.function(plan)
+        except InputError as error:
+            # Raised in a worker, it would come back with a traceback in its message.
+            return error
+
+
+def _unchanged(result: Result) -> Result:
+    return result

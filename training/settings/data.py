@@ -1,0 +1,128 @@
+"""The settings that say what the data is, and how it is read."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+from open_clap.errors import InputError, flag, require_positive, require_range
+from open_clap.prompts import require_slots
+
+# A share of fewer clips than this says little about the data.
+MIN_CLIPS_TO_JUDGE = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingConfig:
+    """Reading a source (each also for one source alone, as in train.csv::audio-root=clips)"""
+
+    audio_root: str | None = None
+    """Where a table's audio is: a folder, by default the table's, or shards to join it to by id."""
+    audio_column: str | None = None
+    """The column with the audio's path or, in Parquet, the audio itself."""
+    audio_template: str | None = None
+    """A path made from a row's columns, such as fold{fold}/{name}.wav."""
+    id_column: str | None = None
+    """The column with the audio's id: its file's name without the suffix."""
+    caption_column: tuple[str, ...] = ()
+    """The columns with captions."""
+    label_column: tuple[str, ...] = ()
+    """The columns with labels."""
+    label_separator: str | None = None
+    """What lies between the labels in a cell; by default a comma in a column named labels."""
+    label_names: str | None = None
+    """A second table that names the labels, with columns such as mid and display_name."""
+    start_column: str | None = None
+    """The column that says where a clip starts within its file, in seconds; by default start."""
+    end_column: str | None = None
+    """The column that says where it ends; by default end."""
+    train_num_samples: int | None = None
+    """Clips in a streamed source, in place of its sizes.json."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "train_num_samples")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutConfig:
+    """LAION-CLAP's layout: shards in <datasetpath>/<dataset>/<split>/"""
+
+    datasetpath: str = "/mnt/audio_clip/webdataset_tar"
+    """The folder with the data sets."""
+    datasetnames: tuple[str, ...] = ()
+    """The data sets to use. Their valid, test and eval splits are evaluated."""
+    datasetinfos: tuple[str, ...] = ("train", "unbalanced_train", "balanced_train")
+    """The splits to train on."""
+    full_train_dataset: tuple[str, ...] = ()
+    """Train on all splits of these data sets, and evaluate on none."""
+    exclude_eval_dataset: tuple[str, ...] = ()
+    """Do not evaluate on these data sets."""
+    remotedata: bool = False
+    """Stream the data sets from LAION's bucket, through the aws command."""
+
+    def __post_init__(self) -> None:
+        for name in ("full_train_dataset", "exclude_eval_dataset", "remotedata"):
+            if getattr(self, name) and not self.datasetnames:
+                raise InputError(f"{flag(name)} has no effect without --datasetnames")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """Data"""
+
+    train_data: tuple[str, ...] = ()
+    """Tables, folders, shards or URLs to train on, each PATH or NAME=PATH. Options can follow, as
+    in a.csv::weight=2::where=fold=1. synthetic:train is the demo's."""
+    val_data: tuple[str, ...] = ()
+    """Sources to evaluate on, written the same way. synthetic:test is the demo's."""
+    dataset_type: Literal["auto", "csv", "webdataset", "toy"] = "auto"
+    """Take each source for a table, or shards, whatever its suffix. toy is the demo's sounds."""
+    train_where: tuple[str, ...] = ()
+    """Train on the rows where all of these hold, each COLUMN=A,B or COLUMN!=A,B."""
+    val_where: tuple[str, ...] = ()
+    """Evaluate on the rows where all of these hold."""
+    exclude: tuple[str, ...] = ()
+    """Do not train on the ids in these .txt or .json lists, or on the clips of these sources."""
+    dataset_proportion: float = 1.0
+    """Train on this share of each source, chosen by the seed; of shards, whole ones."""
+    class_balanced: bool = False
+    """Draw each label of a source equally often."""
+    group_by_length: bool = False
+    """Batch clips of similar length together, for a tower that takes any length."""
+    shuffle_block: int | None = None
+    """Shuffle blocks of this many neighbouring clips, so that a slow disk reads mostly in order."""
+    prompt: tuple[str, ...] = ()
+    """Templates that turn a label into a caption, with {} for the label. By default
+    "This is a sound of {}."; in zero-shot, a table's own captions if each label has just one."""
+    text_augment_selection: Literal["all", "augment_only"] | None = None
+    """Train on the captions under text_augment_all, or text_augment_t5, where a .json has them."""
+    max_bad_fraction: float = 0.1
+    """Stop once more than this share of the training clips are unusable."""
+    read_timeout: float = 60.0
+    """Seconds to wait for one clip, or for the next bytes of a stream."""
+    index_folder: str | None = None
+    """Where indexes are kept; by default ~/.cache/open_clap/index."""
+    workers: int = 1
+    """Loader processes for each rank; with 0 the rank decodes its own clips."""
+    prefetch_factor: int = 4
+    """Batches that each loader process prepares ahead."""
+    reading: ReadingConfig = field(default_factory=ReadingConfig)
+    layout: LayoutConfig = field(default_factory=LayoutConfig)
+
+    def __post_init__(self) -> None:
+        require_range(self, "workers")
+        require_range(self, "max_bad_fraction", below=1)
+        require_positive(self, "prefetch_factor", "shuffle_block", "read_timeout")
+        require_slots(self.prompt)
+        if not 0 < self.dataset_proportion <= 1:
+            raise InputError(
+                f"--dataset-proportion must be in (0, 1], got {self.dataset_proportion}"
+            )
+        if self.class_balanced and self.shuffle_block:
+            raise InputError("--class-balanced reads all over a source: leave out --shuffle-block")
+
+    def too_many_bad(self, bad: int, clips: int) -> bool:
+        return clips >= MIN_CLIPS_TO_JUDGE and bad > self.max_bad_fraction * clips
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
