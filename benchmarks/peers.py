@@ -6,6 +6,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 ENVIRONMENTS = Path.home() / ".cache" / "open_clap" / "peers"
+# Our trainer tunes glibc like this from inside, so the peer gets the same help.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+
+
+def open_clip_python() -> Path:
+    """With what its trainer and its audio loader need, and our version of transformers."""
+    trainer = ("pandas", "soundfile", "webdataset<=0.2.86")
+    transformers = f"transformers=={version('transformers')}"
+    return peer_python("open_clip", "open-clip-torch==4.3.0", transformers, *trainer)
 
 
 def peer_python(name: str, *requirements: str) -> Path:

@@ -11,18 +11,13 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from benchmarks.peers import peer_python
-
-OPEN_CLIP = "open-clip-torch==4.3.0"
-# Our trainer tunes glibc like this from inside, so the peer gets the same help.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+from benchmarks.peers import KEEP_FREED_MEMORY, open_clip_python
 
 
 class Contender:
@@ -108,10 +103,7 @@ def main() -> None:
 
     pythons = {"open_clap": Path(sys.executable)}
     if not flags.no_peers:
-        transformers = f"transformers=={version('transformers')}"
-        pythons["open_clip"] = flags.open_clip_python or peer_python(
-            "open_clip", OPEN_CLIP, transformers
-        )
+        pythons["open_clip"] = flags.open_clip_python or open_clip_python()
     workload = {"device": device, "batch_size": flags.batch_size, "steps": flags.steps}
     rows = []
     for compiled in (False, True) if flags.compile is None else (flags.compile,):

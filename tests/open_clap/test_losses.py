@@ -25,7 +25,7 @@ def test_matches_the_formula(pairs):
 def test_shares_of_the_rows_average_to_the_whole(pairs):
     scale = torch.tensor([7.0])
     shares = [info_nce(*pairs, scale, range(start, start + 2)) for start in (0, 2, 4)]
-    assert len({share.item() for share in shares}) == 3
+    assert len({share.mean().item() for share in shares}) == 3
     torch.testing.assert_close(torch.cat(shares), info_nce(*pairs, scale))
 
 

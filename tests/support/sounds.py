@@ -13,7 +13,7 @@ def tone(hertz, seconds, rate):
 
 def write_wav(path, samples, rate):
     """Write (samples,) or (samples, channels) as 16-bit PCM."""
-    with wave.open(str(path), "wb") as file:
+    with wave.open(path if hasattr(path, "write") else str(path), "wb") as file:
         file.setnchannels(1 if samples.ndim == 1 else samples.shape[1])
         file.setsampwidth(2)
         file.setframerate(rate)

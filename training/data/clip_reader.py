@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -25,6 +25,7 @@ from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.model import CLAP
 from training.data.deadline import Deadline
+from training.data.decoded import MAX_CLIPS, Decoded
 from training.data.source import LOG_MEL_SUFFIX, Item, Samples, Source
 
 
@@ -34,10 +35,13 @@ class ClipReader:
     deadline: Deadline
     as_log_mels: bool = False
     """If some clips of a batch are stored as log-mels, the others are turned into them."""
+    decoded: Decoded | None = None
 
     @classmethod
-    def create(cls, model: CLAP, sources: Sequence[Source], timeout: float) -> "ClipReader":
-        """Check that the model can hear what the sources hold."""
+    def create(
+        cls, model: CLAP, sources: Sequence[Source], timeout: float, epochs: bool = False
+    ) -> Self:
+        """Check that the model can hear what the sources hold. With `epochs`, clips will recur."""
         front_end = model.config.front_end
         stored = [source for source in sources if source.has_log_mels]
         if stored and not model.audio_tower.takes_log_mels:
@@ -47,7 +51,8 @@ class ClipReader:
         for source in stored:
             for description in source.front_ends:
                 require_same_front_end(description, front_end, source.name)
-        return cls(front_end, Deadline(timeout), as_log_mels=bool(stored))
+        decoded = Decoded() if epochs and sum(map(len, sources)) <= MAX_CLIPS else None
+        return cls(front_end, Deadline(timeout), bool(stored), decoded)
 
     def read(self, item: Item, places: Sequence[float] = CENTRES) -> Clip:
         """Fit a clip to the model, or raise an `AudioError` that names it. See `fit_clip`."""
@@ -67,6 +72,8 @@ class ClipReader:
 
     def _decode(self, excerpt: Excerpt, places: Sequence[float]) -> Clip:
         config = self.front_end
+        if self.decoded and (recording := self.decoded.get(excerpt, config)):
+            return self._fit(recording, places)
         if config.data_truncating != "fusion":
             crop = Crop(config.clip_seconds, places[0])
             # In a file that was cut off, the crop can lie beyond what is left.

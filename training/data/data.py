@@ -115,7 +115,7 @@ class Data:
             sources=self.sources,
             prompts=settings.data.prompt,
             tokenizer=model.tokenizer,
-            reader=ClipReader.create(model, self.sources, settings.data.read_timeout),
+            reader=ClipReader.create(model, self.sources, settings.data.read_timeout, epochs=True),
             fixed_length=model.audio_tower.fixed_length,
             spec_augment=settings.spec_augment,
             seed=settings.loop.seed,

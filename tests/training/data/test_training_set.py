@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from training.data.table import Table
 
-from open_clap import AudioError, FrontEndConfig
+from open_clap import AudioError
 from open_clap.audio.specaugment import SpecAugmentConfig
 from open_clap.tokenizer import ByteTokenizer
-from tests.support.models import FRONT_END
 from tests.support.runs import assert_identical
 from tests.support.sounds import write_wav
+from tests.support.sources import open_source, reader
+from training.data.decoded import Decoded
 from training.data.order import Slot
 from training.data.training_set import TrainingSet
 
@@ -24,10 +24,10 @@ def data(tmp_path):
     for name, text in rows.items():
         (tmp_path / f"{name}.csv").write_text(f"audio,caption\n{text}\n")
     return TrainingSet(
-        sources=[Table(tmp_path / f"{name}.csv") for name in rows],
+        sources=[open_source(tmp_path / f"{name}.csv") for name in rows],
         prompts=(),
         tokenizer=ByteTokenizer(77),
-        front_end=FrontEndConfig(**FRONT_END),
+        reader=reader(),
         fixed_length=False,
         spec_augment=SpecAugmentConfig(),
         seed=0,
@@ -56,7 +56,7 @@ def test_a_slot_gives_the_same_sample_in_any_batch(data):
     ("filling", "length"), [("pad", 6000), ("repeatpad", 12000), ("repeat", 16000)]
 )
 def test_short_clips_are_filled_then_padded_with_zeros(data, filling, length):
-    data = replace(data, front_end=replace(data.front_end, data_filling=filling))
+    data = replace(data, reader=reader(data_filling=filling))
     batch = data.make_batch([Slot(0, 0, 0), Slot(0, 1, 1)])
     assert batch.lengths.tolist() == [16000, length]
     assert batch.audio[1].tolist() == [0.5] * length + [0] * (16000 - length)
@@ -69,3 +69,12 @@ def test_a_bad_clip_is_named_and_replaced_along_with_its_caption(data):
     assert len(batch.problems) >= 8 and all("bad.wav" in problem for problem in batch.problems)
     with pytest.raises(AudioError, match=r"in a row.*bad.wav"):
         replace(data, sources=data.sources[2:]).make_batch([Slot(0, 0, 0)])
+
+
+def test_remembering_decoded_clips_changes_no_batch(data, tmp_path):
+    slots = [Slot(0, position, position % 2) for position in range(8)]
+    remembering = replace(data, reader=replace(data.reader, decoded=Decoded()))
+    expected = data.make_batch(slots).tensors()
+    assert_identical(remembering.make_batch(slots).tensors(), expected)
+    (tmp_path / "short.wav").unlink()
+    assert_identical(remembering.make_batch(slots).tensors(), expected)

@@ -27,7 +27,7 @@ def assert_all_train(cases, tmp_path):
 
 def test_every_fusion_trains_while_a_rank_has_no_long_clip(tmp_path):
     table = write_sounds(tmp_path, clips=6)
-    first_batch = next(iter(Order(clips=6, global_batch_size=6, seed=1).batches(range(1), 0, 2)))
+    first_batch = next(iter(Order(sizes=[6], global_batch_size=6, seed=1).batches(range(1), 0, 2)))
     for clip in range(6):
         seconds = 2 + clip if clip in [slot.clip for slot in first_batch] else 0.5
         write_wav(tmp_path / f"{clip}.wav", tone(300 + 400 * clip, seconds, 8000), 8000)

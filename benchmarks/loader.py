@@ -1,0 +1,91 @@
+"""Samples per second on one core, from shards of 10 s clips, beside open_clip's loader.
+
+Prints a JSON object.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from benchmarks.peers import KEEP_FREED_MEMORY, open_clip_python
+from open_clap.audio.encode import encode_losslessly, to_16_bits
+
+RATE, SECONDS, DISTINCT = 48000, 10, 16
+
+
+def write_clips(folder: Path, clips: int) -> None:
+    """Filtered noise, which FLAC shrinks about as much as it does field recordings."""
+    random = np.random.RandomState(0)
+    for clip in range(clips):
+        if clip < DISTINCT:
+            noise = np.convolve(random.normal(0, 0.02, RATE * SECONDS), np.hanning(9), "same")
+            _, content = encode_losslessly(to_16_bits(noise.astype("f"))[:, None], RATE)
+            (folder / f"{clip}.flac").write_bytes(content)
+        else:
+            (folder / f"{clip}.flac").symlink_to(f"{clip % DISTINCT}.flac")
+        (folder / f"{clip}.txt").write_text(f"Rain falls on roof number {clip} while a dog barks")
+
+
+def run(python: str | Path, module: str, *arguments: object) -> str:
+    """In a new process, with one thread."""
+    command = [str(python), "-m", module, *map(str, arguments)]
+    env = {**os.environ, **KEEP_FREED_MEMORY, "OMP_NUM_THREADS": "1"}
+    root = Path(__file__).parent.parent
+    return subprocess.check_output(command, cwd=root, env=env, text=True).splitlines()[-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clips", type=int, default=1024, help="in an epoch")
+    parser.add_argument("--rounds", type=int, default=3, help="epochs for each, taken in turns")
+    parser.add_argument("--no-peers", action="store_true", help="time open_clap alone")
+    flags = parser.parse_args()
+
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "clips").mkdir()
+        write_clips(folder / "clips", flags.clips)
+        index = f"--index-folder={folder / 'index'}"
+        for form, extra in {"flac": [], "features": ["--features"]}.items():
+            run(
+                sys.executable,
+                "training.pack",
+                folder / "clips",
+                "--output",
+                folder / form,
+                index,
+                *extra,
+            )
+        contenders = {
+            f"open_clap {form}": (
+                sys.executable,
+                "benchmarks.loader_open_clap",
+                folder / form,
+                index,
+            )
+            for form in ("flac", "features")
+        }
+        rates: dict[str, list[float]] = {}
+        peer = None if flags.no_peers else open_clip_python()
+        for _ in range(flags.rounds):
+            for contender, command in contenders.items():
+                rates.setdefault(contender, []).append(float(run(*command)))
+            if peer:
+                rate = run(peer, "benchmarks.loader_open_clip", folder / "flac")
+                rates.setdefault("open_clip flac", []).append(float(rate))
+    print(
+        json.dumps(
+            {name: {"median": statistics.median(r), "rounds": r} for name, r in rates.items()}
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+import pytest
+
+from open_clap import InputError
+from tests.support.runs import snapshot
+from tests.support.sources import catalog, contents, items, open_source, write_shards, write_tar
+from training.data.spec import Spec
+
+
+def captions(source):
+    return [int(item.annotations.captions[0]) for item in items(source)]
+
+
+def test_members_are_paired_in_any_order_and_halves_are_named(tmp_path):
+    members = [("x/b.json", {"text": ["bee"], "tag": ["t"]}), ("a.1.flac", "A"), ("lone.txt", "?")]
+    members += [("x/b.mp3", "B"), ("x/._b.mp3", ""), ("a.1.txt", "ay"), ("mute.wav", "M")]
+    members += [("a.1.flac", "A again"), ("a.1.txt", "the key repeats")]
+    source = open_source(write_tar(tmp_path / "0.tar", members))
+    assert contents(source) == [
+        ("B", ["bee"], ["t"]),
+        ("A", ["ay"], []),
+        ("A again", ["the key repeats"], []),
+    ]
+    assert [reason.partition("0.tar: ")[2] for reason in source.omissions.bad] == [
+        "lone: has no audio",
+        "mute: has no caption or label",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("location", "clips"),
+    [("", range(9)), ("{1..2}.tar", range(2, 9)), ("[01].tar", range(5)), ("2.tar", range(5, 9))],
+)
+def test_folders_patterns_and_files(tmp_path, location, clips):
+    source = open_source(write_shards(tmp_path / "train", [2, 3, 4]) / location)
+    assert captions(source) == list(clips) and not source.omissions.dropped
+    assert source.name == ("2" if location == "2.tar" else "train")
+
+
+def test_shards_are_indexed_once_in_parallel_and_their_folder_is_left_alone(tmp_path):
+    data, index = write_shards(tmp_path / "data", [2, 3, 4]), tmp_path / "index"
+    before, opener = snapshot(data), catalog("--index-folder", index, workers=2)
+    assert captions(opener.open(Spec.parse(str(data)))) == list(range(9))
+    written = {path: time for path, time in snapshot(index).items() if path.suffix == ".arrow"}
+    assert len(opener.open(Spec.parse(str(data)))) == 9 and snapshot(data) == before
+    assert len(written) == 4 and written.items() <= snapshot(index).items()
+
+    write_tar(data / "1.tar", [("a.wav", "a"), ("a.txt", "77")])
+    assert captions(opener.open(Spec.parse(str(data)))) == [0, 1, 77, 5, 6, 7, 8]
+    assert len(written.items() & snapshot(index).items()) == 2
+    for path in written:
+        path.write_bytes(b"damaged")
+    assert len(opener.open(Spec.parse(str(data)))) == 7
+
+
+@pytest.mark.parametrize("extra", [0, 100, 1000, 2560, 2700])
+def test_a_cut_off_shard_keeps_its_beginning_and_counts_the_rest(tmp_path, extra):
+    shard = write_shards(tmp_path, [10, 2]) / "0.tar"
+    # A clip takes 7 blocks.
+    shard.write_bytes(shard.read_bytes()[: 4 * 7 * 512 + extra])
+    source = open_source(tmp_path)
+    assert captions(source) == [0, 1, 2, 3, 10, 11] and source.omissions.lost == 6
+    assert "0.tar: is cut off or damaged after 4 of 10 clips" in source.omissions.bad[0]
+
+
+def test_an_absent_shard_is_counted(tmp_path):
+    (write_shards(tmp_path, [2, 3, 4]) / "1.tar").unlink()
+    for location in ("", "{0..2}.tar"):
+        source = open_source(tmp_path / location)
+        assert (len(source), source.omissions.lost) == (6, 3) and "1.tar" in source.omissions.bad[0]
+
+
+@pytest.mark.parametrize(
+    ("selection", "expected"),
+    [("none", "aaaa"), ("all", "abba"), ("augment_only", "aaca")],
+)
+def test_augmented_captions_are_chosen_for_training_alone(tmp_path, selection, expected):
+    extras = [{}, {"all": ["b"], "t5": None}, {"all": ["b"], "t5": ["c"]}, {"t5": ["c"]}]
+    members = []
+    for key, extra in enumerate(extras):
+        fields = {"text": ["a"], **{f"text_augment_{name}": extra[name] for name in extra}}
+        members += [(f"{key}.flac", "x"), (f"{key}.json", fields)]
+    shard = write_tar(tmp_path / "0.tar", members)
+    for training in (True, False):
+        source = open_source(shard, "--text-augment-selection", selection, training=training)
+        found = "".join(texts[0] for _, texts, _ in contents(source))
+        assert found == (expected if training else "aaaa")
+
+
+def test_mistakes_are_named(tmp_path):
+    for name, message in {"a.tar.gz": "is compressed", "b.tar": "no usable clip.*b.tar"}.items():
+        (tmp_path / name).write_text("<html>" * 200)
+        with pytest.raises(InputError, match=message):
+            open_source(tmp_path / name)
+    with pytest.raises(InputError, match="no such file or folder"):
+        open_source(tmp_path / "{0..3}.tar")
+    with pytest.raises(InputError, match="--index-folder"):
+        open_source(tmp_path / "b.tar", "--index-folder", tmp_path / "b.tar" / "index")

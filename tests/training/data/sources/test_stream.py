@@ -1,0 +1,124 @@
+"""Streams from a server of our own on the loopback interface, and from commands."""
+
+import shutil
+import threading
+from collections import Counter
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+
+from open_clap import AudioError, InputError
+from tests.support.runs import column, flags, launch, prepare, records
+from tests.support.sources import numbers, open_source, write_shards
+from training.data.sources import remote
+from training.distributed.world import World
+
+
+class Handler(SimpleHTTPRequestHandler):
+    def copyfile(self, source, output):
+        """`faults` lists, for a path, what goes wrong with its next requests."""
+        fault = (self.server.faults.get(self.path) or [None]).pop(0)
+        output.write(source.read(12000) if fault else source.read())
+        if fault == "stall":
+            self.server.closing.wait()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "RETRY_AFTER_SECONDS", (0, 0))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        server.faults, server.closing = {}, threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+def drawn(stream, count):
+    found = []
+    for _ in range(count):
+        try:
+            found.append(int(stream.item(0).annotations.captions[0]))
+        except AudioError as error:
+            found.append(str(error))
+    return found
+
+
+@pytest.mark.parametrize(
+    "form", ["{url}/{{0..2}}.tar", "{url}/", "pipe:cat {dir}/{{0..2}}.tar | gzip"]
+)
+def test_each_round_gives_every_clip_once_in_a_new_order(server, tmp_path, form):
+    location = form.format(url=server.url, dir=write_shards(tmp_path, [5, 1, 14]))
+    counted = ["--train-num-samples", 20] if "gzip" in form else []
+    stream = open_source(location, *counted, training=True)
+    first, second = drawn(stream, 20), drawn(stream, 20)
+    assert len(stream) == 20 and sorted(first) == sorted(second) == list(range(20))
+    assert first != second
+
+
+def test_a_broken_or_stalled_connection_is_taken_up_where_it_ended(server, tmp_path):
+    write_shards(tmp_path, [10, 10])
+    stream = open_source(f"{server.url}/{{0,1}}.tar", "--read-timeout", 1, training=True)
+    server.faults |= {"/0.tar": ["cut", "cut"], "/1.tar": ["stall"]}
+    assert sorted(drawn(stream, 20)) == list(range(20))
+    assert not any(server.faults.values())
+
+
+def test_lost_shards_are_named_until_they_are_too_many(server, tmp_path):
+    write_shards(tmp_path, [200, 10, 50])
+    (tmp_path / "1.tar").write_bytes((tmp_path / "1.tar").read_bytes()[:12000])
+    stream = open_source(f"{server.url}/{{0..2}}.tar?key=secret", training=True)
+    (problem,) = (one for one in drawn(stream, 254) if isinstance(one, str))
+    assert "1.tar: gave up after" in problem and "secret" not in problem
+    (tmp_path / "2.tar").unlink()
+    with pytest.raises(InputError, match=r"(?s)--max-bad-fraction.*2.tar.*404"):
+        drawn(stream, 600)
+
+
+@pytest.mark.parametrize(
+    ("location", "extra", "message"),
+    [
+        ("pipe:cat {dir}/0.tar", "", "give --train-num-samples"),
+        ("pipe:echo denied >&2; exit 3", "--train-num-samples 9", "exit code 3: denied"),
+        ("pipe:sleep 600", "--train-num-samples 9 --read-timeout 0.2", "timed out"),
+        ("{url}/absent.tar", "--train-num-samples 9", "404"),
+    ],
+)
+def test_a_stream_that_cannot_start_says_why(server, tmp_path, location, extra, message):
+    write_shards(tmp_path, [3], listed=False)
+    with pytest.raises(InputError, match=message):
+        open_source(location.format(url=server.url, dir=tmp_path), *extra.split(), training=True)
+
+
+@pytest.mark.parametrize("sizes", [[48], [12, 12, 12, 12], [24, 24]])
+def test_ranks_and_workers_share_out_the_shards_or_their_clips(server, tmp_path, sizes):
+    write_shards(tmp_path, sizes)
+    arguments = flags(f"{server.url}/", "unused", "--max-steps 4 --workers 2")
+    state, _, data = prepare(arguments)
+    seen = Counter()
+    for rank in range(2):
+        data._world = World(device=torch.device("cpu"), rank=rank, size=2)
+        seen.update(
+            n for b in data.training_batches(state.task.model, range(4)) for n in numbers(b)
+        )
+    assert seen == Counter(range(48))
+
+
+def test_two_processes_train_on_a_stream_evaluate_on_it_whole_and_resume(server, tmp_path):
+    write_shards(tmp_path / "data", [3, 20, 1])
+    url, run = f"{server.url}/data/{{0..2}}.tar", tmp_path / "run"
+    arguments = flags(url, run, f"--val-data {url} --workers 1")
+    launch(arguments, processes=2)
+    assert records(run, "results")[-1]["data/num_samples"] == 24
+    shutil.rmtree(run / "model")
+    shutil.rmtree(max(Path(run, "checkpoints").iterdir()))
+    launch(arguments)
+    assert column(run, "step") == [1, 2, 3, 4, 5, 6] and not any(column(run, "bad_clips"))
