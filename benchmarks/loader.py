@@ -48,6 +48,8 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true", help="time open_clap alone")
     flags = parser.parse_args()
 
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     with TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "clips").mkdir()

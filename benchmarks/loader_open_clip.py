@@ -18,14 +18,15 @@ def main() -> None:
     arguments = parse_args(["--train-data", shards, *flags.split()])
     arguments.world_size, arguments.rank, arguments.distributed = 1, 0, False
     preprocess = make_audio_preprocess(open_clip.get_model_config(MODEL)["audio_cfg"])
+    traits = open_clip.get_model_traits(open_clip.create_model(MODEL, pretrained_text=False))
+    tokenizer = open_clip.get_tokenizer(MODEL)
     data = get_wds_audio_dataset(
-        arguments, preprocess, is_train=True, tokenizer=open_clip.get_tokenizer(MODEL)
+        arguments, preprocess, is_train=True, tokenizer=tokenizer, model_traits=traits
     )
-    # The first batch fills its shuffle buffer, so most of its reading goes untimed.
-    batches = iter(data.dataloader)
-    next(batches)
+    # To warm up. The timed epoch starts afresh, so that it includes filling the shuffle buffer.
+    next(iter(data.dataloader))
     started = time.perf_counter()
-    samples = 32 * sum(1 for _ in batches)
+    samples = 32 * sum(1 for _ in data.dataloader)
     print(round(samples / (time.perf_counter() - started), 1))
 
 

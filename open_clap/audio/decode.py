@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from open_clap.audio.excerpt import AudioFile, Excerpt
-from open_clap.audio.frames import Crop, open_frames
+from open_clap.audio.flac import from_16_bits, read_short_flac
+from open_clap.audio.frames import CROPS_WORTH_SEEKING, Crop, open_frames
 from open_clap.errors import AudioError
 
 if TYPE_CHECKING:
@@ -57,6 +58,9 @@ def stream_audio(
 
 def stream_channels(excerpt: Excerpt, crop: Crop | None = None) -> Iterator[tuple[int, Waveform]]:
     """Yield chunks (samples, channels) just as they are stored, each after its rate."""
+    if short := read_short_flac(excerpt, CROPS_WORTH_SEEKING * crop.seconds if crop else np.inf):
+        yield short
+        return
     position = 0
     with open_frames(excerpt, crop) as (frames, wanted, is_crop):
         for (rate, _, _), alike in groupby(frames, _encoding):
@@ -107,7 +111,7 @@ def _as_array(frame: "AudioFrame") -> Waveform:
 
     if frame.format.name == "s16":
         # The usual case, which this converts faster than a filter graph is built.
-        return np.multiply(frame.to_ndarray(), 2**-15, dtype=np.float32).reshape(frame.samples, -1)
+        return from_16_bits([frame])
     if frame.format.name != "fltp" or frame.layout.nb_channels > 1:
         (frame,) = av.AudioResampler(format="flt").resample(frame)
     return frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from open_clap.audio.recording import Recording
 from open_clap.audio.views import CROPS, cut_views
@@ -65,10 +64,13 @@ def filled(waveform: Tensor, config: FrontEndConfig) -> Clip:
 def stack_clips(clips: Sequence[Clip]) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the waveform, lengths and views that `CLAP.encode_audio` takes."""
     longest = max((len(clip.audio) for clip in clips), default=0)
-    rows = [F.pad(clip.audio, (0, longest - len(clip.audio))) for clip in clips]
+    waveform = torch.empty(len(clips), longest)
+    for row, clip in enumerate(clips):
+        waveform[row, : len(clip.audio)] = clip.audio
+        waveform[row, len(clip.audio) :] = 0
     views = [clip.views for clip in clips if clip.views is not None]
     return (
-        torch.stack(rows) if rows else torch.zeros(0, 0),
+        waveform,
         torch.tensor([clip.length for clip in clips], dtype=torch.long),
         torch.stack(views) if views else None,
     )

@@ -48,5 +48,6 @@ class Recording:
             while offset + len(buffer) < min(stop, self.length):
                 passed = min(start - offset, len(buffer))
                 buffer, offset = torch.cat([buffer[passed:], next(chunks)]), offset + passed
-            # A view would keep the whole buffer alive.
-            yield buffer[start - offset : stop - offset].clone()
+            span = buffer[start - offset : stop - offset]
+            # A view keeps the whole buffer alive.
+            yield span if 2 * len(span) > len(buffer) else span.clone()

@@ -2,7 +2,9 @@
 
 import io
 import json
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError, flag
 
 FRAMES_AT_ONCE = 4096
+HALF_EXPONENT = 0x7C00
 
 
 def require_same_front_end(stored: str, config: FrontEndConfig, source: str) -> None:
@@ -48,29 +51,51 @@ def whole_log_mel(waveform: Tensor, log_mel: LogMel) -> Tensor:
 
 
 def read_log_mel(excerpt: Excerpt, config: FrontEndConfig | None) -> Tensor:
-    """Return (frames, mels) in float32. Without a config, the axes stay as they are stored."""
+    """Return (frames, mels). Without a config, the axes stay as they are stored."""
     content = excerpt.content()
     try:
-        array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
-    except (MemoryError, ValueError) as error:
+        array = _as_array(content)
+    except (OverflowError, ValueError) as error:
         raise AudioError(f"{excerpt.name}: is not a NumPy array of numbers: {error}") from error
     array = array[0] if array.ndim == 3 and len(array) == 1 else array
-    if array.ndim != 2 or not array.size or array.dtype.kind != "f" or array.itemsize > 8:
+    if array.ndim != 2 or not array.size or array.dtype.kind != "f":
         raise AudioError(
             f"{excerpt.name}: holds {array.dtype} {array.shape}, not floats (frames, mels)"
         )
     if config and config.mels not in array.shape:
         raise AudioError(f"{excerpt.name}: {array.shape} has no axis of --mels {config.mels}")
-    array = array.astype(array.dtype.newbyteorder("="), copy=False)
-    log_mel = torch.from_numpy(array.T if config and array.shape[1] != config.mels else array)
-    if not (log_mel := log_mel.float()).sum().isfinite():
+    array = array.T if config and array.shape[1] != config.mels else array
+    # Halves stay halves as far as the device. NumPy is slow with them, but not with their bits.
+    array = array.astype(np.float16 if array.dtype == np.float16 else np.float32)
+    if array.dtype == np.float16:
+        finite = (array.view(np.uint16) & HALF_EXPONENT).max() < HALF_EXPONENT
+    else:
+        finite = np.isfinite(array).all()
+    if not finite:
         raise AudioError(f"{excerpt.name}: has non-finite values")
+    log_mel = torch.from_numpy(array)
     if config and not excerpt.is_whole:
         per_second = config.sample_rate / config.hop_samples
         end = None if excerpt.end is None else round(excerpt.end * per_second) + 1
         if not len(log_mel := log_mel[round(excerpt.start * per_second) : end]):
             raise AudioError(f"{excerpt.name}: has no frames")
     return log_mel
+
+
+def _as_array(content: bytes) -> np.ndarray:
+    start = content.find(b"\n", 10) + 1
+    shape, by_column, dtype = _header(content[:start])
+    values = np.frombuffer(content, dtype, math.prod(shape), start)
+    return values.reshape(shape, order="F" if by_column else "C")
+
+
+@lru_cache(maxsize=4096)
+def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Parsing one takes longer than reading its array, and most are alike."""
+    major, _ = np.lib.format.read_magic(file := io.BytesIO(text))
+    if major == 1:
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
 
 
 def fit_log_mel(log_mel: Tensor, config: FrontEndConfig, places: Sequence[float]) -> Clip:
@@ -82,7 +107,7 @@ def fit_log_mel(log_mel: Tensor, config: FrontEndConfig, places: Sequence[float]
     frames, size, hop = len(log_mel), config.clip_frames, config.hop_samples
     fusion = config.data_truncating == "fusion"
     if fusion and frames > size:
-        overview = F.interpolate(log_mel.T[None], size, mode="linear")[0].T
+        overview = F.interpolate(log_mel.T[None].float(), size, mode="linear")[0].T.to(log_mel)
         crops = [log_mel[start : start + size] for start in crop_starts(frames, size, places)]
         return Clip(torch.stack([overview, *crops]), (frames - 1) * hop)
     if frames > size:

@@ -85,7 +85,7 @@ class ClipReader:
         if not self.as_log_mels:
             return fit_clip(recording, self.front_end, places)
         log_mel = whole_log_mel(torch.cat(list(recording.chunks())), self._log_mel)
-        return fit_log_mel(log_mel.float(), self.front_end, places)
+        return fit_log_mel(log_mel, self.front_end, places)
 
     @cached_property
     def _log_mel(self) -> LogMel:

@@ -76,7 +76,7 @@ def test_every_real_file_decodes_and_the_encodings_of_one_piece_match(recordings
     for suffix in ("mp3", "mp4", "aac", "ogg", "opus"):
         music = waveforms[f"music.{suffix}"]
         # Raw AAC does not say how much its encoder delayed it.
-        matches = np.correlate(music[RATE : 2 * RATE + 2500], flac[RATE : 2 * RATE])
+        matches = np.correlate(music[RATE : 2 * RATE + 2500].numpy(), flac[RATE : 2 * RATE].numpy())
         music = music[matches.argmax() :][: len(flac)]
         first, second = log_mel(torch.stack([music, flac])).clamp(min=-50)
         assert (first - second).abs().mean() < 1.5, suffix

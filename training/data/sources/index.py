@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,11 +66,15 @@ class Index:
         return self.table[name].slice(0, self.clips)
 
     def entry(self, row: int) -> Entry:
-        return _entry(self.table.slice(row, 1).to_pylist()[0])
+        name, file, *rest = [column[row].as_py() for column in self._columns]
+        return Entry(name, os.fsdecode(file), *rest)
+
+    @cached_property
+    def _columns(self) -> list[Any]:
+        return [self.table[name] for name in Entry._fields]
 
     def entries(self) -> Iterator[Entry]:
-        for some in self.table.slice(0, self.clips).to_batches(ROWS_AT_ONCE):
-            yield from map(_entry, some.to_pylist())
+        return map(self.entry, range(self.clips))
 
     def omitted(self) -> list[Omitted]:
         rest = self.table.slice(self.clips)
@@ -136,11 +141,6 @@ def joined(parts: Sequence[Index], more_omitted: Sequence[Omitted] = ()) -> Inde
     digest = hashlib.sha256("".join(part.fingerprint for part in parts).encode())
     whole = pa.concat_tables([table, rest], promote_options="default")
     return Index(whole, len(table), digest.hexdigest())
-
-
-def _entry(row: dict[str, Any]) -> Entry:
-    row["file"] = os.fsdecode(row["file"])
-    return Entry(*(row[name] for name in Entry._fields))
 
 
 def _identity(entry: Entry) -> str:
