@@ -18,8 +18,9 @@ demo: install
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(DEMO_PROCESSES) \
 		-m training.main --config demo 2>&1 >/dev/null
 
+# Most tests wait on one thread, so several files run at once. Each may take 6 GB.
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
