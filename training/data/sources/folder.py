@@ -38,6 +38,9 @@ def index_folder(root: Path, selection: str | None, cache: IndexCache) -> Index:
                 f"the clips in {root} have no captions or labels: put a .txt or .json file beside "
                 "each, sort them into a subfolder for each label, or give a table"
             )
+        # Such a lone subfolder is `audio/` or the like, and no label.
+        if not captioned and len(set(labels)) == 1 and (tables := sorted(root.glob("*.csv"))):
+            raise InputError(f"the clips in {root} have no captions: give a table, as {tables[0]}")
         if captioned and (len(set(labels)) < 2 or not all(labels)):
             labels = [""] * len(clips)
         pairs = counted(zip(clips, labels, strict=True), root, "clips", len(clips))

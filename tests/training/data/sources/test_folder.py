@@ -48,7 +48,11 @@ def test_a_folder_with_a_metadata_table_is_that_table(tmp_path):
 
 @pytest.mark.parametrize(
     ("files", "message"),
-    [(["a.wav"], "no captions or labels"), (["train/0.tar"], "not looked for in subfolders")],
+    [
+        (["a.wav"], "no captions or labels"),
+        (["audio/a.wav", "all.csv"], "give a table, as .*all.csv"),
+        (["train/0.tar"], "not looked for in subfolders"),
+    ],
 )
 def test_mistakes_are_named(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
