@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from unicodedata import normalize
 
 from open_clap.errors import AudioError, InputError, flag
 from training.data.sources.locations import split_suffix
@@ -149,11 +150,11 @@ def _youtube_names(video: str, row: Row) -> list[str]:
 
 def _seconds(text: str) -> float | None:
     """From `90.5`, `90,5` or `1:30.5`."""
-    if not (text := text.strip()):
+    if not (text := normalize("NFKC", text).strip()):
         return None
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise AudioError(f"has the time {text}, whose comma could be a point or mark thousands")
-    if not re.fullmatch(r"(\d+:){0,2}(\d+[.,]?\d*|\.\d+)([eE]-?\d{1,2})?", text):
+    if not re.fullmatch(r"(\d+:){0,2}(\d+[.,]?\d*|\.\d+)([eE][-+]?\d{1,2})?", text):
         raise AudioError(f"has the time {text!r}, which is not in seconds or h:mm:ss")
     parts = text.replace(",", ".").split(":")
     return sum(float(part) * 60**place for place, part in enumerate(reversed(parts)))

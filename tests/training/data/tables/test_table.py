@@ -116,7 +116,7 @@ def test_rows_are_selected_by_value(read, options, kept):
 
 
 def test_stretches_of_one_file_are_clips_of_their_own(read):
-    times = ["0;1,5", "1:00;1:02.5", "0.0;1.5", "7;", "3;2", "soon;9", "1,500;2000"]
+    times = ["0;1,5", "1:00;1:02.5", "0.0;1.5", "7E+00;", "3;2", "soon;9", "1,500;2000"]
     table = read("audio;caption;start;end\n" + "".join(f"clips/a.wav;x;{t}\n" for t in times))
     found = [(i.audio.start, i.audio.end, len(i.annotations.captions)) for i in items(table)]
     assert found == [(0, 1.5, 2), (60, 62.5, 1), (7, None, 1)]
