@@ -33,13 +33,13 @@ class Finder:
                 spelling = str(Path(spelling).expanduser())
             path = spelling if spelling.startswith("/") else self._prefix + spelling
             path = path.replace("/./", "/").replace("//", "/")
-            self._watch(path.rpartition("/")[0])
             try:
                 return Entry(id_in(path), path, os.stat(path).st_size)  # noqa: PTH116
             except PermissionError as error:
                 raise AudioError(f"cannot reach {path}: {error.strerror}") from error
             except (OSError, ValueError):
-                continue
+                # A hole may be filled later. Other folders go unwatched: runs may be written there.
+                self._watch(path.rpartition("/")[0])
         return None
 
     def by_id(self, name: str) -> Entry | None:

@@ -197,10 +197,12 @@ def test_the_fingerprint_follows_the_content_and_not_the_place(read, tmp_path):
     assert len({original, *changed}) == 3
 
 
-def test_a_large_table_is_indexed_once_until_it_or_its_folders_change(read, tmp_path):
-    rows = "".join(f"clips/a.wav,x,{n},{n + 1}\n" for n in range(50_000))
+def test_a_large_table_is_indexed_once_until_a_hole_is_filled(read, tmp_path):
+    write_files(tmp_path, ["a.wav"])
+    rows = "".join(f"a.wav,x,{n},{n + 1}\n" for n in range(50_000))
     first = read(f"audio,caption,start,end\n{rows}clips/late.wav,y,,\n")
     written = first.index.path.stat().st_mtime_ns
+    (tmp_path / "runs").mkdir()
     assert len(open_source(tmp_path / "table.csv")) == 50_000
     assert first.index.path.stat().st_mtime_ns == written
     write_files(tmp_path, ["clips/late.wav"])
