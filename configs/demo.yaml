@@ -21,7 +21,7 @@ fmax: 8000
 time-masks: 0
 
 global-batch-size: 48
-max-steps: 800
+max-steps: 400
 lr: 2e-3
 warmup: 40
 wd: 0.1
