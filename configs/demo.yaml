@@ -1,4 +1,4 @@
-# Learns to match synthesised sounds with their captions in about two minutes, with no download.
+# Learns to match synthesised sounds with their captions in a few minutes, with no download.
 train-data: synthetic:train
 val-data: held-out=synthetic:test
 
