@@ -4,13 +4,20 @@ BIN := .venv/bin
 # Two processes, unless there is exactly one GPU.
 DEMO_PROCESSES = $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
-.PHONY: install demo test lint
+.PHONY: install horovod demo test lint
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+# Optional, and takes a few minutes to compile.
+horovod: .venv/horovod
+
+.venv/horovod: .venv/installed slurm/build_horovod.sh
+	PYTHON=$(BIN)/python slurm/build_horovod.sh
 	touch $@
 
 # Shows the progress and the table, without the closing line of JSON that is meant for scripts.

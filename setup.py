@@ -3,8 +3,21 @@
 from setuptools import find_packages, setup
 
 setup(
-    packages=[*find_packages(include=["open_clap*", "training*"]), "training.configs"],
-    # configs/ sits at the top of the checkout, where people look, and inside the wheel.
-    package_dir={"open_clap": "open_clap", "training": "training", "training.configs": "configs"},
-    package_data={"open_clap": ["py.typed"], "training.configs": ["*.yaml"]},
+    packages=[
+        *find_packages(include=["open_clap*", "training*"]),
+        "training.configs",
+        "training.slurm",
+    ],
+    # configs/ and slurm/ sit at the top of the checkout, where people look, and inside the wheel.
+    package_dir={
+        "open_clap": "open_clap",
+        "training": "training",
+        "training.configs": "configs",
+        "training.slurm": "slurm",
+    },
+    package_data={
+        "open_clap": ["py.typed"],
+        "training.configs": ["*.yaml"],
+        "training.slurm": ["*.sbatch", "*.sh"],
+    },
 )

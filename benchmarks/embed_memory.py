@@ -5,18 +5,15 @@ Prints a JSON object.
 
 import argparse
 import json
-import multiprocessing
-import resource
-import sys
 import time
 import wave
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 import open_clap
+from benchmarks.memory import in_new_process, peak_mb
 
 RATE = 44100
 
@@ -35,9 +32,7 @@ def measure(fusion: bool, path: Path) -> dict[str, float]:
     model = open_clap.create_model(config)
     started = time.perf_counter()
     model.embed_audio(path)
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return {"peak_mb": round(peak / 1e6), "seconds": round(time.perf_counter() - started, 1)}
+    return {"peak_mb": peak_mb(), "seconds": round(time.perf_counter() - started, 1)}
 
 
 def main() -> None:
@@ -47,9 +42,8 @@ def main() -> None:
         for minutes in (1, 60):
             write_noise(path := Path(folder) / "noise.wav", minutes)
             for fusion in (False, True):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    name = f"{'fused' if fusion else 'unfused'}, {minutes} min"
-                    results[name] = pool.submit(measure, fusion, path).result()
+                name = f"{'fused' if fusion else 'unfused'}, {minutes} min"
+                results[name] = in_new_process(measure, fusion, path)
     print(json.dumps(results))
 
 

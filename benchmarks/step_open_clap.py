@@ -16,6 +16,7 @@ from training.data.batch import Batch
 from training.distributed.world import World
 from training.settings.sections import HardwareConfig, Settings
 from training.state import create_state
+from training.task import ContrastiveTask
 from training.train import train_step
 
 
@@ -25,9 +26,8 @@ def build(workload: Workload) -> Step:
     text_tower = HuggingFaceText(config, AutoModel.from_config(roberta_base()))
     # The captions are ids already, so the tokenizer is never called.
     model = CLAP(config, create_audio_tower(config), text_tower, ByteTokenizer(77))
-    state = create_state(
-        model, settings, total_steps=1_000_000, world=World(device=workload.device)
-    )
+    world = World(device=workload.device)
+    state = create_state(ContrastiveTask(model, settings.optim, world), settings, 1_000_000, world)
 
     random, front_end = np.random.RandomState(0), config.front_end
     stripes = [

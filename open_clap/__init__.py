@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from open_clap.export.formats import export_model
     from open_clap.laion_api import CLAP_Module
     from open_clap.model import CLAP, create_model
+    from open_clap.probe import Probe
     from open_clap.weights.folder import save
     from open_clap.weights.loading import load
+    from open_clap.weights.probe_folder import load_probe
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,9 +24,11 @@ __all__ = [
     "FrontEndConfig",
     "InputError",
     "ModelConfig",
+    "Probe",
     "create_model",
     "export_model",
     "load",
+    "load_probe",
     "model_config",
     "save",
 ]
@@ -33,9 +37,11 @@ __all__ = [
 _LAZY = {
     "CLAP": "model",
     "CLAP_Module": "laion_api",
+    "Probe": "probe",
     "create_model": "model",
     "export_model": "export.formats",
     "load": "weights.loading",
+    "load_probe": "weights.probe_folder",
     "save": "weights.folder",
 }
 

@@ -29,6 +29,16 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Create a folder if need be, and make a failure to write there a message that names it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+@contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill, which becomes `path` if all goes well. Nothing is overwritten."""
     path = path.expanduser().resolve()

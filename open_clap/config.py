@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 Filling = Literal["pad", "repeat", "repeatpad"]
 Pooling = Literal["auto", "pooler", "cls", "last", "mean", "padded_mean"]
 FusionType = Literal["daf_1d", "aff_1d", "iaff_1d", "daf_2d", "aff_2d", "iaff_2d", "channel_map"]
+Activation = Literal["relu", "elu", "prelu", "softmax", "sigmoid"]
+ProbeLoss = Literal["bce", "ce", "mse"]
 
 TEXT_TRANSFORMER = "text-transformer"
 CLIP_TEXT = "transformer"

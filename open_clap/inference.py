@@ -3,15 +3,14 @@
 Whatever mode the model is in, they use no dropout, and leave its statistics alone.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
@@ -25,6 +24,8 @@ if TYPE_CHECKING:
     from open_clap.model import CLAP
 
 Key = TypeVar("Key")
+Encode = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""From the audio, lengths and views of a batch to a row for each clip."""
 
 # A larger batch of clips makes a CPU no faster.
 CLIPS_ON_CPU, CLIPS_ON_GPU, TEXTS = 4, 64, 64
@@ -102,7 +103,8 @@ def embed_windows(
         starts = range(0, min(max(recording.length - window, 0) + hop, recording.length), hop)
         spans = recording.spans((start, start + window) for start in bar(starts, "clip", progress))
         clips = enumerate(filled(span, framing) for span in spans)
-        embeddings = stack_rows(model, (row for _, row in _encode(model, clips, batch_size)))
+        encoded = _encode(model, model.encode_clips, clips, batch_size)
+        embeddings = stack_rows(model, (row for _, row in encoded))
     return Windows(torch.tensor(starts, dtype=torch.float64) / rate, embeddings)
 
 
@@ -179,26 +181,41 @@ def score_labels(
     scores = embeddings @ torch.stack(list(classes.values())).T
     if not cosines:
         scores = (model.logit_scale_a.exp() * scores).softmax(1)
-    pairs = (zip(classes, row, strict=True) for row in scores.tolist())
-    return [dict(sorted(some, key=itemgetter(1), reverse=True)) for some in pairs]
+    return [best_first(classes, row) for row in scores]
+
+
+def best_first(labels: Iterable[str], scores: Tensor) -> dict[str, float]:
+    pairs = zip(labels, scores.tolist(), strict=True)
+    return dict(sorted(pairs, key=itemgetter(1), reverse=True))
 
 
 def embed_recordings(
     model: "CLAP", recordings: Iterable[tuple[Key, Recording]], batch_size: int | None = None
 ) -> Iterator[tuple[Key, Tensor]]:
     """Yield each recording's key and (dim,) embedding, in order. Call this within `inferring`."""
+    for key, mean in mean_over_clips(model, model.encode_clips, recordings, batch_size):
+        yield key, F.normalize(mean, dim=0)
+
+
+def mean_over_clips(
+    model: "CLAP",
+    encode: Encode,
+    recordings: Iterable[tuple[Key, Recording]],
+    batch_size: int | None,
+) -> Iterator[tuple[Key, Tensor]]:
+    """Yield each recording's key, and the mean of `encode`'s rows for the clips that cover it."""
     framing = model.config.front_end
     clips = (
         ((number, key), clip)
         for number, (key, recording) in enumerate(recordings)
         for clip in covering_clips(recording, framing)
     )
-    for (_, key), rows in groupby(_encode(model, clips, batch_size), key=itemgetter(0)):
-        yield key, F.normalize(reduce(torch.add, (row for _, row in rows)), dim=0)
+    for (_, key), rows in groupby(_encode(model, encode, clips, batch_size), key=itemgetter(0)):
+        yield key, torch.stack([row for _, row in rows]).mean(0)
 
 
 @contextmanager
-def inferring(model: "CLAP", gradients: bool) -> Iterator[None]:
+def inferring(model: nn.Module, gradients: bool) -> Iterator[None]:
     """Evaluation mode, and convolutions in full precision, whose result no batch can change."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -224,13 +241,13 @@ def bar(items: Sequence[Key], unit: str, progress: bool | None = None) -> Iterab
 
 
 def _encode(
-    model: "CLAP", clips: Iterable[tuple[Key, Clip]], batch_size: int | None
+    model: "CLAP", encode: Encode, clips: Iterable[tuple[Key, Clip]], batch_size: int | None
 ) -> Iterator[tuple[Key, Tensor]]:
     default = CLIPS_ON_CPU if model.device.type == "cpu" else CLIPS_ON_GPU
     for some in _batches(clips, batch_size or default):
         waveform, lengths, views = stack_clips([clip for _, clip in some])
         views = None if views is None else views.to(model.device)
-        rows = model.encode_audio(waveform.to(model.device), lengths.to(model.device), views)
+        rows = encode(waveform.to(model.device), lengths.to(model.device), views)
         yield from zip((key for key, _ in some), rows, strict=True)
 
 

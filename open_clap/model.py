@@ -35,9 +35,10 @@ class CLAP(nn.Module):
         super().__init__()
         self.config = config
         self.tokenizer = tokenizer
+        # In the order of the forward pass, by which gradients are bundled for their exchange.
         self.audio_tower = audio_tower
-        self.text_tower = text_tower
         self.audio_projection = _projection(audio_tower.dim, config.embed_dim)
+        self.text_tower = text_tower
         self.text_projection = _projection(text_tower.dim, config.embed_dim)
         # Logarithms. Their shape is (1,) because FSDP cannot shard a scalar.
         self.logit_scale_a = nn.Parameter(torch.full((1,), INITIAL_LOG_SCALE))
@@ -56,17 +57,25 @@ class CLAP(nn.Module):
         ids: Tensor,
         mask: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return what the loss needs: both embeddings (batch, dim), and the logit scale (1,)."""
+        """Return what the loss needs: both embeddings (batch, dim), and the scale (batch, 1)."""
         embeddings = self.encode_clips(audio, lengths, views, stripes)
-        return embeddings, self.encode_text(ids, mask), self.logit_scale_a.exp()
+        return embeddings, self.encode_text(ids, mask), self.logit_scale_a.exp().repeat(len(ids), 1)
 
     def encode_clips(
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
     ) -> Tensor:
         """Embed a loader's batch, which holds waveforms or log-mels."""
+        return F.normalize(self.project_clips(audio, lengths, views, stripes), dim=1)
+
+    def project_clips(
+        self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
+    ) -> Tensor:
+        """The embeddings (batch, dim) before they are normalised, which is what a probe reads."""
         if audio.ndim > 2:
-            return self.encode_log_mels(audio, lengths, stripes)
-        return self.encode_audio(audio, lengths, views, stripes)
+            heard = self._from_log_mels(audio, lengths, stripes)
+        else:
+            heard = self._from_waveform(audio, lengths, views, stripes)
+        return self.audio_projection(self.audio_tower(heard).pooled).float()
 
     def encode_audio(
         self,
@@ -86,10 +95,25 @@ class CLAP(nn.Module):
         Returns:
             (batch, dim), float32, each row of unit length.
         """
-        tower, framing = self.audio_tower, self.config.front_end
         batch, samples = waveform.shape
         if lengths is None:
             lengths = torch.full((batch,), samples, device=waveform.device)
+        return self.encode_clips(waveform, lengths, views, stripes)
+
+    def encode_log_mels(
+        self, log_mels: Tensor, lengths: Tensor, stripes: Tensor | None = None
+    ) -> Tensor:
+        """Like `encode_audio`, for a tower that `takes_log_mels`.
+
+        Args:
+            log_mels: (batch, frames, mels) or, under fusion, (batch, 4, frames, mels); in dB.
+        """
+        return self.encode_clips(log_mels, lengths, None, stripes)
+
+    def _from_waveform(
+        self, waveform: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None
+    ) -> AudioInput:
+        tower, framing, samples = self.audio_tower, self.config.front_end, waveform.shape[1]
         if not tower.fixed_length:
             # The last window then meets zeros, not a reflection, in the batch's longest clip too.
             padding = framing.fft_samples
@@ -105,24 +129,16 @@ class CLAP(nn.Module):
             features, longer = with_views(features, framing.frames(lengths), views, tower.front_end)
             # Only training needs the fusion layers to run where there is nothing to fuse.
             longer = longer if self.training or views is not None else None
-        return self._project(AudioInput(features, lengths, stripes, longer))
+        return AudioInput(features, lengths, stripes, longer)
 
-    def encode_log_mels(
-        self, log_mels: Tensor, lengths: Tensor, stripes: Tensor | None = None
-    ) -> Tensor:
-        """Like `encode_audio`, for a tower that `takes_log_mels`.
-
-        Args:
-            log_mels: (batch, frames, mels) or, under fusion, (batch, 4, frames, mels); in dB.
-        """
+    def _from_log_mels(
+        self, log_mels: Tensor, lengths: Tensor, stripes: Tensor | None
+    ) -> AudioInput:
         framing = self.config.front_end
         if self.audio_tower.fixed_length:
             log_mels = pad_with_silence(log_mels, framing.clip_frames)
         longer = framing.frames(lengths) > framing.clip_frames if self.config.fusion else None
-        return self._project(AudioInput(log_mels.float(), lengths, stripes, longer))
-
-    def _project(self, audio: AudioInput) -> Tensor:
-        return F.normalize(self.audio_projection(self.audio_tower(audio).pooled).float(), dim=1)
+        return AudioInput(log_mels.float(), lengths, stripes, longer)
 
     def encode_text(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Embed captions, given as the two (batch, tokens) tensors that `self.tokenizer` returns.

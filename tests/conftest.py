@@ -1,13 +1,14 @@
 import os
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
 import open_clap
-from tests.support.models import FUSED
+from tests.support.models import FUSED, tiny_model
 from tests.support.sounds import write_sounds
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -72,6 +73,27 @@ def fused(published):
     """The published model. Tests must leave it as it is."""
     published(FUSED)
     return open_clap.load(FUSED)
+
+
+@pytest.fixture(scope="session")
+def horovod():
+    if not find_spec("horovod"):
+        absent("needs Horovod, which slurm/build_horovod.sh installs")
+
+
+@pytest.fixture(params=["ddp", "fsdp", "horovod"])
+def parallel(request):
+    if request.param == "horovod":
+        request.getfixturevalue("horovod")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny model with random weights."""
+    torch.manual_seed(0)
+    open_clap.save(tiny_model(), folder := tmp_path_factory.mktemp("tiny") / "model")
+    return folder
 
 
 @pytest.fixture(scope="session")

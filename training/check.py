@@ -6,18 +6,14 @@ The report goes to standard error, and its figures to standard output as JSON.
 """
 
 import sys
-from dataclasses import fields
 
 from open_clap.commands.parser import Parser
 from training.command import run_command
-from training.settings.data import ReadingConfig, usable_cores
+from training.settings.data import usable_cores
 from training.settings.flags import parse_command
+from training.settings.schema import READING
 
-SETTINGS = {
-    *(setting.name for setting in fields(ReadingConfig)),
-    *("val_data", "dataset_type", "train_where", "val_where", "exclude"),
-    *("read_timeout", "index_folder", "workers"),
-} - {"train_num_samples"}
+SETTINGS = {*READING, "val_data", "train_where", "val_where", "exclude"}
 
 
 def main() -> dict[str, object]:

@@ -1,14 +1,16 @@
 """How every command ends: a line of JSON, or one message and an exit code."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Mapping
 
 from open_clap.errors import InputError
+from training.distributed.launcher import Placement, find_placement
 
 GRACE_SECONDS = 15
+STOPPED = "stopped_at_step"
+"""The one key in the result of a run that was asked to stop, and saved."""
 
 
 class DivergedError(RuntimeError):
@@ -16,16 +18,18 @@ class DivergedError(RuntimeError):
 
 
 def run_command(main: Callable[[], Mapping[str, object]]) -> None:
+    place = Placement()
     try:
+        place = find_placement()
         result = main()
     except (InputError, DivergedError) as error:
         # Ranks nearly always fail alike, so the first on each node speaks, and the launcher then
         # ends the others. One that outlives this wait has an error of its own to report.
-        if os.environ.get("LOCAL_RANK", "0") != "0":
+        if place.local_rank:
             time.sleep(GRACE_SECONDS)
         print(f"error: {error}", file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
-    if os.environ.get("RANK", "0") == "0":
+    if place.rank == 0:
         print(json.dumps(result))

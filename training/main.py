@@ -5,12 +5,13 @@
 """
 
 import sys
+from typing import Any
 
 from training.command import run_command
 from training.settings.flags import parse_settings
 
 
-def main() -> dict[str, float]:
+def main() -> dict[str, Any]:
     settings = parse_settings(sys.argv[1:], description=__doc__)
     # Only now, so that help and a mistyped flag do not wait for torch.
     from training.pretrain import pretrain

@@ -5,21 +5,25 @@ python -m training.pack train.csv --output mels/train --features --config small
 """
 
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 from open_clap.commands.parser import Parser
 from open_clap.config import LOG_MEL_SETTINGS
 from open_clap.errors import InputError
 from training.command import run_command
-from training.settings.data import ReadingConfig, usable_cores
+from training.settings.data import usable_cores
 from training.settings.flags import parse_command
+from training.settings.schema import READING
 
 SETTINGS = {
-    *(setting.name for setting in fields(ReadingConfig)),
-    *("dataset_type", "exclude", "prompt", "read_timeout", "index_folder", "workers"),
-    *("max_bad_fraction", "seed", "pretrained", *LOG_MEL_SETTINGS),
-} - {"train_num_samples"}
+    *READING,
+    *LOG_MEL_SETTINGS,
+    "exclude",
+    "prompt",
+    "max_bad_fraction",
+    "seed",
+    "pretrained",
+}
 
 
 def main() -> dict[str, object]:

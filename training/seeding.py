@@ -16,6 +16,8 @@ class Use(IntEnum):
     LENGTHS = 5
     SUBSET = 6
     STREAM = 7
+    MIXUP = 8
+    BOOTSTRAP = 9
 
 
 def random_for(seed: int, use: Use, *place: int) -> np.random.RandomState:

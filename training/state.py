@@ -5,27 +5,36 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from open_clap.model import CLAP
 from training.allocator import keep_freed_memory
-from training.distributed.parallel import compile_blocks
+from training.distributed.parallel import Parallel
+from training.distributed.spread import spread
 from training.distributed.world import World
 from training.optim.optimizers import Optimizers
 from training.optim.precision import Precision
 from training.optim.running_statistics import RunningStatistics
 from training.settings.sections import Settings
-from training.task import ContrastiveTask, Task
+from training.task import Task
 
 
 @dataclass(kw_only=True)
 class TrainState:
     task: Task
+    parallel: Parallel
     optimizers: Optimizers
     precision: Precision
     statistics: RunningStatistics
     world: World
+    """The ranks that share each batch."""
     seed: int
+    micro_batch_size: int | None
     step: int = 0
     """Batches consumed. This is also the position in the data and in the schedules."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint holds. Writing to them changes the state."""
+        parts = {name: module.state_dict() for name, module in self.task.parts().items()}
+        parts["optimizer"] = self.optimizers.tensors()
+        return {f"{part}.{name}": one for part in parts for name, one in parts[part].items()}
 
 
 class StepResult(NamedTuple):
@@ -38,19 +47,18 @@ class StepResult(NamedTuple):
     """(batch,), of this rank's samples."""
 
 
-def create_state(model: CLAP, settings: Settings, total_steps: int, world: World) -> TrainState:
-    """Make a model ready for pretraining on this rank's device."""
-    model.to(world.device)
+def create_state(task: Task, settings: Settings, total_steps: int, world: World) -> TrainState:
+    """Make a task ready for training on this rank's device."""
     if world.device.type == "cpu":
         keep_freed_memory()
-    if settings.hardware.compile:
-        compile_blocks(model)
-    task = ContrastiveTask(model, world)
+    parallel = spread(task.model, settings.hardware, world)
     return TrainState(
         task=task,
-        optimizers=Optimizers(model, settings.optim, total_steps),
+        parallel=parallel,
+        optimizers=task.optimizers(total_steps),
         precision=Precision(settings.hardware.precision, world.device),
-        statistics=RunningStatistics(model),
+        statistics=RunningStatistics(task.model),
         world=world,
         seed=settings.loop.seed,
+        micro_batch_size=settings.loop.micro_batch_size,
     )

@@ -48,13 +48,18 @@ def each_usable(
             skipped.append(path)
 
 
+def open_files(
+    model: CLAP, paths: Sequence[str], skipped: list[str]
+) -> Iterator[tuple[str, Recording]]:
+    rate = model.config.front_end.sample_rate
+    return each_usable(paths, lambda path: Recording.open(path, rate), skipped)
+
+
 def embed_files(
     model: CLAP, paths: Sequence[str], batch_size: int | None, skipped: list[str]
 ) -> Iterator[tuple[str, Tensor]]:
-    rate = model.config.front_end.sample_rate
-    recordings = each_usable(paths, lambda path: Recording.open(path, rate), skipped)
     with inferring(model, gradients=False):
-        yield from embed_recordings(model, recordings, batch_size)
+        yield from embed_recordings(model, open_files(model, paths, skipped), batch_size)
 
 
 def require_some_usable(paths: Sequence[str], skipped: Sequence[str]) -> None:

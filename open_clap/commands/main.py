@@ -54,9 +54,9 @@ def _parser() -> Parser:
     embed.add_argument("--window", type=float, help="embed windows of these seconds; adds `starts`")
     embed.add_argument("--hop", type=float, help="seconds between the windows' starts [a window]")
 
-    classify = command("classify", "Score labels for audio files, with no training.")
+    classify = command("classify", "Score labels for audio files: any, or those of a probe.")
     classify.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
-    classify.add_argument("--labels", nargs="+", required=True, metavar="LABEL")
+    classify.add_argument("--labels", nargs="+", metavar="LABEL", help="leave out for a probe")
     classify.add_argument(
         "--prompt",
         action="append",

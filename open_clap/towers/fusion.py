@@ -28,10 +28,16 @@ class MaskedBatchNorm(nn.modules.batchnorm._BatchNorm):
         shares = (rows / rows.sum().clamp(min=1))[:, None]
         mean = (flat.mean(2) * shares).sum(0)
         centred = flat - mean[:, None]
-        variance = (centred.square().mean(2) * shares).sum(0)
-        self._track(mean, variance, rows.sum() * flat.shape[2])
+        own = mean, (centred.square().mean(2) * shares).sum(0), rows.sum() * flat.shape[2]
+        overall, variance, count = self.pool(*own)
+        self._track(overall, variance, count)
         scale = self.weight * (variance + self.eps).rsqrt()
-        return torch.addcmul(self.bias[:, None], centred, scale[:, None]).view_as(x).to(x.dtype)
+        shift = self.bias + (mean - overall) * scale
+        return torch.addcmul(shift[:, None], centred, scale[:, None]).view_as(x).to(x.dtype)
+
+    def pool(self, mean: Tensor, variance: Tensor, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The statistics to use, given this batch's. Here a subclass can join other batches'."""
+        return mean, variance, count
 
     @torch.no_grad()
     def _track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:

@@ -11,6 +11,7 @@ from open_clap.config import FrontEndConfig, ModelConfig
 from open_clap.formats import require_known_format
 from open_clap.model import CLAP
 from open_clap.presets import flat_settings
+from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint
 from open_clap.weights.pretrained import OWN_LAYOUT, Pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 
@@ -27,9 +28,14 @@ def save(model: CLAP, folder: str | Path) -> None:
 
 
 def write_folder(model: CLAP, folder: Path) -> None:
+    describe(model, folder)
+    write_safetensors(model.state_dict(), folder / WEIGHTS_FILE)
+
+
+def describe(model: CLAP, folder: Path) -> None:
+    """Write all of a model folder but its weights."""
     description = {"format_version": FORMAT_VERSION, **asdict(model.config)}
     (folder / CONFIG_FILE).write_text(json.dumps(description, indent=2) + "\n")
-    write_safetensors(model.state_dict(), folder / WEIGHTS_FILE)
     model.audio_tower.save(folder / AUDIO_FOLDER)
     model.text_tower.save(folder / TEXT_FOLDER)
     model.tokenizer.save(folder / TEXT_FOLDER)
@@ -45,7 +51,11 @@ def open_folder(
         name=name,
         settings=flat_settings(config),
         layout=OWN_LAYOUT,
-        read=lambda: read_tensor_file(fetch(WEIGHTS_FILE)),
+        read=lambda: (
+            read_checkpoint(folder, "model")
+            if is_checkpoint(folder)
+            else read_tensor_file(fetch(WEIGHTS_FILE))
+        ),
         audio_files=folder / AUDIO_FOLDER if (folder / AUDIO_FOLDER).is_dir() else None,
         text_files=folder / TEXT_FOLDER,
     )

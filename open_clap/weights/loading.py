@@ -40,8 +40,8 @@ def load(
     """Load a trained model, in evaluation mode. Its architecture and front end are inferred.
 
     Args:
-        source: a run folder, a model folder, a transformers CLAP name or folder, or a LAION-CLAP
-            checkpoint file.
+        source: a run folder, one of its checkpoints, a model folder, a transformers CLAP name or
+            folder, or a LAION-CLAP checkpoint file.
         skip_mismatch: load the tensors whose names and shapes fit, and list the others.
         settings: model settings to use in place of the inferred ones, such as `data_filling`.
     """

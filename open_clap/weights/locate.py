@@ -21,7 +21,7 @@ SMALL_FILES = ["*.json", "*.txt", "*.model"]
 
 
 def open_pretrained(source: Location) -> Pretrained:
-    """Open a run folder, a model folder, a checkpoint file or a name on the Hugging Face Hub."""
+    """Open a run, model or checkpoint folder, a LAION file or a name on the Hugging Face Hub."""
     name, path = str(source), Path(source).expanduser()
     if path.is_file():
         return open_laion(name, path)
@@ -39,7 +39,8 @@ def _open_folder(name: str, folder: Path | None, fetch: Callable[[str], Path]) -
     if not path.is_file():
         raise InputError(
             f"cannot load a model from {name}: it is neither a model folder (with {CONFIG_FILE}) "
-            "nor the folder of a finished run (with model/); name a checkpoint by its file"
+            "nor the folder of a finished run (with model/); name one checkpoint of a run that "
+            "is not finished"
         )
     try:
         description = json.loads(path.read_bytes())

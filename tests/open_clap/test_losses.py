@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from open_clap import losses
 from open_clap.losses import info_nce
 
 
@@ -27,6 +28,22 @@ def test_shares_of_the_rows_average_to_the_whole(pairs):
     shares = [info_nce(*pairs, scale, range(start, start + 2)) for start in (0, 2, 4)]
     assert len({share.mean().item() for share in shares}) == 3
     torch.testing.assert_close(torch.cat(shares), info_nce(*pairs, scale))
+
+
+def test_tiles_give_the_same_gradient_and_keep_no_logits(monkeypatch):
+    pairs, scale = torch.randn(2, 300, 4, requires_grad=True), torch.ones(1, requires_grad=True)
+    results, largest = [], []
+    for tile in (losses.LOGITS_PER_TILE, 7 * 300):
+        monkeypatch.setattr(losses, "LOGITS_PER_TILE", tile)
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor, kept=kept: kept.append(tensor.numel()) or tensor, lambda tensor: tensor
+        ):
+            terms = info_nce(*pairs, scale, range(100, 300))
+        results.append([terms, *torch.autograd.grad(terms.mean(), [pairs, scale])])
+        largest.append(max(kept))
+    torch.testing.assert_close(*results)
+    assert largest == [200 * 300, 300 * 4]
 
 
 def test_autocast_does_not_round_the_logits(pairs):

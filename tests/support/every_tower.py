@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tests.support.runs import prepare
-from training.distributed.world import join_world
+from training.distributed.join import join_world
 from training.settings.sections import HardwareConfig
 from training.train import train_step
 

@@ -1,46 +1,85 @@
-"""`training.main` with the fault that the environment variable FAULT names, and HTSAT-nano."""
+"""`training.main` with HTSAT-nano, and the fault that FAULT names as `<kind>@<step>`.
+
+Most faults strike the last rank alone.
+"""
 
 import os
+import resource
 import signal
+import threading
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 import tests.support.models  # noqa: F401
 from training import main, train
+from training.distributed.launcher import find_placement
 from training.run import checkpoints
 from training.task import ContrastiveTask
 
 FAULT, _, AT = os.environ.get("FAULT", "").partition("@")
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-real_step, real_loss, real_publish = train.train_step, ContrastiveTask.losses, checkpoints.publish
+if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+    FAULT = ""
+PLACE = find_placement()
+real_step, real_evaluate, real_publish = train.train_step, train.evaluate, checkpoints.publish
+real_losses, stepped_on = ContrastiveTask.losses, threading.Event()
 
 
 def train_step(state, batch):
     now = str(state.step + 1) == AT
-    here = now and RANK == RANKS - 1
+    here = now and PLACE.rank == PLACE.size - 1
     if now and FAULT == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
+    if now and FAULT == "full-disk":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    if here and FAULT.startswith("SIG"):
+        os.kill(os.getpid(), signal.Signals[FAULT])
+    if here and FAULT == "hang":
+        time.sleep(3600)
     if here and FAULT == "nan-audio":
         batch = replace(batch, audio=batch.audio * torch.nan)
     if here and FAULT == "infinite-loss":
-        state.task.losses = lambda batch: real_loss(state.task, batch) + torch.inf
+        state.task.losses = lambda *given: real_losses(state.task, *given) + torch.inf
+    if FAULT == "slow-disk" and state.step > int(AT):
+        stepped_on.set()
+    if not (now and FAULT in ("nan-audio", "infinite-loss")):
+        return real_step(state, batch)
     before = {name: value.clone() for name, value in state.task.model.state_dict().items()}
     result = real_step(state, batch)
     vars(state.task).pop("losses", None)
-    if now:
-        after = state.task.model.state_dict()
-        untouched = all(torch.equal(before[name], after[name]) for name in before)
-        os.write(2, f"rank {RANK} untouched: {untouched}\n".encode())
+    after = state.task.model.state_dict()
+    untouched = all((before[name] == after[name]).all() for name in before)
+    os.write(2, f"rank {PLACE.rank} untouched: {untouched}\n".encode())
     return result
 
 
+def evaluate(state, validation):
+    here = str(state.step) == AT and PLACE.rank == PLACE.size - 1
+    if here and FAULT == "stop-in-evaluation":
+        os.kill(os.getpid(), signal.SIGTERM)
+    if here and FAULT == "slow-evaluation":
+        busy_for(float(os.environ["SECONDS"]))
+    return real_evaluate(state, validation)
+
+
+def busy_for(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        time.sleep(0.3)
+        time.sleep(0.3)
+
+
 def publish(path):
-    if FAULT == "kill-in-save" and int(path.name.removeprefix("step_")) == int(AT):
+    now = path.name.removeprefix("step_").lstrip("0") == AT
+    if now and FAULT == "kill-in-save":
         os.kill(os.getpid(), signal.SIGKILL)
+    if now and FAULT == "slow-disk":
+        Path(path.parent.parent, "went_on").write_text(str(stepped_on.wait(300)))
     real_publish(path)
 
 
 if __name__ == "__main__":
-    train.train_step, checkpoints.publish = train_step, publish
+    train.train_step, train.evaluate, checkpoints.publish = train_step, evaluate, publish
     main.run_command(main.main)

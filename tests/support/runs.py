@@ -17,6 +17,7 @@ from training.pretrain import pretrain
 from training.run.resolve import resolve
 from training.settings.flags import parse_settings
 from training.state import create_state
+from training.task import ContrastiveTask
 
 ROOT = Path(__file__).parents[2]
 QUICK = "--global-batch-size 12 --max-steps 6 --warmup 2 --log-every 1 --workers 0"
@@ -61,7 +62,7 @@ def prepare(arguments, world=None):
         Data(settings, world),
         settings.loop.max_steps,
     )
-    state = create_state(model, settings, steps, world)
+    state = create_state(ContrastiveTask(model, settings.optim, world), settings, steps, world)
     return state, data.training_batches(model, range(steps)), data
 
 
@@ -79,6 +80,16 @@ def column(run, key):
 
 def weights(run):
     return load_file(run / "model" / "model.safetensors")
+
+
+def saved_steps(run):
+    return [int(path.name[5:]) for path in sorted(run.glob("checkpoints/step_" + "?" * 9))]
+
+
+def steps_logged(run):
+    """Safe to call while the run is writing."""
+    path = run / "train.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
 
 
 def assert_identical(one, other):

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.runs import assert_identical, flags, prepare
+from training.gradient import compute_gradient
 from training.run.health import Health
 from training.train import train_step
 
@@ -57,7 +58,7 @@ def test_a_non_finite_step_changes_no_weight_statistic_or_moment(table, fault):
 @pytest.mark.parametrize("amodel", ["spectrogram-transformer", "HTSAT-nano"])
 def test_every_trainable_parameter_gets_a_gradient(table, amodel):
     state, batches, _ = prepare(flags(table, "unused", f"--amodel {amodel}"))
-    state.task.losses(next(batches)).mean().backward()
+    compute_gradient(state, next(batches))
     idle = [n for n, p in state.task.model.named_parameters() if p.grad is None or not p.grad.any()]
     assert idle == ["logit_scale_t"] and not state.task.model.logit_scale_t.requires_grad
 

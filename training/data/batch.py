@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Self
 
 import torch
@@ -12,11 +13,13 @@ from torch import Tensor
 class Batch:
     audio: Tensor
     """(batch, samples), float32, padded with zeros to the longest clip; or else log-mels, as
-    `CLAP.encode_log_mels` takes them."""
+    `CLAP.encode_log_mels` takes them. For a probe's head alone, their features (batch, dim)."""
     lengths: Tensor
     """(batch,), samples before the padding; of a clip with views, all its samples."""
     views: Tensor | None = None
     """(long clips, view samples): under feature fusion, what stands for the long clips."""
+    has_views: tuple[bool, ...] = ()
+    """Which clips those are. The host needs it to split the batch."""
     clips: tuple[int, ...]
     """Each clip's index in its data set."""
     sources: Tensor | None = None
@@ -25,6 +28,8 @@ class Batch:
     """(batch, tokens), padded to the longest caption. Evaluation embeds captions apart."""
     mask: Tensor | None = None
     """(batch, tokens), False at padding."""
+    targets: Tensor | None = None
+    """(batch, classes), for a probe, in place of captions."""
     stripes: Tensor | None = None
     """(batch, stripes, 4), for SpecAugment."""
     problems: tuple[str, ...] = ()
@@ -33,12 +38,29 @@ class Batch:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def split(self, size: int | None) -> list[Self]:
+        """The fewest micro-batches of at most `size` clips, as even as can be."""
+        count = len(self.clips)
+        if size is None or count <= size:
+            return [self]
+        parts = -(-count // size)
+        bounds = pairwise(count * part // parts for part in range(parts + 1))
+        return [self._rows(slice(*pair)) for pair in bounds]
+
     def pin_memory(self) -> Self:
         """Called by the DataLoader, in a thread of its own."""
         return self._map(Tensor.pin_memory)
 
     def to(self, device: torch.device) -> Self:
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def _rows(self, rows: slice) -> Self:
+        first, has_views = sum(self.has_views[: rows.start]), self.has_views[rows]
+        views = None
+        if self.views is not None and any(has_views):
+            views = self.views[first : first + sum(has_views)]
+        part = self._map(lambda tensor: tensor[rows])
+        return replace(part, views=views, has_views=has_views, clips=self.clips[rows])
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         changed: dict = {name: function(tensor) for name, tensor in self.tensors().items()}

@@ -4,6 +4,7 @@ import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from open_clap.errors import InputError
 from training.data.source import Source
@@ -17,7 +18,7 @@ from training.data.sources.stream import Stream
 from training.data.sources.synthetic import Synthetic
 from training.data.spec import SYNTHETIC, Spec
 from training.data.tables.table import Table
-from training.settings.data import DataConfig
+from training.settings.data import DataConfig, usable_cores
 
 # What Hugging Face calls the table in a folder of audio.
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -28,6 +29,10 @@ COMPRESSED_SHARDS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 class Catalog:
     config: DataConfig
     cache: IndexCache
+
+    @classmethod
+    def create(cls, config: DataConfig) -> Self:
+        return cls(config, IndexCache.create(config.index_folder, workers=usable_cores()))
 
     def open(self, spec: Spec, where: Sequence[str] = (), training: bool = False) -> Source:
         """Only for `training` are remote shards streamed, and augmented captions chosen."""

@@ -7,12 +7,14 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from open_clap.audio.decode import resample
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.fit import CENTRES, Clip, fit_clip, stack_clips
 from open_clap.audio.frames import Crop
 from open_clap.audio.logmel import LogMel
+from open_clap.audio.mixup import mix_log_mels, mix_waveforms
 from open_clap.audio.recording import Recording
 from open_clap.audio.stored import (
     fit_log_mel,
@@ -64,11 +66,38 @@ class ClipReader:
             return fit_log_mel(self.deadline.run(read, item.audio.name), self.front_end, places)
         return self.deadline.run(partial(self._decode, item.audio, places), item.audio.name)
 
+    def mix(
+        self,
+        one: tuple[Item, Clip],
+        other: tuple[Item, Clip],
+        weight: float,
+        places: Sequence[float],
+    ) -> Clip:
+        """`weight` of one clip that was read, and the rest of another."""
+        if self.as_log_mels:
+            length = max(one[1].length, other[1].length)
+            return Clip(mix_log_mels(one[1].audio, other[1].audio, weight), length)
+        # The views of two recordings do not line up, so they are cut anew from the mixture.
+        mixed = mix_waveforms(self._whole(*one), self._whole(*other), weight)
+        return fit_clip(Recording.in_memory(mixed), self.front_end, places)
+
     def stack(self, clips: Sequence[Clip]) -> dict[str, Any]:
         """The fields of a `Batch` that hold its audio."""
         if self.as_log_mels and clips:
             return dict(zip(("audio", "lengths"), stack_log_mels(clips), strict=True))
-        return dict(zip(("audio", "lengths", "views"), stack_clips(clips), strict=True))
+        fields = dict(zip(("audio", "lengths", "views"), stack_clips(clips), strict=True))
+        return {**fields, "has_views": tuple(clip.views is not None for clip in clips)}
+
+    def _whole(self, item: Item, clip: Clip) -> Tensor:
+        """All the samples that a clip stands for."""
+        if clip.views is None:
+            return clip.audio
+        audio, rate = item.audio, self.front_end.sample_rate
+        if isinstance(audio, Samples):
+            return torch.from_numpy(resample(*audio, rate))
+        return self.deadline.run(
+            lambda: torch.cat(list(Recording.open(audio, rate).chunks())), audio.name
+        )
 
     def _decode(self, excerpt: Excerpt, places: Sequence[float]) -> Clip:
         config = self.front_end

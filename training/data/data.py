@@ -10,33 +10,36 @@ from open_clap.model import CLAP
 from training.data.batch import Batch
 from training.data.catalog import Catalog
 from training.data.clip_reader import ClipReader
-from training.data.laion_layout import training_specs, validation_specs
+from training.data.laion_layout import training_specs
 from training.data.loader import load_batches
+from training.data.omissions import require_few_bad, warn_of_omissions
 from training.data.order import Order
 from training.data.properties import classes_of, lengths_of
 from training.data.selection import Exclusions, keep_share
 from training.data.source import Source
-from training.data.sources.cache import IndexCache
+from training.data.sources.indexed import Subset
 from training.data.sources.stream import Stream
-from training.data.training_set import TrainingSet
+from training.data.training_set import Targets, TrainingSet
 from training.distributed.world import World
-from training.evaluation.embed import Embedder
-from training.evaluation.validation_set import ValidationSet
-from training.settings.data import DataConfig, usable_cores
+from training.evaluation.validation_set import open_validation
 from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
 
-PROBLEMS_SHOWN = 20
-
 
 class Data:
-    def __init__(self, settings: Settings, world: World) -> None:
-        """Open and check the sources. The settings must be resolved."""
+    def __init__(
+        self, settings: Settings, world: World, streaming: bool = True, shrink_to: int | None = None
+    ) -> None:
+        """Open and check the sources. The settings must be resolved.
+
+        Args:
+            streaming: whether remote training shards are streamed, and not downloaded.
+            shrink_to: lets a batch that outnumbers the clips shrink, to a multiple of this.
+        """
         config, loop = settings.data, settings.loop
-        self._settings, self._world = settings, world
-        cache = IndexCache.create(config.index_folder, workers=usable_cores())
-        catalog = Catalog(config, cache)
+        self._settings, self._world, self._shrink_to = settings, world, shrink_to
+        self._catalog = catalog = Catalog.create(config)
         if not (specs := training_specs(config)):
             raise InputError("nothing to train on: give --train-data, or try --config demo")
 
@@ -44,8 +47,8 @@ class Data:
         self.sources: list[Source] = []
         self._notes: list[str] = []
         for spec in specs:
-            whole = catalog.open(spec, config.train_where, training=True)
-            _require_few_bad(whole, config)
+            whole = catalog.open(spec, config.train_where, training=streaming)
+            require_few_bad(whole.name, len(whole), whole.omissions, config)
             source = exclusions.apply(whole)
             if config.exclude and not isinstance(source, Stream):
                 self._notes.append(
@@ -56,18 +59,17 @@ class Data:
             if not len(source):
                 raise InputError(f"--exclude or --dataset-proportion leaves no clip of {spec.name}")
             self.sources.append(source)
-        self.order = self._order([spec.weight for spec in specs], cache)
+        self._weights = [spec.weight for spec in specs]
+        self.order = self._order()
+        self.validation = open_validation(settings, catalog, world)
 
-        embedder = Embedder(world, loop.eval_batch_size, config)
-        self.validation = [
-            ValidationSet(
-                name=spec.name,
-                source=catalog.open(spec, config.val_where),
-                prompts=config.prompt,
-                embedder=embedder,
-            )
-            for spec in validation_specs(config)
+    def keep(self, rows: Sequence[Sequence[int]]) -> None:
+        """Train on just these clips of each source."""
+        self.sources = [
+            source if len(kept) == len(source) else Subset(source, np.array(kept))
+            for source, kept in zip(self.sources, rows, strict=True)
         ]
+        self.order = self._order()
 
     @property
     def source_names(self) -> list[str]:
@@ -97,15 +99,13 @@ class Data:
         for note in self._notes:
             log.info("%s", note)
         for source in [*self.sources, *(data.source for data in self.validation)]:
-            absent, bad, lost = source.omissions
-            if absent:
-                log.warning(
-                    f"{source.name}: left out {len(absent)} rows with no file, such as {absent[0]}"
-                )
-            if bad:
-                log.warning(f"{source.name}: left out {lost} bad rows or clips:{_listed(bad)}")
+            warn_of_omissions(source)
+        for data in self.validation:
+            data.warn_of_strays()
 
-    def training_batches(self, model: CLAP, steps: range) -> Generator[Batch, None, None]:
+    def training_batches(
+        self, model: CLAP, steps: range, targets: Targets | None = None
+    ) -> Generator[Batch, None, None]:
         """This rank's batch for each of these steps, which count from 0."""
         settings, world = self._settings, self._world
         for source in self.sources:
@@ -115,6 +115,7 @@ class Data:
             sources=self.sources,
             prompts=settings.data.prompt,
             tokenizer=model.tokenizer,
+            targets=targets,
             reader=ClipReader.create(model, self.sources, settings.data.read_timeout, epochs=True),
             fixed_length=model.audio_tower.fixed_length,
             spec_augment=settings.spec_augment,
@@ -123,39 +124,27 @@ class Data:
         plans = self.order.batches(steps, world.rank, world.size)
         return load_batches(training_set.make_batch, plans, settings.data, world.device)
 
-    def _order(self, weights: Sequence[float | None], cache: IndexCache) -> Order:
-        config, loop = self._settings.data, self._settings.loop
-        sizes = [len(source) for source in self.sources]
-        assert loop.global_batch_size
-        if sum(sizes) < loop.global_batch_size:
+    def _order(self) -> Order:
+        config, loop, weights = self._settings.data, self._settings.loop, self._weights
+        sizes, batch_size = [len(source) for source in self.sources], loop.global_batch_size
+        assert batch_size
+        if self._shrink_to and sum(sizes) >= max(2, self._shrink_to):
+            batch_size = min(batch_size, sum(sizes) - sum(sizes) % self._shrink_to)
+        if sum(sizes) < batch_size:
             raise InputError(
-                f"a global batch size of {loop.global_batch_size} is more than the {sum(sizes)} "
-                "training clips"
+                f"a global batch size of {batch_size} is more than the {sum(sizes)} training clips"
             )
         seconds = None
         if config.group_by_length:
-            reading = self._settings.model.front_end, cache, config.read_timeout
+            reading = self._settings.model.front_end, self._catalog.cache, config.read_timeout
             seconds = np.concatenate([lengths_of(source, *reading) for source in self.sources])
         return Order(
             sizes=sizes,
-            global_batch_size=loop.global_batch_size,
+            global_batch_size=batch_size,
             seed=loop.seed,
             block=config.shuffle_block,
             weights=[weight or 1 for weight in weights] if any(weights) else None,
             classes=[*map(classes_of, self.sources)] if config.class_balanced else None,
             seconds=seconds,
+            mixup=self._settings.probe.mixup,
         )
-
-
-def _require_few_bad(source: Source, config: DataConfig) -> None:
-    _, bad, lost = source.omissions
-    if config.too_many_bad(lost, lost + len(source)):
-        raise InputError(
-            f"{lost} of the {lost + len(source)} clips in {source.name} are bad, more than "
-            f"--max-bad-fraction {config.max_bad_fraction}:{_listed(bad)}"
-        )
-
-
-def _listed(problems: Sequence[str]) -> str:
-    more = ["python -m training.check lists them all"] * (len(problems) > PROBLEMS_SHOWN)
-    return "".join(f"\n  {line}" for line in [*problems[:PROBLEMS_SHOWN], *more])

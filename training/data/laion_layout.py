@@ -5,7 +5,7 @@ from pathlib import Path
 
 from open_clap.errors import InputError
 from training.data.sources.locations import shards_in
-from training.data.spec import SYNTHETIC, Spec
+from training.data.spec import SYNTHETIC, VALIDATION_OPTIONS, Spec
 from training.settings.data import DataConfig, LayoutConfig
 
 REMOTE_PATH = "s3://s-laion-audio/webdataset_tar"
@@ -35,6 +35,9 @@ def training_specs(config: DataConfig) -> list[Spec]:
                 f"{', '.join(dict.fromkeys([*wanted, *EVALUATION_SPLITS]))}: check --datasetpath"
             )
         specs += found
+    for spec in specs:
+        if misplaced := [key for key in VALIDATION_OPTIONS if spec.values(key)]:
+            raise InputError(f"{spec.name} is trained on, so its {misplaced[0]} has no effect")
     return specs
 
 

@@ -11,6 +11,7 @@ from training.data.walks import Balanced, Clips, Shuffled, Walk
 from training.seeding import Use, random_for
 
 BATCHES_SORTED_TOGETHER = 50
+MIXUP_ALPHA = 0.5
 
 
 class Slot(NamedTuple):
@@ -20,6 +21,10 @@ class Slot(NamedTuple):
     position: int
     clip: int
     """Counted through the sources, end to end."""
+    partner: "Slot | None" = None
+    """Under mixup, another place of the same global batch."""
+    weight: float = 1.0
+    """This clip's share of the mixture."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +44,7 @@ class Order:
     """To balance them: for each source, the clips of each of its classes."""
     seconds: NDArray[np.float32] | None = None
     """To batch similar ones together: each clip's length."""
+    mixup: bool = False
 
     @property
     def clips(self) -> int:
@@ -55,8 +61,23 @@ class Order:
             epoch, batch = divmod(step, self.steps_per_epoch)
             if step == steps.start or batch == 0:
                 clips = self._epoch(epoch)
-            start = batch * self.global_batch_size + rank * share
-            yield [Slot(epoch, p, int(clips[p])) for p in range(start, start + share)]
+            first = batch * self.global_batch_size
+            own = range(first + rank * share, first + (rank + 1) * share)
+            slots = [Slot(epoch, position, int(clips[position])) for position in own]
+            yield self._with_partners(slots, clips, first) if self.mixup else slots
+
+    def _with_partners(self, slots: list[Slot], clips: Clips, first: int) -> list[Slot]:
+        """Drawn for the whole global batch, which starts at `first`, and so alike on any rank."""
+        size, epoch = self.global_batch_size, slots[0].epoch
+        random = random_for(self.seed, Use.MIXUP, epoch, first)
+        partners = first + (np.arange(size) + random.randint(1, size, size)) % size
+        weights = random.beta(MIXUP_ALPHA, MIXUP_ALPHA, size)
+        mixed = []
+        for slot in slots:
+            other, weight = int(partners[slot.position - first]), weights[slot.position - first]
+            partner = Slot(epoch, other, int(clips[other]))
+            mixed.append(slot._replace(partner=partner, weight=float(weight)))
+        return mixed
 
     def _epoch(self, epoch: int) -> Clips:
         places = self.steps_per_epoch * self.global_batch_size

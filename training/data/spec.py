@@ -1,18 +1,26 @@
 """How a source is written: `[NAME=]LOCATION[::option=value...]`."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 from open_clap.errors import InputError
 from training.settings.data import ReadingConfig
-from training.settings.schema import convert
+from training.settings.schema import convert, takes_several
 
 SYNTHETIC = {"synthetic:train": "train", "synthetic:test": "test"}
 REMOTE = r"pipe:|(https?|s3|gs)://"
-OWN_OPTIONS = ("weight", "where")
-PATH_OPTIONS = ("audio-root", "label-names")
+VALIDATION_OPTIONS = (
+    "val-every",
+    "val-frequency",
+    "prompt",
+    "class-label-path",
+    "class-descriptions",
+)
+OWN_OPTIONS = ("weight", "where", *VALIDATION_OPTIONS)
+PATH_OPTIONS = ("audio-root", "label-names", "class-label-path", "class-descriptions")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +66,9 @@ class Spec:
     def values(self, option: str) -> list[str]:
         return [value for key, value in self.options if key == option]
 
+    def without(self, option: str) -> Self:
+        return replace(self, options=tuple(pair for pair in self.options if pair[0] != option))
+
     def absolute(self) -> Self:
         """The same source, spelt so that it is found from any folder."""
         local = not self.is_remote and self.location not in SYNTHETIC
@@ -67,12 +78,18 @@ class Spec:
 
     def reading(self, shared: ReadingConfig) -> ReadingConfig:
         """The flags that all sources share, with this one's options laid over them."""
-        changes: dict[str, Any] = {}
-        for key in {key for key, _ in self.options} - {*OWN_OPTIONS}:
+        keys = {key for key, _ in self.options} - {*OWN_OPTIONS}
+        return replace(shared, **self.settings(keys))
+
+    def settings(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Those of these options that are given, typed like the flags of the same names."""
+        given = {}
+        for key in keys:
             name, values = key.replace("-", "_"), self.values(key)
-            text = values if isinstance(getattr(shared, name), tuple) else values[-1]
-            changes[name] = convert(name, text, f"{self.name}::{key}")
-        return replace(shared, **changes)
+            if values:
+                text = values if takes_several(name) else values[-1]
+                given[name] = convert(name, text, f"{self.name}::{key}")
+        return given
 
 
 def default_name(location: str) -> str:

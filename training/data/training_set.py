@@ -1,13 +1,14 @@
 """Turn slots of the stream into training batches. This runs in the loader's workers."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from open_clap.audio.fit import Clip
 from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
@@ -17,7 +18,7 @@ from open_clap.tokenizer import Tokenizer
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
 from training.data.order import Slot
-from training.data.source import Source
+from training.data.source import Item, Source
 from training.seeding import Use, random_for
 
 MAX_ATTEMPTS = 100
@@ -28,9 +29,15 @@ ATTEMPTS_IN_SOURCE = 3
 class Sample(NamedTuple):
     source: int
     clip: int
+    item: Item
     audio: Clip
+    places: list[float]
     caption: str
     stripes: list[Stripe]
+
+
+Targets = Callable[[Sequence[Sequence[str]]], Tensor]
+"""From each clip's labels to (clips, classes)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +47,8 @@ class TrainingSet:
     sources: Sequence[Source]
     prompts: Sequence[str]
     tokenizer: Tokenizer
+    targets: Targets | None = None
+    """For a probe, whose batches have these in place of captions."""
     reader: ClipReader
     fixed_length: bool
     """Whether the tower sees a short clip's padding, so that stripes fall there too."""
@@ -56,17 +65,35 @@ class TrainingSet:
     def make_batch(self, slots: Sequence[Slot]) -> Batch:
         problems: list[str] = []
         samples = [self._usable_sample(slot, problems) for slot in slots]
-        ids, mask = self.tokenizer([sample.caption for sample in samples])
+        # A partner's problems are reported in its own slot.
+        partners = [self._usable_sample(slot.partner, []) for slot in slots if slot.partner]
+        weights = [slot.weight for slot in slots]
+        audio = [*map(self._mix, samples, partners, weights)] or [one.audio for one in samples]
         stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
         return Batch(
-            **self.reader.stack([sample.audio for sample in samples]),
+            **self.reader.stack(audio),
+            **self._answers(samples, partners, weights),
             sources=torch.tensor([sample.source for sample in samples]),
             clips=tuple(sample.clip for sample in samples),
-            ids=ids,
-            mask=mask,
             stripes=stripes if stripes.numel() else None,
             problems=tuple(problems),
         )
+
+    def _mix(self, one: Sample, other: Sample, weight: float) -> Clip:
+        return self.reader.mix((one.item, one.audio), (other.item, other.audio), weight, one.places)
+
+    def _answers(
+        self, samples: list[Sample], partners: list[Sample], weights: list[float]
+    ) -> dict[str, Any]:
+        """The fields of a `Batch` that say what its clips are."""
+        if not self.targets:
+            ids, mask = self.tokenizer([sample.caption for sample in samples])
+            return {"ids": ids, "mask": mask}
+        own = self.targets([sample.item.annotations.labels for sample in samples])
+        if not partners:
+            return {"targets": own}
+        others = self.targets([partner.item.annotations.labels for partner in partners])
+        return {"targets": others.lerp(own, torch.tensor(weights)[:, None])}
 
     def _usable_sample(self, slot: Slot, problems: list[str]) -> Sample:
         """The slot's sample or, noting why in `problems`, a replacement for it."""
@@ -87,9 +114,10 @@ class TrainingSet:
         front_end = self.reader.front_end
 
         crops = CROPS if front_end.data_truncating == "fusion" else 1
-        audio = self.reader.read(item, places=random.rand(crops).tolist())
+        places = random.rand(crops).tolist()
+        audio = self.reader.read(item, places)
         captions = item.annotations.texts(self.prompts)
         caption = captions[random.randint(len(captions))]
         frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio.length)
         stripes = draw_stripes(self.spec_augment, frames, front_end.mels, random)
-        return Sample(which, clip, audio, caption, stripes)
+        return Sample(which, clip, item, audio, places, caption, stripes)

@@ -1,5 +1,7 @@
 """Run a function over many inputs in worker processes."""
 
+import atexit
+import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,6 +10,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from open_clap.errors import InputError
+from training.distributed.stopping import ignore_stop_signals
+from training.distributed.watchdog import note_result
 
 Plan = TypeVar("Plan")
 Result = TypeVar("Result")
@@ -25,9 +29,14 @@ def in_workers(
         num_workers=workers,
         # Or starting the loader would draw from the generator that dropout uses.
         generator=torch.Generator(),
+        worker_init_fn=_outlive_signals,
         **options,
     )
+    # Python ends its children with SIGTERM when it exits, and then waits for them.
+    atexit.unregister(_kill_children)
+    atexit.register(_kill_children)
     for result in loader:
+        note_result()
         if isinstance(result, InputError):
             raise result
         yield result
@@ -43,6 +52,17 @@ class _Calls(Dataset):
         except InputError as error:
             # Raised in a worker, it would come back with a traceback in its message.
             return error
+
+
+def _outlive_signals(_: int) -> None:
+    """A worker that died of one would crash its rank before that could save."""
+    ignore_stop_signals()
+
+
+def _kill_children() -> None:
+    for child in multiprocessing.active_children():
+        if child.daemon:
+            child.kill()
 
 
 def _unchanged(result: Result) -> Result:

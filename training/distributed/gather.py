@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch import distributed as dist
 
 from training.distributed.world import World
 
@@ -12,8 +11,8 @@ from training.distributed.world import World
 def gather_rows(rows: Tensor, world: World) -> Tensor:
     """Join every rank's (batch, ...) into (ranks * batch, ...), in rank order.
 
-    A row's gradient is the sum of what all ranks' losses ask of it. Averaged by DDP, that makes
-    the gradient of the mean of their losses.
+    A row's gradient is the sum of what all ranks' losses ask of it. Once the parameters' gradients
+    are averaged over the ranks, that makes the gradient of the mean of their losses.
     """
     return rows if world.size == 1 else _GatherRows.apply(rows, world)
 
@@ -22,12 +21,9 @@ class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, world: World) -> Tensor:
         context.world = world
-        gathered = rows.new_empty(world.size, *rows.shape)
-        dist.all_gather(list(gathered), rows.contiguous())
-        return gathered.flatten(0, 1)
+        return world.gather(rows).flatten(0, 1)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total.chunk(context.world.size)[context.world.rank], None
+        world = context.world
+        return world.sum(gradient).chunk(world.size)[world.rank], None

@@ -1,35 +1,74 @@
-"""Compiling and data parallelism, applied from outside the model."""
+"""Data parallelism: after a backward pass, each gradient is the mean of all ranks'."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import signature
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from open_clap.model import CLAP
-from training.distributed.world import World
 
-# HTS-AT's blocks share their code and have seven shapes, close to Dynamo's default limit of 8.
-GRAPHS_PER_FUNCTION = 32
+class Parallel:
+    """A model in one process. The subclasses spread it over several."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The forward pass of training."""
+        return self.model(*inputs)
+
+    def holding_gradients(self) -> AbstractContextManager[Any]:
+        """Passes made within this only add to this rank's gradients, for a later one to send."""
+        return nullcontext()
+
+    def await_gradients(self) -> None:
+        """Call after a step's last backward pass."""
+
+    @contextmanager
+    def whole(self) -> Iterator[Any]:
+        """The model in a form that one rank can run, or save, on its own. Called on every rank."""
+        yield self.model
 
 
-def compile_blocks(model: CLAP) -> None:
-    """Compile block by block: like blocks share a graph, and DDP still overlaps its traffic."""
-    torch._dynamo.config.recompile_limit = GRAPHS_PER_FUNCTION
-    # Splitting graphs at DDP's buckets is for whole-model graphs.
-    torch._dynamo.config.optimize_ddp = False
-    for tower in (model.audio_tower, model.text_tower):
-        for block in tower.blocks():
-            block.compile(dynamic=not tower.fixed_length)
+class Replicated(Parallel):
+    """DDP, with a fixed layout of its buckets.
+
+    DDP lays them out anew after its first backward pass, which from three ranks up changes the
+    rounding. A resumed run would then differ from an unbroken one, so that pass is a dummy.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        # Training never reads batch norm's running statistics, so they are shared only when needed.
+        # The option's name depends on the version of torch.
+        renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {
+            "forward_sync_buffers" if renamed else "broadcast_buffers": False
+        }
+        self._ddp = DistributedDataParallel(_Caller(model), gradient_as_bucket_view=True, **options)
+        self._ddp(self._sum_of_weights).backward()
+        model.zero_grad()
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._ddp(self.model, *inputs)
+
+    def holding_gradients(self) -> AbstractContextManager[Any]:
+        return self._ddp.no_sync()
+
+    def _sum_of_weights(self) -> Tensor:
+        """Its gradients arrive from the last parameter to the first, much as the real ones do."""
+        first, *rest = (weight.sum() for weight in self.model.parameters() if weight.requires_grad)
+        return sum(rest, first)
 
 
-def replicate(model: nn.Module, world: World) -> nn.Module:
-    """Return the model to call in training, whose backward pass averages gradients over ranks."""
-    if world.size == 1:
-        return model
-    # Training never reads batch norm's running statistics, so they are shared only when needed.
-    # The option's name depends on the version of torch.
-    renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
-    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+class _Caller(nn.Module):
+    """Lets DDP watch a model's parameters through any function."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        return function(*inputs)

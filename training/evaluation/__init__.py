@@ -1,1 +1,1 @@
-"""Retrieval and zero-shot metrics."""
+"""Retrieval, zero-shot and probe metrics, for training and for the commands alike."""

@@ -1,13 +1,16 @@
 """Embed a whole set. Ranks take turns at the same batches, however many of them there are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from open_clap.errors import AudioError
+from open_clap.inference import Encode, bar
 from open_clap.model import CLAP
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
@@ -15,6 +18,15 @@ from training.data.loader import load_batches
 from training.data.source import Source
 from training.distributed.world import World
 from training.settings.data import DataConfig
+
+
+class Embedded(NamedTuple):
+    clips: list[int]
+    """The indices of the usable ones, in order."""
+    rows: Tensor
+    """(usable clips, dim), on the CPU."""
+    problems: list[str]
+    """Why each of the others is not."""
 
 
 @dataclass(frozen=True)
@@ -28,42 +40,52 @@ class Embedder:
     def reader(self, model: CLAP, source: Source) -> ClipReader:
         return ClipReader.create(model, [source], self.loading.read_timeout)
 
-    def clips(self, model: CLAP, source: Source) -> tuple[dict[int, Tensor], list[str]]:
-        """Return each usable clip's embedding (dim,) by its index, and why the others are not."""
+    def clips(self, model: CLAP, source: Source, encode: Encode | None = None) -> Embedded:
+        """Run `encode`, by default the model's embedding, on each clip's centre."""
         make_batch = partial(_centre_crops, source, self.reader(model, source))
         plans = self._own_batches(len(source))
         parts = []
         problems: list[str] = []
-        for batch in load_batches(make_batch, plans, self.loading, self.world.device):
-            problems += batch.problems
-            if batch.clips:
-                embeddings = model.encode_clips(batch.audio, batch.lengths, batch.views)
-                parts.append((batch.clips, embeddings))
+        with closing(load_batches(make_batch, plans, self.loading, self.world.device)) as batches:
+            for _ in self._turns(len(source)):
+                batch = next(batches)
+                problems += batch.problems
+                if batch.clips:
+                    rows = (encode or model.encode_clips)(batch.audio, batch.lengths, batch.views)
+                    parts.append((batch.clips, rows.cpu()))
         gathered = self.world.gather_objects(problems)
-        return self._gather(parts), sorted(problem for some in gathered for problem in some)
+        return Embedded(*self._gather(parts), sorted(one for some in gathered for one in some))
 
-    def texts(self, model: CLAP, texts: Sequence[str]) -> dict[str, Tensor]:
-        """Return each text's embedding (dim,). Repeats are embedded once, so they tie exactly."""
+    def texts(self, model: CLAP, texts: Sequence[str]) -> Tensor:
+        """(texts, dim), on the CPU. Repeats are embedded once, so they tie exactly."""
         # By length, batches need little padding.
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
         parts = []
-        for indices in self._own_batches(len(distinct)):
+        for indices in self._turns(len(distinct)):
             tokens = model.tokenizer([distinct[index] for index in indices])
-            parts.append((indices, model.encode_text(*(t.to(self.world.device) for t in tokens))))
-        return {distinct[index]: row for index, row in self._gather(parts).items()}
+            rows = model.encode_text(*(tensor.to(self.world.device) for tensor in tokens))
+            parts.append((indices, rows.cpu()))
+        places = {text: place for place, text in enumerate(distinct)}
+        return self._gather(parts)[1][[places[text] for text in texts]]
 
     def _own_batches(self, count: int) -> list[range]:
         starts = range(0, count, self.batch_size)[self.world.rank :: self.world.size]
         return [range(start, min(start + self.batch_size, count)) for start in starts]
 
-    def _gather(self, parts: Sequence[tuple[Sequence[int], Tensor]]) -> dict[int, Tensor]:
-        """Join all ranks' indices and embeddings (batch, dim), in the order of the indices."""
-        own = [(indices, embeddings.cpu().numpy()) for indices, embeddings in parts]
-        rows: dict[int, Tensor] = {}
-        for some in self.world.gather_objects(own):
-            for indices, embeddings in some:
-                rows.update(zip(indices, torch.from_numpy(embeddings), strict=True))
-        return {index: rows[index] for index in sorted(rows)}
+    def _turns(self, count: int) -> Iterator[range]:
+        """This rank's batches. Before each round of them, all ranks heed a request to stop."""
+        own, rounds = self._own_batches(count), range(0, count, self.batch_size * self.world.size)
+        for turn, _ in enumerate(bar(rounds, "batch", None if self.world.is_main else False)):
+            self.world.agree()
+            yield from own[turn : turn + 1]
+
+    def _gather(self, parts: Sequence[tuple[Sequence[int], Tensor]]) -> tuple[list[int], Tensor]:
+        """Join all ranks' indices and rows (batch, dim), in the order of the indices."""
+        own = [(indices, rows.numpy()) for indices, rows in parts]
+        joined = [part for some in self.world.gather_objects(own) for part in some]
+        joined.sort(key=lambda part: part[0][0])
+        blocks = [torch.from_numpy(rows) for _, rows in joined] or [torch.zeros(0, 0)]
+        return [index for indices, _ in joined for index in indices], torch.cat(blocks)
 
 
 def _centre_crops(source: Source, reader: ClipReader, indices: range) -> Batch:

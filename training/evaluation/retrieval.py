@@ -2,32 +2,67 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from training.evaluation.ranking import Ranking, rank
+from open_clap.losses import cross_entropies
+from training.evaluation.bootstrap import intervals, mean_over_queries
+from training.evaluation.ranking import rank
+
+DIRECTIONS = ("text_to_audio", "audio_to_text")
+MEANS = ("R@1", "R@5", "R@10", "mAP@10")
+LAION_KEY = "audio_to_text_mAP@10_laion"
+METRICS = (
+    *(f"{way}_{name}" for way in DIRECTIONS for name in (*MEANS, "mean_rank", "median_rank")),
+    *(LAION_KEY, "loss"),
+)
 
 
-def retrieval_metrics(audio: Tensor, text: Tensor, clip_of: Sequence[int]) -> dict[str, float]:
-    """Each caption must find its clip, and each clip one of its captions.
+class Retrieval:
+    """Each caption must find its clip, and each clip one of its captions."""
 
-    Args:
-        audio: (clips, dim).
-        text: (captions, dim).
-        clip_of: the clip that each caption belongs to; every clip has at least one.
+    def __init__(self, audio: Tensor, text: Tensor, clip_of: Sequence[int], scale: float) -> None:
+        """Score every pair, a block at a time.
+
+        Args:
+            audio: (clips, dim).
+            text: (captions, dim).
+            clip_of: the clip that each caption belongs to; every clip has at least one.
+            scale: the factor from cosines to logits.
+        """
+        captions_of: list[list[int]] = [[] for _ in range(len(audio))]
+        for caption, clip in enumerate(clip_of):
+            captions_of[clip].append(caption)
+        self.clip_of = torch.tensor(clip_of)
+        self.queries = {
+            "text_to_audio": rank(text, audio, [[clip] for clip in clip_of]),
+            "audio_to_text": rank(audio, text, captions_of),
+        }
+        self._loss = _loss(scale * audio, text, self.clip_of.to(audio.device), captions_of)
+
+    def metrics(self, resamples: int = 0) -> dict[str, float]:
+        metrics, statistics = {}, {}
+        for way, figures in self.queries.items():
+            clip_of = self.clip_of if way == "text_to_audio" else None
+            for name in MEANS:
+                metrics[f"{way}_{name}"] = figures[name].mean().item()
+                statistics[f"{way}_{name}"] = mean_over_queries(figures[name], clip_of)
+            metrics[f"{way}_mean_rank"] = figures["rank"].mean().item()
+            metrics[f"{way}_median_rank"] = figures["rank"].quantile(0.5).floor().item()
+        by_clip = self.queries["audio_to_text"]
+        metrics |= {LAION_KEY: by_clip["mAP@10_laion"].mean().item(), "loss": self._loss}
+        return metrics | intervals(statistics, len(by_clip["rank"]), resamples)
+
+
+@torch.no_grad()
+def _loss(audio: Tensor, text: Tensor, clip_of: Tensor, captions_of: list[list[int]]) -> float:
+    """InfoNCE with the whole set as the batch, averaged over the captions.
+
+    A clip's j-th caption competes with every other clip's j-th, counting round where it has fewer.
     """
-    captions_of: list[list[int]] = [[] for _ in range(len(audio))]
-    for caption, clip in enumerate(clip_of):
-        captions_of[clip].append(caption)
-    return {
-        **_summarise("text_to_audio", rank(text, audio, [[clip] for clip in clip_of])),
-        **_summarise("audio_to_text", rank(audio, text, captions_of)),
-    }
-
-
-def _summarise(direction: str, ranking: Ranking) -> dict[str, float]:
-    ranks = ranking.best_rank()
-    metrics = {f"R@{k}": ranking.recall(k).mean() for k in (1, 5, 10)}
-    metrics["mAP@10"] = ranking.average_precision(10).mean()
-    metrics["mean_rank"] = ranks.mean()
-    metrics["median_rank"] = ranks.quantile(0.5).floor()
-    return {f"{direction}_{name}": value.item() for name, value in metrics.items()}
+    total = cross_entropies(text, audio, clip_of).double().sum()
+    for slot in range(max(map(len, captions_of))):
+        clips = [clip for clip, some in enumerate(captions_of) if slot < len(some)]
+        rivals = text[[some[slot % len(some)] for some in captions_of]]
+        total += cross_entropies(audio[clips], rivals, clip_of.new_tensor(clips)).double().sum()
+    return total.item() / (2 * len(text))

@@ -1,29 +1,87 @@
-"""One set to evaluate on: retrieval always, and zero-shot where it has labels."""
+"""A set to evaluate on, with its classes and their texts."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-from torch.nn import functional as F
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from open_clap.errors import AudioError, InputError
 from open_clap.model import CLAP
-from training.data.source import Source
-from training.evaluation.embed import Embedder
-from training.evaluation.retrieval import retrieval_metrics
-from training.evaluation.zero_shot import class_prompts, zero_shot_metrics
+from training.data.catalog import Catalog
+from training.data.classes import Classes, read_descriptions, spoken
+from training.data.laion_layout import validation_specs
+from training.data.source import Annotations, Source
+from training.data.spec import VALIDATION_OPTIONS, Spec
+from training.distributed.world import World
+from training.evaluation.embed import Embedded, Embedder
+from training.evaluation.zero_shot import class_texts
+from training.settings.sections import LoopConfig, Settings
 
 log = logging.getLogger(__name__)
+
+EXAMPLES_SHOWN = 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationSet:
-    name: str
+    spec: Spec
     source: Source
     prompts: Sequence[str]
+    listed_classes: Classes | None
+    descriptions: dict[str, list[str]]
+    intervals: LoopConfig
+    """The run's, with this set's own `val_every` or `val_frequency`."""
     embedder: Embedder
+    resamples: int
+    sets_in_all: int
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @cached_property
+    def annotations(self) -> list[Annotations]:
+        return [self.source.annotations(index) for index in range(len(self.source))]
+
+    @cached_property
+    def labels(self) -> set[str]:
+        return {label for clip in self.annotations for label in clip.labels}
+
+    @cached_property
+    def classes(self) -> Classes:
+        return self.listed_classes or Classes.among(self.labels)
+
+    @cached_property
+    def class_texts(self) -> dict[str, list[str]]:
+        """Empty if no clip has one of the classes."""
+        if not self.classes.numbers(self.labels):
+            return {}
+        return class_texts(self.classes, self.annotations, self.prompts, self.descriptions)
+
+    def counts(self, embedded: Embedded) -> dict[str, float]:
+        """Unusable clips are left out and counted, never replaced."""
+        if problems := embedded.problems:
+            some = "; ".join(problems[:EXAMPLES_SHOWN])
+            log.warning("%s: left out %d clips: %s", self.name, len(problems), some)
+        bad = len(problems) + self.source.omissions.dropped
+        return {"num_samples": len(embedded.clips), "num_bad": bad}
+
+    def require_classes(self) -> None:
+        if not self.labels:
+            raise InputError(f"{self.name} has no labels; --label-column names their column")
+        if not self.classes.numbers(self.labels):
+            raise InputError(
+                f"no label of {self.name}, such as {min(self.labels)!r}, is among the classes, "
+                f"such as {self.classes.names[0]!r}"
+            )
+
+    def warn_of_strays(self) -> None:
+        """Of labels that are no class, and descriptions of none."""
+        warn_of_unknown_labels(self.name, self.labels, self.classes)
+        lacking = [name for name in self.class_texts if not self.descriptions.get(spoken(name))]
+        if self.descriptions and lacking:
+            some = ", ".join(map(repr, lacking[:EXAMPLES_SHOWN]))
+            log.warning("%s: %d classes have no description: %s", self.name, len(lacking), some)
 
     def require_usable_clip(self, model: CLAP) -> None:
         """Find out now, not after hours of training, if nothing here can be decoded."""
@@ -36,42 +94,36 @@ class ValidationSet:
                 problem = error
         raise InputError(f"no clip of the validation set {self.name} is usable; {problem}")
 
-    def score(self, model: CLAP) -> dict[str, float]:
-        """Return the metrics. Unusable clips are left out and counted, never replaced."""
-        audio, problems = self.embedder.clips(model, self.source)
-        if problems:
-            log.warning(
-                "%s: left out %d clips: %s", self.name, len(problems), "; ".join(problems[:5])
-            )
-        counts = {
-            "num_samples": len(audio),
-            "num_bad": len(problems) + self.source.omissions.dropped,
-        }
-        clips = [self.source.annotations(index) for index in range(len(self.source))]
-        captions = [clips[index].texts(self.prompts) for index in audio]
-        classes = class_prompts(clips, self.prompts)
-        text = self.embedder.texts(
-            model, [t for some in (*captions, *classes.values()) for t in some]
-        )
-        # A NaN compares as false with everything, which would rank it first.
-        if not audio or not self._stack([*audio.values(), *text.values()]).isfinite().all():
-            log.warning("%s: no metrics, for want of finite embeddings", self.name)
-            return dict(counts)
 
-        metrics = retrieval_metrics(
-            self._stack(audio.values()),
-            self._stack(text[caption] for some in captions for caption in some),
-            clip_of=[clip for clip, some in enumerate(captions) for _ in some],
-        )
-        if labelled := [index for index in audio if clips[index].labels]:
-            number = {label: place for place, label in enumerate(classes)}
-            means = (self._stack(text[t] for t in texts).mean(0) for texts in classes.values())
-            metrics |= zero_shot_metrics(
-                self._stack(audio[index] for index in labelled),
-                F.normalize(self._stack(means), dim=1),
-                [[number[label] for label in clips[index].labels] for index in labelled],
+def open_validation(settings: Settings, catalog: Catalog, world: World) -> list[ValidationSet]:
+    specs = validation_specs(settings.data)
+    embedder = Embedder(world, settings.evaluation.eval_batch_size, settings.data)
+    sets = []
+    for spec in specs:
+        own = spec.settings(VALIDATION_OPTIONS)
+        prompts = replace(settings.data, prompt=own.pop("prompt", settings.data.prompt)).prompt
+        classes = own.pop("class_label_path", settings.evaluation.class_label_path)
+        descriptions = own.pop("class_descriptions", settings.evaluation.class_descriptions)
+        if len(own) > 1:
+            raise InputError(f"give {spec.name} val-every or val-frequency, not both")
+        unset: dict = {"val_every": None, "val_frequency": None} if own else {}
+        sets.append(
+            ValidationSet(
+                spec=spec,
+                source=catalog.open(spec, settings.data.val_where),
+                prompts=prompts,
+                listed_classes=Classes.read(classes) if classes else None,
+                descriptions=read_descriptions(descriptions) if descriptions else {},
+                intervals=replace(settings.loop, **unset | own),
+                embedder=embedder,
+                resamples=settings.evaluation.bootstrap,
+                sets_in_all=len(specs),
             )
-        return {**counts, **metrics}
+        )
+    return sets
 
-    def _stack(self, rows: Iterable[Tensor]) -> Tensor:
-        return torch.stack(list(rows)).to(self.embedder.world.device)
+
+def warn_of_unknown_labels(name: str, labels: set[str], classes: Classes) -> None:
+    if unknown := sorted(label for label in labels if not classes.numbers([label])):
+        some = ", ".join(map(repr, unknown[:EXAMPLES_SHOWN]))
+        log.warning("%s: ignored %d labels that are no class: %s", name, len(unknown), some)

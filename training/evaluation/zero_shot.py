@@ -1,53 +1,53 @@
-"""Zero-shot classification: a clip takes the label whose prompts lie nearest."""
+"""Zero-shot classification: a clip takes the class whose texts lie nearest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from open_clap.prompts import fill_prompts
+from training.data.classes import Classes, spoken
 from training.data.source import Annotations
-from training.evaluation.ranking import rank
+
+METRICS = ("acc", "top5", "map")
 
 
-def class_prompts(clips: Sequence[Annotations], prompts: Sequence[str]) -> dict[str, list[str]]:
-    """The texts that stand for each label.
+def class_texts(
+    classes: Classes,
+    clips: Sequence[Annotations],
+    prompts: Sequence[str],
+    descriptions: Mapping[str, Sequence[str]],
+) -> dict[str, list[str]]:
+    """The texts that stand for each class: its prompts, then its descriptions.
 
-    If no prompt is given and each label has just one caption, that caption is its text.
+    If no prompt is given and each class has just one caption in the data, that is its prompt.
     """
-    captions: dict[str, set[str]] = {}
+    captions: list[set[str]] = [set() for _ in classes.names]
     for clip in clips:
-        for label in clip.labels:
-            captions.setdefault(label, set()).update(clip.captions)
-    if not prompts and all(len(texts) == 1 for texts in captions.values()):
-        return {label: list(captions[label]) for label in sorted(captions)}
-    return {label: fill_prompts(prompts, label) for label in sorted(captions)}
+        for number in classes.numbers(clip.labels):
+            captions[number].update(clip.captions)
+    use_captions = not prompts and all(len(some) == 1 for some in captions)
+    return {
+        name: [
+            *(own if use_captions else fill_prompts(prompts, name)),
+            *descriptions.get(spoken(name), ()),
+        ]
+        for name, own in zip(classes.names, captions, strict=True)
+    }
 
 
-def zero_shot_metrics(
-    audio: Tensor, classes: Tensor, labels: Sequence[Sequence[int]]
-) -> dict[str, float]:
-    """Accuracy and top-5, where any true label is right, and mAP over the classes with a clip.
+def class_cosines(audio: Tensor, texts: Tensor, counts: Sequence[int]) -> Tensor:
+    """(clips, classes), with each class the normalised mean of its texts.
 
     Args:
         audio: (clips, dim).
-        classes: (classes, dim).
-        labels: each clip's classes; at least one.
+        texts: (texts, dim), class after class.
+        counts: how many of them each class has.
     """
-    from sklearn.metrics import average_precision_score
-
-    ranking = rank(audio, classes, labels)
-    truth = np.zeros((len(classes), len(audio)), dtype=bool)
-    for clip, indices in enumerate(labels):
-        truth[indices, clip] = True
-    # As in `rank`, equal embeddings are scored once so that they tie exactly.
-    distinct, places = audio.unique(dim=0, return_inverse=True)
-    scores = (classes.double() @ distinct.double().T)[:, places].cpu().numpy()
-    precisions = [
-        average_precision_score(*pair) for pair in zip(truth, scores, strict=True) if pair[0].any()
-    ]
-    return {
-        "zero_shot_acc": ranking.recall(1).mean().item(),
-        "zero_shot_top5": ranking.recall(5).mean().item(),
-        "zero_shot_map": float(np.mean(precisions)),
-    }
+    means = F.normalize(torch.stack([some.double().mean(0) for some in texts.split(list(counts))]))
+    # Equal embeddings are scored once, so that they tie exactly.
+    (clips, rows), (classes, columns) = (
+        x.unique(dim=0, return_inverse=True) for x in (audio, means)
+    )
+    return (clips.double() @ classes.T)[rows][:, columns]

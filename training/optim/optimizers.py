@@ -7,24 +7,35 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
-from training.optim.groups import NamedParameters, decay_groups, module_groups
+from training.distributed.sharded import unsharded
+from training.optim.groups import NamedParameters, decay_groups
 from training.optim.schedule import WarmupCosine
 from training.settings.sections import OptimConfig
 
 
 class Optimizers(Mapping[str, Optimizer]):
-    def __init__(self, model: nn.Module, config: OptimConfig, total_steps: int) -> None:
-        groups = module_groups(model, config.split_opt)
+    def __init__(
+        self,
+        groups: Mapping[str, NamedParameters],
+        config: OptimConfig,
+        total_steps: int | None,
+        peaks: Mapping[str, float] | None = None,
+    ) -> None:
+        """Optimize each group's trainable parameters. `peaks` replace the config's rates."""
+        trainable = {
+            name: {key: parameter for key, parameter in group.items() if parameter.requires_grad}
+            for name, group in groups.items()
+        }
+        self._groups = {name: group for name, group in trainable.items() if group}
         self._clip_norm = config.grad_clip_norm
-        self._parameters = [parameter for group in groups.values() for parameter in group.values()]
-        self._optimizers = {name: _create(config, name, group) for name, group in groups.items()}
+        self._optimizers = {name: _create(config, name, one) for name, one in self._groups.items()}
         self._schedules = {
             name: WarmupCosine(
-                peak=config.of_group(name, "lr"),
+                peak=(peaks or {}).get(name, config.of_group(name, "lr")),
                 warmup_steps=config.warmup,
                 total_steps=total_steps,
             )
-            for name in groups
+            for name in self._groups
         }
 
     def __getitem__(self, name: str) -> Optimizer:
@@ -42,7 +53,17 @@ class Optimizers(Mapping[str, Optimizer]):
 
     def grad_norm(self) -> Tensor:
         """The norm of the whole gradient, over all groups."""
-        return nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        gradients = (p.grad for group in self._groups.values() for p in group.values())
+        return unsharded(nn.utils.get_total_norm([one for one in gradients if one is not None]))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All their state, by `<parameter>.<kind>`. Rates and the like follow from the settings."""
+        return {
+            f"{name}.{kind}": tensor
+            for group, parameters in self._groups.items()
+            for name, parameter in parameters.items()
+            for kind, tensor in self[group].state[parameter].items()
+        }
 
     def step(self, step: int, grad_norm: Tensor, skip: Tensor) -> None:
         """Clip, update and clear the gradients; where the boolean `skip` is true, only clear them.
@@ -64,10 +85,19 @@ class Optimizers(Mapping[str, Optimizer]):
 def _create(config: OptimConfig, group: str, parameters: NamedParameters) -> Optimizer:
     value = partial(config.of_group, group)
     groups = decay_groups(parameters, 0.0 if config.optimizer == "adam" else value("wd"))
-    if config.optimizer != "sgd":
-        return AdamW(groups, betas=(value("beta1"), value("beta2")), eps=value("eps"), fused=True)
-    optimizer = SGD(groups, momentum=value("momentum"), fused=True)
-    # SGD's first step would allocate these, and leave them uninitialised if it is skipped.
-    for parameter in parameters.values() if value("momentum") else []:
-        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    optimizer: Optimizer
+    if config.optimizer == "sgd":
+        optimizer = SGD(groups, momentum=value("momentum"), fused=True)
+        moments = ["momentum_buffer"] if value("momentum") else []
+    else:
+        optimizer = AdamW(
+            groups, betas=(value("beta1"), value("beta2")), eps=value("eps"), fused=True
+        )
+        moments = ["exp_avg", "exp_avg_sq"]
+    # Made now and not in the first step, for a checkpoint to fill; and SGD would leave its own
+    # uninitialised if that step were skipped.
+    for parameter in parameters.values():
+        optimizer.state[parameter].update({name: torch.zeros_like(parameter) for name in moments})
+        if config.optimizer != "sgd":
+            optimizer.state[parameter]["step"] = torch.zeros((), device=parameter.device)
     return optimizer

@@ -32,9 +32,11 @@ class Precision:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def backward(self, loss: Tensor, optimizers: Iterable[Optimizer]) -> None:
-        """Leave the true, unscaled gradients on the parameters, and adapt the loss scale."""
+    def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
+
+    def unscale(self, optimizers: Iterable[Optimizer]) -> None:
+        """Leave the true gradients on the parameters, and adapt the loss scale."""
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
         self.scaler.update()

@@ -1,122 +1,142 @@
-"""Resumable state: one folder for each checkpoint, which appears whole or not at all."""
+"""Write checkpoints in the background. Each is a folder that appears whole or not at all."""
 
 import json
-import logging
 import shutil
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import (
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
 
-from open_clap.atomic import partial_path, publish
+from open_clap.atomic import partial_path, publish, write_text, writing_to
 from open_clap.errors import InputError
-from open_clap.formats import require_known_format
+from open_clap.huggingface import first_line
+from open_clap.weights.checkpoint import (
+    FORMAT_VERSION,
+    STATE_FILE,
+    allow_one_process,
+    checksums,
+    read_state,
+)
 from training.command import DivergedError
+from training.distributed.sharded import is_sharded, own_shard
+from training.distributed.torch_collectives import new_host_group
+from training.distributed.world import World
+from training.run.retention import Results, Retention
 from training.state import TrainState
 
-log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-STATE_FILE = "state.json"
-
-
-@dataclass(frozen=True)
 class Checkpoints:
-    folder: Path
-    keep: int | None = None
+    """Every rank makes the same calls. Training waits only while the state is copied."""
 
-    def newest_first(self) -> list[Path]:
-        return sorted(self.folder.glob("step_" + "[0-9]" * 9), reverse=True)
+    def __init__(
+        self,
+        folder: Path,
+        retention: Retention,
+        files: Mapping[Path, bytes],
+        run_id: str,
+        world: World,
+    ) -> None:
+        """`files` go into every checkpoint, and make it a model that can be loaded or forked."""
+        self._folder, self._retention, self._files = folder, retention, files
+        self._run_id, self._world = run_id, world
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._group: Any = None
 
-    def save(self, state: TrainState) -> None:
-        """Called on every rank."""
-        world, path = state.world, self.folder / f"step_{state.step:09d}"
-        state.statistics.share(world)
-        weights = state.task.model.state_dict().values()
-        # A finite gradient times an absurd learning rate can still overflow.
-        if not torch.stack([weight.isfinite().all() for weight in weights]).all():
-            raise DivergedError(f"the weights overflowed by step {state.step}: lower --lr")
-        world.on_main(self._remove_partial)
-        with _quiet():
-            dcp.save(
-                _tensors(state), checkpoint_id=partial_path(path), process_group=world.host_group
-            )
-        world.on_main(lambda: self._publish(path, state))
+    def wants(self, results: Results) -> bool:
+        """Whether an evaluation calls for a save that is not due."""
+        if not self._retention.keeps_best:
+            return False
+        self.wait()
+        return self._world.on_main(lambda: self._retention.is_among_best(results))
 
-    def restore(self, state: TrainState) -> None:
-        """Load the newest checkpoint that can be read, if there is any. Called on every rank."""
-        damaged: list[Path] = []
-        for path in state.world.on_main(self.newest_first):
-            try:
-                _load(path, state)
-            except InputError:
-                raise
-            except (dcp.CheckpointException, OSError, ValueError, KeyError) as error:
-                log.warning("%s cannot be read (%s)", path, type(error).__name__)
-                damaged.append(path)
-            else:
-                state.world.on_main(lambda: _set_aside(damaged))
-                return
-        if damaged:
-            raise InputError(
-                f"no checkpoint in {self.folder} can be read; move them away to start afresh"
-            )
-
-    def _remove_partial(self) -> None:
-        for leftover in self.folder.glob(partial_path(Path("*")).name):
-            shutil.rmtree(leftover)
-
-    def _publish(self, path: Path, state: TrainState) -> None:
-        scalars = {
+    def save(self, state: TrainState, results: Results, for_score: bool = False) -> None:
+        """`for_score` marks a checkpoint that stays only while it is among the best."""
+        self.wait()
+        world, path = self._world, self._folder / f"step_{state.step:09d}"
+        if world.on_main(path.exists):
+            world.on_main(lambda: self._add_results(path, results))
+            return
+        state.statistics.share(state.world)
+        tensors = state.tensors()
+        self._require_finite(tensors, state.step)
+        notes = {
             "format_version": FORMAT_VERSION,
             "step": state.step,
             "scaler": state.precision.scaler.state_dict(),
+            "run_id": self._run_id,
+            "results": results,
+            "for_score": for_score,
         }
-        (partial_path(path) / STATE_FILE).write_text(json.dumps(scalars))
+        # Without FSDP rank 0 has everything, and writes with no word to the others.
+        if self._group is None and any(map(is_sharded, tensors.values())):
+            self._group = new_host_group()
+        if world.is_main or self._group:
+            copies = {name: one.detach().to("cpu", copy=True) for name, one in tensors.items()}
+            self._writing = self._writer.submit(self._write, path, copies, notes)
+
+    def has_failed(self) -> bool:
+        """On this rank; `wait` raises the error on all."""
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        self._world.together(lambda: writing and writing.result())
+
+    def close(self) -> None:
+        """Let a write that is under way finish, also after an error."""
+        self._writer.shutdown()
+
+    def _require_finite(self, tensors: Mapping[str, Tensor], step: int) -> None:
+        """A finite gradient times an absurd learning rate can still overflow."""
+        weights = (own_shard(one) for name, one in tensors.items() if not name.startswith("optim"))
+        finite = bool(torch.stack([weight.isfinite().all() for weight in weights]).all())
+        if not all(self._world.gather_objects(finite)):
+            raise DivergedError(f"the weights overflowed by step {step}: lower --lr")
+
+    def _write(self, path: Path, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        partial = partial_path(path)
+        allow_one_process()
+        try:
+            writer = dcp.FileSystemWriter(partial)
+            dcp.save(
+                tensors, storage_writer=writer, process_group=self._group, no_dist=not self._group
+            )
+            tensors.clear()
+            if self._world.is_main:
+                self._publish(path, notes)
+        except (dcp.CheckpointException, OSError) as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise InputError(
+                f"cannot write {path}: {_cause(error)}. The earlier checkpoints are whole: mend "
+                "that, and run the same command again"
+            ) from None
+
+    def _publish(self, path: Path, notes: dict[str, Any]) -> None:
+        partial = partial_path(path)
+        for name, content in self._files.items():
+            (partial / name).parent.mkdir(exist_ok=True)
+            (partial / name).write_bytes(content)
+        (partial / STATE_FILE).write_text(json.dumps({**notes, "checksums": checksums(partial)}))
         publish(path)
-        for old in self.newest_first()[self.keep :] if self.keep else []:
-            # Renamed first, so that a kill cannot leave half a checkpoint under its real name.
-            old.rename(partial_path(old))
-        self._remove_partial()
+        self._retention.prune()
+
+    def _add_results(self, path: Path, results: Results) -> None:
+        """To the checkpoint of a run that was stopped before it evaluated that step."""
+        if results and not (notes := read_state(path))["results"]:
+            with writing_to(path):
+                write_text(path / STATE_FILE, json.dumps({**notes, "results": results}))
+                self._retention.prune()
 
 
-def _tensors(state: TrainState) -> dict[str, Any]:
-    model = state.task.model
-    optimizers = {name: get_optimizer_state_dict(model, o) for name, o in state.optimizers.items()}
-    return {"model": model.state_dict(), "optimizers": optimizers}
-
-
-def _load(path: Path, state: TrainState) -> None:
-    scalars = json.loads((path / STATE_FILE).read_bytes())
-    require_known_format(scalars["format_version"], FORMAT_VERSION, path)
-    tensors = _tensors(state)
-    with _quiet():
-        # This fills the model's own tensors.
-        dcp.load(tensors, checkpoint_id=path, process_group=state.world.host_group)
-    for name, optimizer in state.optimizers.items():
-        set_optimizer_state_dict(state.task.model, optimizer, tensors["optimizers"][name])
-    state.precision.scaler.load_state_dict(scalars["scaler"])
-    state.step = scalars["step"]
-
-
-def _set_aside(damaged: list[Path]) -> None:
-    """Free the names for the run to use again, and keep the files for whoever wants a look."""
-    for path in damaged:
-        shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-        path.rename(path.with_suffix(".damaged"))
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        yield
+def _cause(error: BaseException) -> str:
+    """torch wraps the system's error, which is the one that says what to do."""
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    while not isinstance(error, OSError) and error.__context__:
+        error = error.__context__
+    return getattr(error, "strerror", None) or first_line(error)

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
@@ -35,6 +35,11 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
         handler.close()
 
 
+def console(is_main: bool) -> AbstractContextManager[None]:
+    """Show rank 0's messages, and no other's."""
+    return logging_to(AboveTheBar() if is_main else logging.NullHandler())
+
+
 def log_file(path: Path) -> logging.Handler:
     handler = logging.FileHandler(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
@@ -54,7 +59,7 @@ class Progress:
         self._bar.update()
 
     def show(self, record: Mapping[str, float]) -> None:
-        figures = f"loss {record['loss']:.3f}, {record['samples_per_second']:.1f} pairs/s"
+        figures = f"loss {record['loss']:.3f}, {record['samples_per_second']:.1f} clips/s"
         self._bar.set_postfix_str(f"epoch {record['epoch']}, {figures}", refresh=False)
         left = tqdm.format_interval((self._total_steps - record["step"]) * record["batch_time"])
         line = f"step {record['step']}/{self._total_steps}, epoch {record['epoch']}"
@@ -62,28 +67,3 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
-
-
-def headlines(results: Mapping[str, float]) -> str:
-    names = ("/text_to_audio_R@1", "/audio_to_text_R@1", "/zero_shot_acc")
-    return ", ".join(f"{key} {value:.3f}" for key, value in results.items() if key.endswith(names))
-
-
-def results_table(results: Mapping[str, float]) -> str:
-    """Lay out the last evaluation, with the score of a random guess beside text to audio."""
-    lines = []
-    for key, clips in results.items():
-        if (name := key.removesuffix("/num_samples")) == key:
-            continue
-        lines += ["", f"{f'{name} ({clips} clips)':<28}{'R@1':>8}{'R@5':>8}{'R@10':>8}"]
-        if f"{name}/text_to_audio_R@1" not in results:
-            continue
-        rows = {
-            "audio to text": [results[f"{name}/audio_to_text_R@{k}"] for k in (1, 5, 10)],
-            "text to audio": [results[f"{name}/text_to_audio_R@{k}"] for k in (1, 5, 10)],
-            "text to audio by chance": [min(1, k / clips) for k in (1, 5, 10)],
-        }
-        if f"{name}/zero_shot_acc" in results:
-            rows["zero-shot"] = [results[f"{name}/zero_shot_{top}"] for top in ("acc", "top5")]
-        lines += [f"  {row:<26}" + "".join(f"{v:8.3f}" for v in rows[row]) for row in rows]
-    return "".join(f"{line}\n" for line in lines)

@@ -3,30 +3,26 @@
 import errno
 import fcntl
 import logging
-import platform
-import shutil
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 import yaml
 from torch import nn
 
-import open_clap
 from open_clap.atomic import write_text
 from open_clap.errors import InputError
-from training.run.checkpoints import Checkpoints
+from open_clap.weights.checkpoint import checkpoints_in
 from training.run.identity import Identity
-from training.settings.config_file import PROVENANCE
+from training.run.versions import versions
+from training.settings.config_file import CONFIG_FILE, PROVENANCE
 from training.settings.sections import Settings, flatten
 
 log = logging.getLogger(__name__)
 
 WRITTEN_BY_A_RUN = (
-    *("config.yaml", "struct.txt", "train.jsonl", "results.jsonl"),
+    *(CONFIG_FILE, "struct.txt", "train.jsonl", "results.jsonl"),
     *("checkpoints", "model", "tensorboard"),
 )
 
@@ -51,6 +47,10 @@ class RunFolder:
         return self.path / "results.jsonl"
 
     @property
+    def config(self) -> Path:
+        return self.path / CONFIG_FILE
+
+    @property
     def identity(self) -> Path:
         return self.path / "run.json"
 
@@ -64,7 +64,7 @@ class RunFolder:
                         f"{name}: choose another --output"
                     )
             return None
-        has_saved = self.model.exists() or Checkpoints(self.checkpoints).newest_first()
+        has_saved = self.model.exists() or checkpoints_in(self.checkpoints)
         return Identity.read(self.identity) if has_saved else None
 
     @contextmanager
@@ -88,23 +88,7 @@ class RunFolder:
     def describe(self, identity: Identity, settings: Settings, model: nn.Module) -> None:
         identity.write(self.identity)
         config = {name.replace("_", "-"): value for name, value in flatten(settings).items()}
-        config[PROVENANCE] = _provenance()
+        config[PROVENANCE] = versions()
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-        write_text(self.path / "config.yaml", text)
+        write_text(self.config, text)
         write_text(self.path / "struct.txt", f"{model}\n")
-
-
-def _provenance() -> dict[str, str | None]:
-    checkout = Path(open_clap.__file__).parent.parent
-    commit = None
-    if (checkout / ".git").exists() and shutil.which("git"):
-        describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        commit = subprocess.run(
-            describe, cwd=checkout, capture_output=True, text=True
-        ).stdout.strip()
-    return {
-        "git_commit": commit or None,
-        "open_clap": open_clap.__version__,
-        "python": platform.python_version(),
-        **{package: version(package) for package in ("torch", "transformers", "numpy")},
-    }

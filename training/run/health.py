@@ -7,6 +7,7 @@ import torch
 from open_clap.errors import InputError
 from training.command import DivergedError
 from training.data.batch import Batch
+from training.data.omissions import listed
 from training.distributed.world import World
 from training.settings.data import DataConfig
 from training.state import StepResult
@@ -15,7 +16,6 @@ log = logging.getLogger(__name__)
 
 # Well above the 16 halvings that take float16's loss scale from its start down to 1.
 MAX_SKIPPED_IN_A_ROW = 50
-PROBLEMS_SHOWN = 10
 
 
 class Health:
@@ -58,9 +58,8 @@ class Health:
             )
         reads = self._good_reads + self._bad_reads
         if self._config.too_many_bad(self._bad_reads, reads):
-            some = "".join(f"\n  {one}" for one in sorted(self._known_problems)[:PROBLEMS_SHOWN])
             raise InputError(
                 f"{self._bad_reads} of the {reads} training clips read were unusable, more than "
                 f"--max-bad-fraction {self._config.max_bad_fraction}; out.log names each one, "
-                f"such as:{some}"
+                f"such as:{listed(sorted(self._known_problems))}"
             )

@@ -9,17 +9,20 @@ from typing import Any, Self
 from open_clap.atomic import write_text
 from open_clap.errors import InputError, flag
 from open_clap.formats import require_known_format
-from training.settings.sections import Settings, flatten
+from training.settings.evaluation import EvaluationConfig
+from training.settings.schema import names_in
+from training.settings.sections import KeepingConfig, Settings, flatten
 
 FORMAT_VERSION = 1
 
 # These change how or where the work is done, but not what is learned.
 MAY_CHANGE = {
-    *("output", "logs", "name", "report_to", "keep_checkpoints"),
-    *("workers", "prefetch_factor", "eval_batch_size", "max_bad_fraction"),
-    *("read_timeout", "index_folder"),
-    *("log_every", "val_every", "val_frequency", "save_every", "save_frequency", "val_at_start"),
-    *("device", "dist_backend", "compile"),
+    *("output", "logs", "name", "report_to", *names_in(KeepingConfig, EvaluationConfig)),
+    *("workers", "prefetch_factor", "max_bad_fraction", "read_timeout", "index_folder"),
+    *("log_every", "val_every", "val_frequency", "val_at_start", "lp_metrics"),
+    *("save_every", "save_frequency", "save_minutes"),
+    *("device", "dist_backend", "parallel", "compile", "deterministic"),
+    *("micro_batch_size", "grad_checkpointing", "hang_timeout", "join_timeout"),
 }
 # The data may move, so fingerprints stand in for its paths; the global batch does for --batch-size.
 COMPARED_OTHERWISE = {
@@ -32,10 +35,12 @@ COMPARED_OTHERWISE = {
 class Identity:
     """The content of a run folder's `run.json`."""
 
+    command: str
+    """The module of `training` that runs it."""
     settings: dict[str, Any]
     """Resolved, by field name."""
     fingerprints: dict[str, list[str]]
-    """Of the sources in `train_data` and in `val_data`."""
+    """Of the sources in `train_data` and in `val_data`, and a probe's classes."""
     batch_size: int | None
     """`--batch-size` as first given, by which the same command is known on any number of ranks."""
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
@@ -55,6 +60,10 @@ class Identity:
             raise InputError(f"cannot read {path}: {error!r}") from error
 
     def require_same_run(self, now: Self, folder: Path) -> None:
+        if now.command != self.command:
+            raise InputError(
+                f"{folder} is a run of training.{self.command}: choose another --output"
+            )
         # A setting that is newer than the run had its default.
         before = flatten(Settings()) | self.settings
         changes = [
@@ -70,5 +79,6 @@ class Identity:
         if changes:
             raise InputError(
                 f"{folder} holds a different run: {'; '.join(changes)}. "
-                "Undo that to resume it, or choose another --output"
+                "Undo that to resume it, or choose another --output; --fork-from can start that "
+                "from one of this run's checkpoints"
             )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from open_clap.atomic import write_text
+from open_clap.atomic import write_text, writing_to
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
@@ -23,12 +23,12 @@ class JsonlLog:
     def __init__(self, path: Path, last_step: int) -> None:
         """Continue a log, dropping the steps after `last_step`, which will be taken again."""
         self.path = path
-        earlier = read_records(path) if last_step else []
+        earlier = read_records(path) if last_step >= 0 else []
         kept = [record for record in earlier if record["step"] <= last_step]
         write_text(path, "".join(map(_line, kept)))
 
     def append(self, record: Mapping[str, float]) -> None:
-        with self.path.open("a") as file:
+        with writing_to(self.path.parent), self.path.open("a") as file:
             file.write(_line(record))
 
 

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Mapping
 
-from training.run.console import Progress, headlines
+from training.evaluation.reports.tables import headlines
+from training.run.console import Progress
 from training.run.folder import RunFolder
 from training.run.jsonl import JsonlLog
 from training.run.trackers import open_trackers
@@ -13,11 +14,17 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, run_id: str, settings: Settings, steps: range) -> None:
-        """Continue the logs from the start of `steps`, which are the ones still to take."""
+    def __init__(
+        self, folder: RunFolder, run_id: str, settings: Settings, steps: range, scored: bool
+    ) -> None:
+        """Continue the logs from the start of `steps`, which are the ones still to take.
+
+        Args:
+            scored: whether the evaluation after the step before them counts as done.
+        """
         self._trackers = open_trackers(folder.path, run_id, settings, steps.start)
         self._train = JsonlLog(folder.path / "train.jsonl", steps.start)
-        self._results = JsonlLog(folder.results, steps.start)
+        self._results = JsonlLog(folder.results, steps.start - (not scored))
         self.progress = Progress(steps.start, steps.stop)
 
     def training(self, step: int, epoch: int, scalars: Mapping[str, float]) -> None:
@@ -28,7 +35,8 @@ class Reporter:
 
     def results(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
         self._results.append({"step": step, "epoch": epoch, **metrics})
-        log.info("step %d: %s", step, headlines(metrics))
+        shown = (f"{key} {value:.3f}" for key, value in headlines(metrics).items())
+        log.info("step %d: %s", step, ", ".join(shown))
         self._track(step, metrics)
 
     def close(self) -> None:

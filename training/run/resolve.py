@@ -11,13 +11,14 @@ from training.distributed.world import World
 from training.optim.precision import resolve_precision
 from training.run.identity import Identity
 from training.settings.data import DataConfig
-from training.settings.sections import PRETRAINED, Settings
+from training.settings.sections import PRETRAINED, Settings, default_run_name
 
 
 def output_folder(settings: Settings) -> Path:
     run, model = settings.run, settings.model
     name = (
         run.name
+        or default_run_name()
         or f"{time.strftime('%Y%m%d-%H%M%S')}-{Path(model.amodel).name}-{Path(model.tmodel).name}"
     )
     return Path(run.output or Path(run.logs) / name).expanduser().absolute()
@@ -25,15 +26,25 @@ def output_folder(settings: Settings) -> Path:
 
 def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | None) -> Settings:
     """Return settings that describe the same run from any folder and on any number of ranks."""
-    run, hardware = settings.run, settings.hardware
+    run, hardware, fork = settings.run, settings.hardware, settings.run.fork_from
     precision = hardware.precision
     if precision == "auto" and earlier:
         precision = earlier.settings["precision"]
     global_batch_size = _global_batch_size(settings, world, earlier)
-    sources: dict[str, Any] = {name: _pinned(getattr(run, name)) for name in PRETRAINED}
+    sources: dict[str, Any] = {name: pinned(getattr(run, name)) for name in PRETRAINED}
     return replace(
         settings,
-        run=replace(run, output=str(folder), **sources),
+        run=replace(
+            run,
+            output=str(folder),
+            fork_from=fork and str(Path(fork).expanduser().absolute()),
+            **sources,
+        ),
+        evaluation=replace(
+            settings.evaluation,
+            class_label_path=_absolute(settings.evaluation.class_label_path),
+            class_descriptions=_absolute(settings.evaluation.class_descriptions),
+        ),
         data=_from_any_folder(settings.data),
         loop=replace(settings.loop, batch_size=None, global_batch_size=global_batch_size),
         hardware=replace(
@@ -70,14 +81,14 @@ def _global_batch_size(settings: Settings, world: World, earlier: Identity | Non
         size = earlier.settings["global_batch_size"]
     if size < 2:
         raise InputError("a batch size of 1 leaves a pair nothing to be told apart from")
-    if size % world.size:
+    if size % world.size and not settings.probe.embeds_once:
         raise InputError(
             f"a global batch size of {size} cannot be split evenly over {world.size} processes"
         )
     return size
 
 
-def _pinned(source: str | None) -> str | None:
+def pinned(source: str | None) -> str | None:
     """What is not a path is a name on the Hub."""
     return _absolute(source) if source and Path(source).expanduser().exists() else source
 

@@ -1,9 +1,11 @@
 """What the loop calls on to keep time, keep watch, log and save."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from time import monotonic
 
 from training.data.batch import Batch
 from training.distributed.world import World
+from training.evaluation.validation_set import ValidationSet
 from training.run.checkpoints import Checkpoints
 from training.run.health import Health
 from training.run.reporter import Reporter
@@ -24,13 +26,19 @@ class Run:
         world: World,
         health: Health,
         shares: Shares,
+        results: Mapping[int, Mapping[str, float]],
     ) -> None:
+        """`results` has the evaluation of the step that the run resumes from, if that was done."""
         self.timeline = timeline
         self.stopwatch = Stopwatch(world.device)
         self._checkpoints = checkpoints
         self._reporter = reporter
+        self._world = world
         self._health = health
         self._shares = shares
+        self._results = results
+        self._saved_at = monotonic()
+        self._overdue = False
 
     def record(self, batch: Batch, result: StepResult) -> None:
         """Take note of a step, reading nothing from the device."""
@@ -60,9 +68,32 @@ class Run:
             self._reporter.training(state.step, self.timeline.epoch_of(state.step), scalars)
         self._health.require_healthy()
 
+    def confer(self) -> None:
+        """Agree on what only some ranks can know. Raises `StoppedError` if any is asked to stop."""
+        minutes = self.timeline.config.save_minutes
+        overdue = minutes is not None and monotonic() - self._saved_at > 60 * minutes
+        self._overdue, failed = self._world.agree(overdue, self._checkpoints.has_failed())
+        if failed:
+            self._checkpoints.wait()
+
+    def sets_due(self, step: int, validation: Sequence[ValidationSet]) -> list[ValidationSet]:
+        due = (data for data in validation if self.timeline.validation_due(step, data.intervals))
+        return [] if step in self._results else list(due)
+
     def log_results(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._results = {step: metrics}
         if self._reporter:
             self._reporter.results(step, self.timeline.epoch_of(step), metrics)
 
-    def save(self, state: TrainState) -> None:
-        self._checkpoints.save(state)
+    def save_if_due(self, state: TrainState, stopping: bool = False) -> None:
+        """Start a checkpoint, which is written while training goes on."""
+        step, results = state.step, self._results.get(state.step)
+        due = stopping or self._overdue or self.timeline.save_due(step)
+        if step and (due or results):
+            with self.stopwatch.paused():
+                if due or self._checkpoints.wants(results):
+                    self._checkpoints.save(state, results, for_score=not due)
+                    self._saved_at, self._overdue = monotonic(), False
+
+    def finish_saving(self) -> None:
+        self._checkpoints.wait()

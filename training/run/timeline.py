@@ -26,8 +26,11 @@ class Timeline:
     def log_due(self, step: int) -> bool:
         return self._due(step, self.config.log_every)
 
-    def validation_due(self, step: int) -> bool:
-        return self._due(step, self._in_steps(self.config.val_every, self.config.val_frequency))
+    def validation_due(self, step: int, own: LoopConfig) -> bool:
+        """For a set with its `own` intervals."""
+        if step == 0:
+            return own.val_at_start
+        return self._due(step, self._in_steps(own.val_every, own.val_frequency))
 
     def save_due(self, step: int) -> bool:
         return self._due(step, self._in_steps(self.config.save_every, self.config.save_frequency))

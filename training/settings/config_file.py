@@ -7,15 +7,14 @@ import yaml
 
 from open_clap.errors import InputError
 from training.settings.schema import TYPES, convert, suggestion
+from training.shipped import shipped_folder
 
+CONFIG_FILE = "config.yaml"
 PROVENANCE = "provenance"
 
 
 def shipped_configs() -> dict[str, Path]:
-    package = Path(__file__).parent.parent
-    # A wheel has them inside the package, a checkout beside it.
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(shipped_folder("configs").glob("*.yaml"))}
 
 
 def read_config_file(name: str) -> dict[str, Any]:

@@ -17,6 +17,8 @@ class ReadingConfig:
 
     audio_root: str | None = None
     """Where a table's audio is: a folder, by default the table's, or shards to join it to by id."""
+    columns: str | None = None
+    """For a CSV table with no header: the names of its columns, joined by commas."""
     audio_column: str | None = None
     """The column with the audio's path or, in Parquet, the audio itself."""
     audio_template: str | None = None

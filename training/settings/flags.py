@@ -1,8 +1,9 @@
 """The command line, and the order in which flags, the config and a pretrained model apply."""
 
 import argparse
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Any, get_args
 
 from docstring_parser import parse_from_object
@@ -10,9 +11,18 @@ from docstring_parser import parse_from_object
 from open_clap.commands.parser import Parser
 from open_clap.errors import InputError, choices_of, flag
 from open_clap.presets import with_defaults, with_implied
-from training.settings.config_file import read_config_file, shipped_configs
-from training.settings.schema import TYPES, build, convert, sections, suggestion, takes_several
-from training.settings.sections import PRETRAINED, Settings
+from training.settings.config_file import CONFIG_FILE, read_config_file, shipped_configs
+from training.settings.evaluation import ProbeConfig
+from training.settings.schema import (
+    TYPES,
+    build,
+    convert,
+    names_in,
+    sections,
+    suggestion,
+    takes_several,
+)
+from training.settings.sections import PRETRAINED, RunConfig, Settings, default_run_name
 
 # Two ways to say one thing: giving either clears the other from the layers below.
 ALTERNATIVES = [
@@ -21,6 +31,11 @@ ALTERNATIVES = [
     ("val_frequency", "val_every"),
     ("save_frequency", "save_every"),
 ]
+PRETRAINING = TYPES.keys() - names_in(ProbeConfig)
+# What a fork does not take over from the run that it starts from.
+OWN_TO_A_RUN = ("output", "logs", "name", "fork_from", "device", "dist_backend", "parallel")
+
+Layer = Mapping[str, Any]
 
 
 def parse_settings(
@@ -28,21 +43,23 @@ def parse_settings(
 ) -> Settings:
     """Apply, in rising precedence: defaults, the pretrained model, the config, and flags."""
     parser = Parser(usage=f"{command} [--config NAME] [flags]", description=description)
-    return parse_command(argv, parser)[0]
+    return parse_command(argv, parser, PRETRAINING)[0]
 
 
 def parse_command(
     argv: Sequence[str],
     parser: Parser,
-    names: Container[str] = TYPES,
-    defaults: Mapping[str, Any] | None = None,
+    names: Container[str],
+    overrides: Layer | None = None,
+    defaults: Callable[[Layer], Layer] = lambda _: {},
 ) -> tuple[Settings, dict[str, Any]]:
     """For a command with flags for just some settings. Also return its parser's own arguments.
 
     Args:
-        defaults: the command's own, which win over a config that was written for training.
+        overrides: the command's own values, which win over a config written for training.
+        defaults: from the settings that were given, the command's defaults for the others.
     """
-    _add_flags(parser, names)
+    _add_flags(parser, names, {**defaults({}), **(overrides or {})})
     # torchrun passes on the `--` that keeps it from reading our flags as its own.
     parsed, unknown = parser.parse_known_args([a for a in argv if a != "--"])
     if unknown:
@@ -53,15 +70,34 @@ def parse_command(
     given = {name: own.pop(name) for name in vars(parsed) if name in names}
     config = own.pop("config", None)
 
-    layers = [{} if config is None else read_config_file(config), dict(defaults or {})]
+    layers = [{} if config is None else read_config_file(config), dict(overrides or {})]
     layers.append({name: convert(name, text, flag(name)) for name, text in given.items()})
-    merged = _merge([with_implied(layer) for layer in layers])
+    layers = [with_implied(layer) for layer in layers]
+    if "fork_from" in names:
+        layers.insert(0, _inherited(_merge(layers)))
+    merged = _merge([dict(defaults(_merge(layers))), *layers])
     if any(merged.get(name) for name in PRETRAINED):
         # Only now, as this imports torch.
         from training.starting_model import inferred_settings
 
-        merged = inferred_settings(merged) | merged
+        merged = inferred_settings(merged, own.get("every_checkpoint", False)) | merged
     return build(Settings, with_defaults(merged)), own
+
+
+def _inherited(given: Layer) -> dict[str, Any]:
+    """The settings of the run that a fork starts from."""
+    if not (source := given.get("fork_from")):
+        return {}
+    folders = [Path(source)]
+    # The fork must still resume once that run has dropped the checkpoint.
+    if name := given.get("name") or default_run_name():
+        folders.append(Path(given.get("logs") or RunConfig.logs, name))
+    if output := given.get("output"):
+        folders[1:] = [Path(output)]
+    for path in (folder.expanduser() / CONFIG_FILE for folder in folders):
+        if path.is_file():
+            return {k: v for k, v in read_config_file(str(path)).items() if k not in OWN_TO_A_RUN}
+    raise InputError(f"--fork-from {source} is not a checkpoint, such as RUN/checkpoints/step_N")
 
 
 def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -79,7 +115,7 @@ def _merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _add_flags(parser: Parser, names: Container[str]) -> None:
+def _add_flags(parser: Parser, names: Container[str], defaults: Layer) -> None:
     parser.argument_default = argparse.SUPPRESS
     parser.add_argument(
         "--config",
@@ -90,8 +126,17 @@ def _add_flags(parser: Parser, names: Container[str]) -> None:
         texts = {doc.arg_name: doc.description for doc in parse_from_object(section).params}
         for setting in fields(section):
             if setting.name in names:
-                text = f"{texts[setting.name]}{_default(setting)}".replace("%", "%%")
+                shown = _default(defaults.get(setting.name, setting.default))
+                text = f"{texts[setting.name]}{shown}".replace("%", "%%")
                 group.add_argument(flag(setting.name), help=text, **_form(setting))
+    if "parallel" in names:
+        parser.add_argument(
+            "--horovod",
+            dest="parallel",
+            action="store_const",
+            const="horovod",
+            help=argparse.SUPPRESS,
+        )
 
 
 def _form(setting: Field[Any]) -> dict[str, Any]:
@@ -105,7 +150,6 @@ def _form(setting: Field[Any]) -> dict[str, Any]:
     return {"metavar": "X"}
 
 
-def _default(setting: Field[Any]) -> str:
-    unremarkable = setting.default in (None, "", ()) or setting.default is False
-    shown = " ".join(setting.default) if isinstance(setting.default, tuple) else setting.default
-    return "" if unremarkable else f" [{shown}]"
+def _default(value: Any) -> str:
+    unremarkable = value in (None, "", ()) or value is False
+    return "" if unremarkable else f" [{' '.join(value) if isinstance(value, tuple) else value}]"

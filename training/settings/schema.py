@@ -8,6 +8,7 @@ from typing import Any, get_args, get_origin
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from open_clap.errors import InputError, flag
+from training.settings.data import ReadingConfig
 from training.settings.sections import Settings
 
 
@@ -24,6 +25,19 @@ TYPES: dict[str, Any] = {
     for section in sections()
     for setting in fields(section)
     if not is_dataclass(setting.type)
+}
+
+
+def names_in(*some: type) -> set[str]:
+    """The settings of these sections, and of those within them."""
+    nested = [inner for section in some for inner in (section, *sections(section))]
+    return {setting.name for section in nested for setting in fields(section)} & TYPES.keys()
+
+
+# The flags of every command that reads a whole source.
+READING = {
+    *names_in(ReadingConfig) - {"train_num_samples"},
+    *("dataset_type", "read_timeout", "index_folder", "workers"),
 }
 
 

@@ -1,5 +1,6 @@
 """Every setting of a run. A field is a flag and a YAML key; its docstring is the help."""
 
+import os
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ from open_clap.audio.specaugment import SpecAugmentConfig
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError, flag, require_positive, require_range
 from training.settings.data import DataConfig
+from training.settings.evaluation import EvaluationConfig, ProbeConfig
 
 PrecisionName = Literal["auto", "fp32", "bf16", "amp", "fp16"]
 PRETRAINED = ("pretrained", "pretrained_audio", "pretrained_text")
@@ -20,8 +22,8 @@ class LoopConfig:
     """Pairs per optimizer step on each rank."""
     global_batch_size: int | None = None
     """Pairs per optimizer step over all ranks, in place of --batch-size."""
-    eval_batch_size: int = 64
-    """Clips or captions that a rank embeds at once in evaluation."""
+    micro_batch_size: int | None = None
+    """Most pairs that a rank holds activations for at once. Each still sees all negatives."""
     epochs: int | None = 32
     """Passes over the training data."""
     max_steps: int | None = None
@@ -40,10 +42,12 @@ class LoopConfig:
     """Epochs between checkpoints; with 0, only the final one is written."""
     save_every: int | None = None
     """Steps between checkpoints, in place of --save-frequency."""
+    save_minutes: float | None = 30.0
+    """Also save when this long has passed since the last checkpoint."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "batch_size", "global_batch_size", "eval_batch_size")
-        require_positive(self, "epochs", "max_steps", "log_every")
+        require_positive(self, "batch_size", "global_batch_size", "micro_batch_size")
+        require_positive(self, "epochs", "max_steps", "log_every", "save_minutes")
         require_range(self, "seed", "val_frequency", "val_every", "save_frequency", "save_every")
         for one, other in (("batch_size", "global_batch_size"), ("epochs", "max_steps")):
             if getattr(self, one) is None and getattr(self, other) is None:
@@ -130,6 +134,44 @@ class HardwareConfig:
     """Compile the towers' blocks. In YAML, null compiles on CUDA only."""
     dist_backend: Literal["auto", "nccl", "gloo"] = "auto"
     """auto is nccl where each rank has its own GPU, else gloo."""
+    parallel: Literal["ddp", "fsdp", "horovod"] = "ddp"
+    """ddp and horovod keep the whole model on each rank; fsdp shares it out, with the optimizers'
+    state. --horovod is short for --parallel horovod."""
+    use_bn_sync: bool = False
+    """Take batch norm's statistics over all ranks' clips."""
+    grad_checkpointing: bool = False
+    """Save memory by running each of the towers' blocks again in the backward pass."""
+    deterministic: bool = False
+    """Use only GPU kernels that repeat exactly, which are slower. Those of a CPU always do."""
+    hang_timeout: float | None = 1800.0
+    """End the job if no rank has moved for this many seconds."""
+    join_timeout: float = 600.0
+    """Seconds to wait for the other ranks at the start."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "hang_timeout", "join_timeout")
+        if self.parallel == "horovod" and self.dist_backend != "auto":
+            raise InputError("--dist-backend has no effect on Horovod, whose build decides")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeepingConfig:
+    """Checkpoints to keep"""
+
+    keep_checkpoints: int | None = None
+    """Keep only this many of the newest checkpoints, besides the best; by default all."""
+    save_top_performance: int = 0
+    """Also save, and keep, this many steps with the best score in evaluation."""
+    top_k_checkpoint_select_dataset: str = "all"
+    """The validation set that gives the score; all is all of them together."""
+    top_k_checkpoint_select_metric: str = "_R@10"
+    """The score: a metric, or how several end, whose mean is then taken."""
+    top_k_checkpoint_select_mode: Literal["auto", "max", "min"] = "auto"
+    """Whether the highest or the lowest score is best; auto is min for losses and ranks."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "keep_checkpoints")
+        require_range(self, "save_top_performance")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,8 +185,8 @@ class RunConfig:
     name: str | None = None
     """The run's name; by default the time and the towers."""
     pretrained: str | None = None
-    """Start from the weights and the model settings of a run folder, a model folder, a transformers
-    CLAP name or folder, or a LAION-CLAP checkpoint."""
+    """The weights and the model settings of a run folder, one of its checkpoints, a model folder, a
+    transformers CLAP name or folder, or a LAION-CLAP checkpoint."""
     pretrained_audio: str | None = None
     """Start just the audio tower from such a model, or from an AudioSet checkpoint of HTS-AT or
     PANN."""
@@ -152,13 +194,13 @@ class RunConfig:
     """Start just the text tower, with its tokenizer, from such a model."""
     skip_mismatch: bool = False
     """Load the pretrained tensors whose names and shapes fit, and list the others."""
-    keep_checkpoints: int | None = None
-    """Keep only this many of the newest checkpoints; by default all."""
+    fork_from: str | None = None
+    """Start a new run from another's checkpoint: its weights, optimizers, step and, unless given,
+    settings."""
     report_to: str = ""
     """Trackers besides the JSONL files: tensorboard, wandb, both with a comma, or all."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "keep_checkpoints")
         if self.skip_mismatch and not any(getattr(self, name) for name in PRETRAINED):
             raise InputError("--skip-mismatch has no effect without pretrained weights")
         if unknown := self.trackers - {"tensorboard", "wandb"}:
@@ -175,10 +217,18 @@ class Settings:
     run: RunConfig = field(default_factory=RunConfig)
     data: DataConfig = field(default_factory=DataConfig)
     loop: LoopConfig = field(default_factory=LoopConfig)
+    keeping: KeepingConfig = field(default_factory=KeepingConfig)
+    evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     spec_augment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
+
+
+def default_run_name() -> str | None:
+    """What a job script calls a run that was given no name, so that a requeued job finds it."""
+    return os.environ.get("OPEN_CLAP_RUN_NAME")
 
 
 def flatten(section: Any) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from open_clap import InputError
-from tests.support.runs import column, flags, launch, prepare, records, train
+from tests.support.ranks import spawn
+from tests.support.runs import column, flags, prepare, records, train
 from tests.support.sounds import write_sounds
 from tests.support.sources import numbers, write_files, write_shards
 from training.data.data import Data
@@ -56,7 +57,7 @@ def test_an_epoch_visits_each_clip_once_on_more_ranks_than_shards(tmp_path, size
 def test_each_sources_share_and_loss_are_logged_over_all_ranks(table, tmp_path):
     shards = write_shards(tmp_path / "numbers", [12])
     extra = f"--train-data {shards}::weight=3 --max-steps 5"
-    launch(flags(table, tmp_path / "run", extra), processes=2)
+    spawn(flags(table, tmp_path / "run", extra), processes=2)
     lines = records(tmp_path / "run")
     assert sum(line["share/sounds"] for line in lines) / 5 == pytest.approx(0.25)
     for line in lines:

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from tests.support.runs import column, flags, launch, prepare
+from tests.support.ranks import spawn
+from tests.support.runs import column, flags, prepare
 from training.train import evaluate, train_step
 
 
@@ -22,6 +23,6 @@ def test_compiled_steps_match_eager_ones_and_never_recompile(table):
 
 def test_compiling_works_under_ddp(table, tmp_path):
     for switch in ("compile", "no-compile"):
-        launch(flags(table, tmp_path / switch, f"--{switch}"), processes=2)
+        spawn(flags(table, tmp_path / switch, f"--{switch}"), processes=2)
     expected = column(tmp_path / "no-compile", "grad_norm")
     assert column(tmp_path / "compile", "grad_norm") == pytest.approx(expected, rel=1e-3)

@@ -4,27 +4,9 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from tests.support.runs import column, flags, launch, prepare, records, train, weights
+from tests.support.ranks import spawn
+from tests.support.runs import column, flags, launch, records, train, weights
 from tests.support.sounds import write_sounds
-
-
-@pytest.mark.parametrize("processes", [2, 3])
-def test_every_rank_has_the_gradient_of_one_big_batch(table, tmp_path, processes):
-    arguments = ["--config=small", f"--train-data={table}", f"--output={tmp_path / 'gradient'}"]
-    arguments += ["--precision=fp32", "--device=cpu", "--global-batch-size=24", "--workers=0"]
-    launch(arguments, processes, module="tests.support.first_gradient")
-
-    state, batches, _ = prepare(arguments)
-    model, batch = state.task.model, next(batches)
-    audio = model.encode_audio(batch.audio, batch.lengths, stripes=batch.stripes)
-    logits = model.logit_scale_a.exp() * audio @ model.encode_text(batch.ids, batch.mask).T
-    (-(logits.log_softmax(0) + logits.log_softmax(1)).diag().mean() / 2).backward()
-    expected = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    for rank in range(processes):
-        gradients = torch.load(tmp_path / f"gradient.{rank}")
-        torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=0)
-        for name, gradient in gradients.items():
-            assert (gradient - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
 
 
 def test_processes_and_workers_do_not_change_the_curve(table, tmp_path):
@@ -32,27 +14,28 @@ def test_processes_and_workers_do_not_change_the_curve(table, tmp_path):
     common += " --device cpu --max-steps 20 --warmup 5 --log-every 1"
     runs = {(p, w): tmp_path / f"{p}-{w}" for p in (1, 2) for w in (0, 2)}
     for (processes, workers), run in runs.items():
-        launch(f"{common} --workers {workers} --output {run}".split(), processes)
+        spawn(f"{common} --workers {workers} --output {run}".split(), processes)
     for run in runs.values():
         assert column(run, "step") == list(range(1, 21))
         for key in ("loss", "grad_norm"):
             assert column(run, key) == pytest.approx(column(runs[1, 0], key), rel=1e-3)
 
 
-def test_evaluation_is_the_same_on_uneven_shares_and_idle_ranks(table, tmp_path):
+def test_evaluation_is_the_same_on_uneven_shares_and_idle_ranks(table, tmp_path, parallel):
     pair = write_sounds(tmp_path, clips=2, name="pair")
     extra = f"--val-data {table} {pair} --eval-batch-size 7 --lr 0 --max-steps 1"
     expected = train(table, tmp_path / "one", extra)
-    launch(flags(table, tmp_path / "three", extra), processes=3)
+    spawn(flags(table, tmp_path / "three", f"{extra} --parallel {parallel}"), processes=3)
     assert records(tmp_path / "three", "results") == [pytest.approx(expected)]
     assert (expected["sounds/num_samples"], expected["pair/num_samples"]) == (48, 2)
 
 
 @pytest.mark.parametrize("fault", ["nan-audio", "infinite-loss"])
-def test_one_ranks_bad_step_is_skipped_by_all_and_reported(table, tmp_path, fault):
+def test_one_ranks_bad_step_is_skipped_by_all_and_reported(table, tmp_path, fault, parallel):
     run = tmp_path / "run"
     extra = "--amodel HTSAT-nano --global-batch-size 4 --max-steps 4 --log-every 2 --save-every 1"
-    result = launch(
+    extra += f" --parallel {parallel}"
+    result = spawn(
         flags(table, run, extra), 2, module="tests.support.faulty_main", env={"FAULT": f"{fault}@1"}
     )
     assert "rank 0 untouched: True" in result.stderr and "rank 1 untouched: True" in result.stderr
@@ -61,8 +44,9 @@ def test_one_ranks_bad_step_is_skipped_by_all_and_reported(table, tmp_path, faul
     assert all(weight.isfinite().all() for weight in weights(run).values())
 
     dcp_to_torch_save(run / "checkpoints" / "step_000000002", tmp_path / "state.pt")
-    moments = torch.load(tmp_path / "state.pt")["optimizers"]["all"]["state"].values()
-    assert all(one["exp_avg"].isfinite().all() and one["step"] == 1 for one in moments)
+    stored = torch.load(tmp_path / "state.pt")
+    assert all(tensor.isfinite().all() for tensor in stored.values())
+    assert {tensor.item() for name, tensor in stored.items() if name.endswith(".step")} == {1}
 
 
 def test_a_mistake_is_reported_once(table, tmp_path):

@@ -4,7 +4,8 @@ import json
 import math
 
 from tests.support.models import FUSION_TYPES, TINY_FLAGS, tiny_encoder
-from tests.support.runs import flags, launch
+from tests.support.ranks import spawn
+from tests.support.runs import flags
 from tests.support.sounds import tone, write_sounds, write_wav
 from training.data.order import Order
 
@@ -14,7 +15,7 @@ LOOP = "--global-batch-size 6 --max-steps 3 --wd 0 --seed 1"
 def assert_all_train(cases, tmp_path):
     """Return what each of the two ranks saw of each case."""
     (tmp_path / "cases").write_text(json.dumps(cases))
-    launch([tmp_path / "cases"], 2, module="tests.support.every_tower")
+    spawn([tmp_path / "cases"], 2, module="tests.support.every_tower")
     ranks = [json.loads((tmp_path / f"cases.{rank}").read_text()) for rank in range(2)]
     for case, first, second in zip(cases, *ranks, strict=True):
         assert first["without_gradient"] == second["without_gradient"] == [], case

@@ -38,7 +38,7 @@ def test_split_optimizers_match_plain_pytorch_across_skipped_steps(kind, clip):
         **{"lr": 0.1, "lr_pretrained": 0.03, "wd_new": 0.4, "wd_pretrained": 0.1},
         **{"beta1_new": 0.7, "beta2_pretrained": 0.8, "eps_new": 1e-3, "momentum_pretrained": 0.5},
     )
-    optimizers = Optimizers(model, config, total_steps=20)
+    optimizers = Optimizers(module_groups(model, config.split_opt), config, total_steps=20)
     assert set(optimizers) == {"pretrained", "new"}
 
     text = {"peak": 0.03, "weight_decay": 0.1, "betas": (0.9, 0.8), "momentum": 0.5}

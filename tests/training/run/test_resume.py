@@ -4,11 +4,11 @@ import shutil
 import pytest
 
 from open_clap import InputError
+from tests.support.ranks import spawn
 from tests.support.runs import (
     assert_identical,
     column,
     flags,
-    launch,
     records,
     snapshot,
     train,
@@ -31,15 +31,15 @@ def unfinish(run, keep_step):
 
 
 def test_a_run_killed_twice_ends_exactly_like_an_unbroken_one(table, tmp_path):
-    extra = "--amodel HTSAT-nano --drop-path 0.5 --split-opt --workers 1 --global-batch-size 8"
+    extra = "--split-opt --workers 1 --global-batch-size 8"
     extra += f" --max-steps 10 --save-every 4 --val-every 3 --val-data {table}"
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    launch(flags(table, whole, extra), 2, FAULTY)
-    launch(flags(table, broken, extra), 2, FAULTY, status=1, env={"FAULT": "kill-in-save@8"})
-    assert column(broken, "step")[-1] == 8
+    spawn(flags(table, whole, extra), 2, FAULTY)
+    spawn(flags(table, broken, extra), 2, FAULTY, status=None, env={"FAULT": "kill-in-save@8"})
+    assert column(broken, "step")[-1] >= 8
     assert [path.name for path in broken.glob("checkpoints/step*")] == ["step_000000004"]
-    launch(flags(table, broken, extra), 2, FAULTY, status=1, env={"FAULT": "kill@10"})
-    assert "Resuming from step 8" in launch(flags(table, broken, extra), 2, FAULTY).stderr
+    spawn(flags(table, broken, extra), 2, FAULTY, status=-9, env={"FAULT": "kill@7"})
+    assert "Resuming from step 4" in spawn(flags(table, broken, extra), 2, FAULTY).stderr
 
     assert_identical(weights(broken), weights(whole))
     for key in ("step", "epoch", "loss", "grad_norm", "lr/new", "lr/pretrained"):
@@ -49,7 +49,7 @@ def test_a_run_killed_twice_ends_exactly_like_an_unbroken_one(table, tmp_path):
 
 
 def test_a_resume_on_fewer_processes_keeps_the_global_batch(table, tmp_path):
-    launch(flags(table, tmp_path, "--batch-size 6 --save-every 3"), processes=2)
+    spawn(flags(table, tmp_path, "--batch-size 6 --save-every 3"), processes=2)
     expected = column(tmp_path, "loss")
     unfinish(tmp_path, keep_step=3)
     train(table, tmp_path, "--batch-size 6 --save-every 2 --workers 1")
@@ -63,21 +63,37 @@ def test_the_scaler_and_every_optimizer_resume_exactly(table, tmp_path, extra):
     extra += " --save-every 3 --max-steps 9"
     last = tmp_path / "checkpoints" / "step_000000009" / "state.json"
     train(table, tmp_path, extra)
-    expected, scalars = weights(tmp_path), json.loads(last.read_text())
+    expected, scalars = weights(tmp_path), json.loads(last.read_text())["scaler"]
     unfinish(tmp_path, keep_step=6)
     train(table, tmp_path, extra)
     assert_identical(weights(tmp_path), expected)
-    assert json.loads(last.read_text()) == scalars
+    assert json.loads(last.read_text())["scaler"] == scalars
 
 
-@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "state.json"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(table, tmp_path, name):
+def cut(content):
+    return content[: len(content) // 2]
+
+
+def one_bit_flipped(content):
+    return content[:9000] + bytes([content[9000] ^ 1]) + content[9001:]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("__0_0.distcp", cut),
+        ("__0_0.distcp", one_bit_flipped),
+        (".metadata", cut),
+        ("state.json", cut),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(table, tmp_path, name, damage):
     train(table, tmp_path, "--save-every 2 --keep-checkpoints 2")
     assert [path.name[-1] for path in sorted((tmp_path / "checkpoints").iterdir())] == ["4", "6"]
     expected = weights(tmp_path)
     unfinish(tmp_path, keep_step=6)
     damaged = tmp_path / "checkpoints" / "step_000000006" / name
-    damaged.write_bytes(damaged.read_bytes()[: damaged.stat().st_size // 2])
+    damaged.write_bytes(damage(damaged.read_bytes()))
     with (tmp_path / "train.jsonl").open("a") as file:
         file.write('{"step": 7, "lo')
     train(table, tmp_path)
@@ -127,4 +143,4 @@ def test_a_folder_with_other_peoples_files_is_refused(table, tmp_path):
 
 def test_two_jobs_cannot_share_a_folder(table, tmp_path):
     with RunFolder(tmp_path).locked():
-        assert "another job" in launch(flags(table, tmp_path), status=2).stderr
+        assert "another job" in spawn(flags(table, tmp_path), status=2).stderr

@@ -69,7 +69,7 @@ def test_yaml_values_mean_what_they_would_as_flags(parse, encoding):
         ("--audio-width 30", None, "not a multiple of --audio-heads"),
         ("--prompt dog", None, "has no {}"),
         ("--report-to mlflow", None, "got 'mlflow'"),
-        ("--config absent.yaml", None, "absent.yaml is neither a file nor one of demo"),
+        ("--config absent.yaml", None, "absent.yaml is neither a file nor one of .*demo"),
         ("--pretrained absent.pt", None, "absent.pt: no such file"),
         ("", "lr: 1\nepoch: 3", r"line 2: unknown key 'epoch' \(did you mean --epochs"),
         ("", "lr: 1\nlr: 2", "line 2: lr is given twice"),

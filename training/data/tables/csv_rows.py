@@ -14,13 +14,23 @@ MAX_CELL_CHARACTERS = 1 << 24
 
 
 def read_csv(
-    file: TextIO, path: Path, is_header: Callable[[Sequence[str]], bool]
+    file: TextIO, path: Path, is_header: Callable[[Sequence[str]], bool], header: str | None = None
 ) -> tuple[list[str], Iterator[tuple[int, dict[str, str]]]]:
     """Return the columns' names, and each row that is not blank after its line number.
 
     If no line passes for a header, the likeliest is returned, with no rows.
+
+    Args:
+        header: for a file that has none, the columns' names joined by commas.
     """
     csv.field_size_limit(MAX_CELL_CHARACTERS)
+    if header:
+        names = [name.strip().lower() for name in header.split(",")]
+        first = next(filter(str.strip, file), "")
+        file.seek(0)
+        counts = {one: len(next(csv.reader([first], delimiter=one))) for one in SEPARATORS}
+        separator = min(SEPARATORS, key=lambda one: abs(counts[one] - len(names)))
+        return names, _rows(file, path, names, separator, 0, has_comments=False)
     likeliest: list[str] = []
     for number, line in enumerate(islice(file, MAX_LINES_ABOVE_HEADER + 1), start=1):
         for separator in SEPARATORS:

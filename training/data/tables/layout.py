@@ -144,6 +144,7 @@ def _youtube_names(video: str, row: Row) -> list[str]:
     if starts and re.fullmatch(r"\d+(\.\d*)?", starts[0]):
         start = float(starts[0])
         spans = [f"_{start:g}", f"_{start:g}_{start + 10:g}", f"_{start:.3f}_{start + 10:.3f}"]
+        spans.append(f"_{start:06.0f}")
         endings = [*spans, f"_{1000 * start:.0f}_{1000 * start + 10000:.0f}", ""]
     return [f"{y}{video}{ending}" for ending in endings for y in ("", "Y")] if video else [""]
 

@@ -32,8 +32,10 @@ class Rows(NamedTuple):
 
 
 @contextmanager
-def open_rows(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Rows]:
-    """`is_header` picks the header of a CSV file from the lines at its top."""
+def open_rows(
+    path: Path, is_header: Callable[[Sequence[str]], bool], header: str | None = None
+) -> Iterator[Rows]:
+    """`is_header` picks the header of a CSV file from its top lines, unless `header` is given."""
     suffix = path.suffix.lower()
     if suffix in SPREADSHEETS:
         raise InputError(f"{path} is a spreadsheet: save it as CSV in UTF-8")
@@ -45,7 +47,7 @@ def open_rows(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterato
         if suffix in (".json", ".jsonl", ".ndjson"):
             yield _json(file, path)
         else:
-            yield Rows(*read_csv(file, path, is_header))
+            yield Rows(*read_csv(file, path, is_header, header))
 
 
 @contextmanager

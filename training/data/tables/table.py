@@ -56,6 +56,12 @@ class Table:
                 ids.update(map(id_in, names.options))
         return ids - {""}
 
+    def values(self, column: str) -> set[str]:
+        """What the selected rows have in a column, spelt as a condition would select it."""
+        condition = Condition(column.strip().lower(), frozenset(), negated=True)
+        rows = (row for file in self._files for _, _, row in self._rows(file, condition.column))
+        return {value for row in rows for value in condition.values_in(row)}
+
     def _build(self, cache: IndexCache, watch: Watch, copies: Path, by_id: bool) -> Index:
         with ExitStack() as stack:
             embedded = Embedded(copies, stack)
@@ -93,15 +99,15 @@ class Table:
             except AudioError as error:
                 yield Omitted(f"{where}: {error}")
 
-    def _rows(self, file: Path) -> Iterator[tuple[Layout, str, Row]]:
+    def _rows(self, file: Path, *needed: str) -> Iterator[tuple[Layout, str, Row]]:
         """Each selected row, after the layout and its place."""
-        with open_rows(file, self._is_header) as (columns, rows, unit):
+        with open_rows(file, self._is_header, self._config.columns) as (columns, rows, unit):
             if not columns:
                 raise InputError(f"the table {file} is empty")
             try:
                 layout = find_layout(columns, self._config)
-                for condition in self._conditions:
-                    require_column(condition.column, columns, "selecting rows")
+                for name in (*needed, *(condition.column for condition in self._conditions)):
+                    require_column(name, columns, "selecting rows")
             except InputError as error:
                 raise InputError(f"{file} {error}") from error
             selected, seen = False, set[str]()

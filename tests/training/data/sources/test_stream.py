@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from open_clap import AudioError, InputError
-from tests.support.runs import column, flags, launch, prepare, records
+from tests.support.ranks import spawn
+from tests.support.runs import column, flags, prepare, records
 from tests.support.sources import numbers, open_source, write_shards
 from training.data.sources import remote
 from training.distributed.world import World
@@ -116,9 +117,9 @@ def test_two_processes_train_on_a_stream_evaluate_on_it_whole_and_resume(server,
     write_shards(tmp_path / "data", [3, 20, 1])
     url, run = f"{server.url}/data/{{0..2}}.tar", tmp_path / "run"
     arguments = flags(url, run, f"--val-data {url} --workers 1")
-    launch(arguments, processes=2)
+    spawn(arguments, processes=2)
     assert records(run, "results")[-1]["data/num_samples"] == 24
     shutil.rmtree(run / "model")
     shutil.rmtree(max(Path(run, "checkpoints").iterdir()))
-    launch(arguments)
+    spawn(arguments)
     assert column(run, "step") == [1, 2, 3, 4, 5, 6] and not any(column(run, "bad_clips"))

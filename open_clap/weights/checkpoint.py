@@ -1,0 +1,119 @@
+"""Read the trainer's checkpoints, which are `torch.distributed.checkpoint` folders."""
+
+import hashlib
+import json
+import pickle
+import warnings
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from open_clap.errors import InputError
+from open_clap.formats import require_known_format
+
+FORMAT_VERSION = 1
+STATE_FILE = "state.json"
+INDEX_FILE = ".metadata"
+# All that the index, a pickle, may name. None of them runs anything.
+INDEX_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", "float32", "float64", "float16", "bfloat16", "int64", "int32", "bool"},
+}
+
+
+class DamagedCheckpointError(InputError):
+    """A checkpoint's files are not as they were written."""
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / STATE_FILE).is_file()
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(folder.glob("step_" + "[0-9]" * 9))
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    """Of the index and the tensors' files. They are to show damage, so a quick hash will do."""
+    sums = {}
+    for path in [folder / INDEX_FILE, *sorted(folder.glob("*.distcp"))]:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, lambda: hashlib.sha1(usedforsecurity=False))
+        sums[path.name] = digest.hexdigest()
+    return sums
+
+
+def read_state(folder: Path, verify: bool = False) -> dict[str, Any]:
+    """The content of `state.json`. To `verify` is to read all of the tensors' files too."""
+    try:
+        state = json.loads((folder / STATE_FILE).read_bytes())
+        require_known_format(state["format_version"], FORMAT_VERSION, folder)
+        intact = not verify or state["checksums"] == checksums(folder)
+    except InputError:
+        raise
+    except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
+        raise DamagedCheckpointError(f"{folder} cannot be read: {error}") from error
+    except OSError as error:
+        # The fault may pass, so it is no reason to give the checkpoint up.
+        raise InputError(f"cannot read {error.filename or folder}: {error.strerror}") from error
+    if not intact:
+        raise DamagedCheckpointError(f"{folder} cannot be read: its checksums do not match")
+    return state
+
+
+def stored_tensors(folder: Path) -> dict[str, Tensor]:
+    """The names, shapes and types of what a checkpoint holds, as tensors with no data."""
+    return {
+        name: torch.empty(stored.size, dtype=stored.properties.dtype, device="meta")
+        for name, stored in _read_index(folder).state_dict_metadata.items()
+    }
+
+
+def fill_from_checkpoint(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Overwrite each tensor, or this rank's shard of it, with no word to other processes."""
+    from torch.distributed import checkpoint as dcp
+
+    class Reader(dcp.FileSystemReader):
+        def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+            return _read_index(folder)
+
+    allow_one_process()
+    dcp.load(dict(tensors), storage_reader=Reader(folder), no_dist=True)
+
+
+def read_checkpoint(folder: Path, part: str) -> dict[str, Tensor]:
+    """The tensors whose names begin with `<part>.`, without that."""
+    read_state(folder, verify=True)
+    stored = stored_tensors(folder).items()
+    tensors = {n: torch.empty_like(t, device="cpu") for n, t in stored if n.startswith(f"{part}.")}
+    fill_from_checkpoint(tensors, folder)
+    return {name.removeprefix(f"{part}."): tensor for name, tensor in tensors.items()}
+
+
+def allow_one_process() -> None:
+    """torch warns of `no_dist` even when it is asked for."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+
+
+def _read_index(folder: Path) -> Any:
+    with (folder / INDEX_FILE).open("rb") as file:
+        return _IndexUnpickler(file).load()
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # Where it was written, in a class whose module depends on the version of Python.
+        if module.startswith("pathlib") and name.endswith("Path"):
+            return PurePath
+        if name not in INDEX_CLASSES.get(module, ()):
+            raise InputError(f"a checkpoint's index names {module}.{name}, which will not be run")
+        return super().find_class(module, name)

@@ -1,0 +1,28 @@
+"""Run the evaluation commands, and read what they wrote."""
+
+import csv
+import json
+import sys
+from importlib import import_module
+from unittest.mock import patch
+
+from tests.support.ranks import spawn
+
+
+def run(command, arguments, processes=None):
+    """In this process, unless a number of real ones is given. A string is split at its spaces."""
+    arguments = arguments.split() if isinstance(arguments, str) else [*map(str, arguments)]
+    arguments = ["--device=cpu", "--workers=0", *arguments]
+    if processes:
+        return json.loads(spawn(arguments, processes, f"training.{command}").stdout)
+    with patch.object(sys, "argv", [command, *arguments]):
+        return import_module(f"training.{command}").main()
+
+
+def figures(result):
+    return {key: value for key, value in result.items() if "/" in key}
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))

@@ -1,0 +1,158 @@
+"""The shipped scripts, unedited, on a real SLURM with two nodes."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+
+from tests.conftest import absent
+from tests.support.ranks import spawn
+from tests.support.runs import (
+    ROOT,
+    assert_identical,
+    column,
+    flags,
+    saved_steps,
+    steps_logged,
+    weights,
+)
+
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter")
+STEPS = "--max-steps 60 --workers 1 --save-frequency 0"
+
+
+class Cluster:
+    def __init__(self, folder, holder):
+        self._enter = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+        self._env = os.environ | {"SLURM_CONF": f"{folder}/slurm.conf", "OMP_NUM_THREADS": "1"}
+        self._env["PATH"] = f"{Path(sys.executable).parent}:{self._env['PATH']}"
+
+    def run(self, *command, cwd=None):
+        command = [*self._enter, *map(str, command)]
+        options = {"capture_output": True, "text": True, "timeout": 600}
+        result = subprocess.run(command, cwd=cwd, env=self._env, **options)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    def submit(self, resources, script, arguments, folder):
+        command = ["--parsable", *resources.split(), ROOT / "slurm" / script, *arguments]
+        return SlurmJob(self, self.run("sbatch", *command, cwd=folder).stdout.strip(), folder)
+
+
+class SlurmJob:
+    def __init__(self, cluster, number, folder):
+        self.cluster, self.id, self._log = cluster, number, folder / f"slurm-{number}.out"
+
+    def output(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def field(self, name):
+        shown = self.cluster.run("scontrol", "show", "job", self.id).stdout
+        return re.search(rf"\b{name}=(\S+)", shown)[1]
+
+    def until(self, condition):
+        deadline = time.monotonic() + 600
+        while not condition():
+            assert time.monotonic() < deadline and "Traceback" not in self.output(), self.output()
+            time.sleep(0.02)
+
+    def end(self):
+        """Its last state. On the way to a requeue it passes through the others."""
+        ended = 0
+        while ended < 3:
+            time.sleep(0.4)
+            state = self.field("JobState")
+            ended = ended + 1 if state not in ("PENDING", "RUNNING", "COMPLETING") else 0
+        return state
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if lacking := [name for name in PROGRAMS if not shutil.which(name)]:
+        absent(f"needs SLURM, and {lacking[0]} is not installed")
+    if os.geteuid():
+        absent("needs root, to start a SLURM of its own")
+    namespaces = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    # Not pytest's folder, whose path is too long for a socket.
+    with TemporaryDirectory() as folder:
+        command = [*namespaces, "bash", ROOT / "tests/support/cluster.sh", folder]
+        with subprocess.Popen(command, **pipes) as holder:
+            if holder.stdout.readline() != "ready\n":
+                absent("SLURM did not start in a namespace of its own")
+            yield Cluster(folder, holder)
+
+
+@pytest.fixture(scope="module")
+def unbroken(table, tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken")
+    spawn(flags(table, run, STEPS), 2)
+    return run
+
+
+def without_output(arguments):
+    at = arguments.index("--output")
+    return arguments[:at] + arguments[at + 2 :]
+
+
+@pytest.mark.parametrize(
+    ("script", "to_whom"), [("train.sbatch", ["--batch"]), ("horovod.sbatch", [])]
+)
+def test_a_signalled_job_requeues_and_ends_with_the_unbroken_runs_weights(
+    cluster, table, tmp_path, unbroken, request, script, to_whom
+):
+    """SLURM's warning of the time limit goes to the script; plain scancel signals every process."""
+    if "horovod" in script:
+        request.getfixturevalue("horovod")
+    job = cluster.submit("--nodes=2", script, without_output(flags(table, "x", STEPS)), tmp_path)
+    run = tmp_path / "logs" / f"clap-{job.id}"
+    job.until(lambda: steps_logged(run) >= 1)
+    cluster.run("scancel", *to_whom, "--signal=USR1", job.id)
+    assert (job.end(), job.field("Restarts")) == ("COMPLETED", "1"), job.output()
+
+    stopped, last = saved_steps(run)
+    assert 1 <= stopped < last == 60 and f"Resuming from step {stopped}" in job.output()
+    assert ("World size 2, horovod" if "horovod" in script else "World size 2, ddp") in job.output()
+    assert_identical(weights(run), weights(unbroken))
+    assert column(run, "loss") == column(unbroken, "loss")
+    assert not list(tmp_path.glob(".open_clap*"))
+
+
+def test_a_cancelled_job_saves_and_is_not_requeued(cluster, table, tmp_path):
+    arguments = flags(table, tmp_path / "run", f"{STEPS} --max-steps 100000")
+    job = cluster.submit("--nodes=1", "train.sbatch", arguments, tmp_path)
+    job.until(lambda: steps_logged(tmp_path / "run") >= 2)
+    cluster.run("scancel", job.id)
+    assert (job.end(), job.field("Restarts")) == ("CANCELLED", "0"), job.output()
+    assert saved_steps(tmp_path / "run") == column(tmp_path / "run", "step")[-1:]
+
+
+def test_plain_srun_starts_a_rank_for_each_task(cluster, table, tmp_path, unbroken):
+    command = ["python", "-m", "training.main", *flags(table, tmp_path, STEPS)]
+    assert "World size 2" in cluster.run("srun", "--nodes=2", *command).stderr
+    assert_identical(weights(tmp_path), weights(unbroken))
+
+
+def test_the_evaluation_scripts_run(cluster, table, model_folder, tmp_path):
+    common = ["--pretrained", model_folder, "--val-data", table, "--prompt", "a {} $(x) *"]
+    probe = [*common[:4], "--train-data", table, "--lp-freeze", "--max-steps=5"]
+    jobs = {
+        key: cluster.submit("--ntasks=1", f"{script}.sbatch", arguments, tmp_path)
+        for key, script, arguments in [
+            ("zero_shot_acc", "zero_shot", common),
+            ("text_to_audio_R@1", "retrieval", common),
+            ("acc", "linear_probe", probe),
+        ]
+    }
+    for key, job in jobs.items():
+        assert job.end() == "COMPLETED", job.output()
+        result = json.loads(next(x for x in job.output().splitlines() if x.startswith("{")))
+        assert result["sounds/num_samples"] == 48 and f"sounds/{key}" in result
+        assert key == "acc" or result["provenance"]["sets"]["sounds"]["prompts"] == common[-1:]

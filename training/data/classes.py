@@ -1,0 +1,162 @@
+"""The classes of a labelled set, and the files that list or describe them."""
+
+import json
+import pickle
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+from unicodedata import normalize
+
+import torch
+from torch import Tensor
+
+from open_clap.errors import InputError
+from training.data.tables.rows import cell_text, cell_texts, open_rows, open_text
+
+NAME_COLUMNS = ("display_name", "name", "label", "class", "category")
+INDEX_COLUMN, DESCRIPTION_COLUMN = "index", "description"
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Labels that differ only in underscores for spaces are one class."""
+
+    names: tuple[str, ...]
+
+    @classmethod
+    def among(cls, labels: Iterable[str]) -> Self:
+        spellings = {spoken(label): label for label in sorted(set(labels), reverse=True)}
+        return cls(tuple(spellings[key] for key in sorted(spellings)))
+
+    @classmethod
+    def read(cls, file: str) -> Self:
+        """In the order of their indices, if the file gives any."""
+        path = Path(file).expanduser()
+        indexed = _indexed_names(path)
+        if not indexed:
+            raise InputError(f"{path} lists no class")
+        for name, index in indexed:
+            if not isinstance(name, str) or not name.strip() or not str(index).isdecimal():
+                raise InputError(f"{path}: expected a label and its index, got {name!r}: {index!r}")
+        pairs = sorted((int(index), normalize("NFC", name).strip()) for name, index in indexed)
+        _require_distinct([f"the index {index}" for index, _ in pairs], path)
+        _require_distinct([f"the class {spoken(name)!r}" for _, name in pairs], path)
+        return cls(tuple(name for _, name in pairs))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def numbers(self, labels: Iterable[str]) -> list[int]:
+        """Of the labels that are classes."""
+        found = (self._numbers.get(spoken(label)) for label in labels)
+        return list(dict.fromkeys(number for number in found if number is not None))
+
+    def multi_hot(self, labels: Sequence[Iterable[str]]) -> Tensor:
+        """(clips, classes), 1 where a clip has that label."""
+        truth = torch.zeros(len(labels), len(self))
+        pairs = [
+            (clip, number) for clip, some in enumerate(labels) for number in self.numbers(some)
+        ]
+        truth[[clip for clip, _ in pairs], [number for _, number in pairs]] = 1
+        return truth
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {spoken(name): number for number, name in enumerate(self.names)}
+
+
+def spoken(label: str) -> str:
+    return " ".join(normalize("NFC", label).replace("_", " ").split())
+
+
+def read_descriptions(file: str) -> dict[str, list[str]]:
+    """Each label, as `spoken`, with its texts."""
+    path = Path(file).expanduser()
+    content = _json(path) if path.suffix.lower() == ".json" else None
+    if isinstance(content, dict):
+        pairs = list(content.items())
+    else:
+        pairs = _table(path, DESCRIPTION_COLUMN, required=True)
+    descriptions: dict[str, list[str]] = {}
+    for label, cell in pairs:
+        texts = (normalize("NFC", text).strip() for text in cell_texts(cell))
+        descriptions.setdefault(spoken(label), []).extend(filter(None, texts))
+    return descriptions
+
+
+def _indexed_names(path: Path) -> list[tuple[Any, Any]]:
+    suffix = path.suffix.lower()
+    if suffix in (".pkl", ".pickle"):
+        content = _plain_pickle(path)
+    elif suffix in (".json", ".txt"):
+        content = _json(path)
+    else:
+        return _table(path, INDEX_COLUMN, required=False)
+    if isinstance(content, dict):
+        inverted = all(isinstance(v, str) and str(k).isdecimal() for k, v in content.items())
+        return [(v, k) if inverted else (k, v) for k, v in content.items()]
+    if not isinstance(content, list):
+        raise InputError(f"{path} must hold a list of labels, or each label with its index")
+    return [(name, index) for index, name in enumerate(content)]
+
+
+def _json(path: Path) -> Any:
+    """A .txt file holds JSON, or a label on each line."""
+    with open_text(path) as file:
+        text = file.read()
+    if path.suffix.lower() == ".txt" and not text.lstrip().startswith(("{", "[")):
+        return list(filter(str.strip, text.splitlines()))
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _require_distinct([repr(key) for key, _ in pairs], path)
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: is not JSON: {error.msg}") from error
+
+
+def _table(path: Path, column: str, required: bool) -> list[tuple[str, Any]]:
+    """Each row's label with its cell in `column` or, if there is no such, the row's number."""
+
+    def is_header(columns: Sequence[str]) -> bool:
+        return any(name in columns for name in NAME_COLUMNS) and (column in columns or not required)
+
+    with open_rows(path, is_header) as (columns, rows, _):
+        if not is_header(columns):
+            also = f", and one named {column}" if required else ""
+            raise InputError(
+                f"{path} needs a column named one of {', '.join(NAME_COLUMNS)}{also}; its columns "
+                f"are {', '.join(columns)}"
+            )
+        name = next(name for name in NAME_COLUMNS if name in columns)
+        pairs = [(cell_text(row.get(name)), row.get(column), number) for number, row in rows]
+    if required:
+        return [(label, cell) for label, cell, _ in pairs]
+    indexed = column in columns
+    return [(label, cell_text(cell).strip() if indexed else n) for label, cell, n in pairs]
+
+
+def _plain_pickle(path: Path) -> Any:
+    class Plain(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) != ("collections", "OrderedDict"):
+                raise pickle.UnpicklingError(f"it names {module}.{name}, which will not be run")
+            return super().find_class(module, name)
+
+    try:
+        with path.open("rb") as file:
+            return Plain(file).load()
+    except (EOFError, LookupError, OSError, ValueError, pickle.UnpicklingError) as error:
+        raise InputError(f"cannot read the classes in {path}: {error}") from error
+
+
+def _require_distinct(things: Sequence[str], path: Path) -> None:
+    seen = set()
+    for thing in things:
+        if thing in seen:
+            raise InputError(f"{path} gives {thing} twice")
+        seen.add(thing)

@@ -1,0 +1,110 @@
+"""Collectives through Horovod, started by horovodrun or, with no need for ssh, torchrun or srun."""
+
+import os
+import socket
+from typing import Any
+
+from torch import Tensor
+
+from open_clap.errors import InputError
+from open_clap.huggingface import first_line
+from training.distributed.launcher import Placement
+from training.distributed.torch_collectives import PATIENCE
+from training.shipped import shipped_folder
+
+DEFAULTS = {
+    # Or which gradients travel together, and with it their rounding, would depend on timing.
+    "HOROVOD_DISABLE_GROUP_FUSION": "1",
+    "HOROVOD_STALL_CHECK_DISABLE": "1",
+    "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(PATIENCE.total_seconds())),
+}
+
+
+def import_horovod() -> Any:
+    remedy = f"{shipped_folder('slurm') / 'build_horovod.sh'} builds it for this torch"
+    try:
+        import horovod.torch as hvd
+    except ImportError as error:
+        raise InputError(f"Horovod is not installed ({first_line(error)}): {remedy}") from error
+    # Horovod itself passes over an extension that does not load.
+    if not hasattr(hvd, "allgather"):
+        raise InputError(f"Horovod was built for another version of torch: {remedy}")
+    return hvd
+
+
+class HorovodCollectives:
+    def __init__(self) -> None:
+        for name, value in DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        self._hvd = import_horovod()
+        self._hvd.init()
+
+    def sum(self, tensor: Tensor) -> None:
+        self._hvd.allreduce_(tensor, op=self._hvd.Sum)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return self._hvd.allgather(tensor.detach()[None])
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._hvd.broadcast_(tensor, root_rank=0)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        # By default the name is the value's type, and ranks whose names differ never meet.
+        return self._hvd.allgather_object(value, name="objects")
+
+    def close(self) -> None:
+        self._hvd.shutdown()
+
+
+def stand_in_for_horovodrun(store: Any, host: str, place: Placement) -> None:
+    """Start Horovod's meeting point on rank 0, and set the variables that lead each rank to it."""
+    import psutil
+    from horovod.runner.gloo_run import create_slot_env_vars
+    from horovod.runner.http.http_server import RendezvousServer
+
+    address = own_address(host)
+    store.set(f"horovod/{place.rank}", socket.gethostname())
+    hosts = [store.get(f"horovod/{rank}").decode() for rank in range(place.size)]
+    slots = _slots(hosts)
+    if place.rank == 0:
+        server = RendezvousServer()
+        port = server.start()
+        server.init(slots)
+        store.set("horovod/server", f"{address} {port}")
+    server_address, server_port = store.get("horovod/server").decode().split()
+    os.environ.update(
+        create_slot_env_vars(slots[place.rank]),
+        HOROVOD_GLOO_RENDEZVOUS_ADDR=server_address,
+        HOROVOD_GLOO_RENDEZVOUS_PORT=server_port,
+        HOROVOD_CONTROLLER="gloo",
+        HOROVOD_CPU_OPERATIONS="gloo",
+    )
+    for interface, found in psutil.net_if_addrs().items():
+        if address in (one.address for one in found):
+            os.environ.setdefault("HOROVOD_GLOO_IFACE", interface)
+
+
+def own_address(towards: str) -> str:
+    """This machine's address on the network that leads to a host. Nothing is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((towards, 1))
+        return probe.getsockname()[0]
+
+
+def _slots(hosts: list[str]) -> list[Any]:
+    """Each rank's place on its host, and among the ranks that have that place on theirs."""
+    from horovod.runner.common.util.hosts import SlotInfo
+
+    local = [hosts[:rank].count(host) for rank, host in enumerate(hosts)]
+    return [
+        SlotInfo(
+            hostname=host,
+            rank=rank,
+            size=len(hosts),
+            local_rank=local[rank],
+            local_size=hosts.count(host),
+            cross_rank=local[:rank].count(local[rank]),
+            cross_size=local.count(local[rank]),
+        )
+        for rank, host in enumerate(hosts)
+    ]

@@ -1,0 +1,126 @@
+"""Connect this process to the others that its launcher started."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed as dist
+
+from open_clap.devices import choose_device
+from open_clap.errors import InputError
+from open_clap.huggingface import first_line
+from training.distributed.horovod_collectives import (
+    HorovodCollectives,
+    import_horovod,
+    own_address,
+    stand_in_for_horovodrun,
+)
+from training.distributed.launcher import Placement, find_placement, slurm_endpoint
+from training.distributed.torch_collectives import TorchCollectives, choose_backend
+from training.distributed.watchdog import watched
+from training.distributed.world import World
+from training.settings.sections import HardwareConfig
+
+POLL_SECONDS = 0.05
+
+
+@contextmanager
+def join_world(config: HardwareConfig) -> Iterator[World]:
+    """With no launcher, this process is the world."""
+    place = find_placement()
+    device = choose_device(config.device, place.local_rank)
+    backend = choose_backend(config, device, place)
+    if config.parallel == "horovod":
+        import_horovod()
+    elif place.launcher == "horovodrun":
+        raise InputError("horovodrun started this process: add --parallel horovod, or use torchrun")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if config.deterministic:
+        # cuBLAS reads this when it is first used.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    world = World(device=device, rank=place.rank, size=place.size)
+    if place.size == 1:
+        with watched(world, dist.HashStore(), config.hang_timeout):
+            yield world
+        return
+
+    timeout = timedelta(seconds=config.join_timeout)
+    collectives: TorchCollectives | HorovodCollectives | None = None
+    if place.launcher == "horovodrun":
+        collectives = world.collectives = HorovodCollectives()
+        store, name = _store_under_horovodrun(world, timeout), "open_clap"
+    else:
+        store, name = _launchers_store(place, timeout)
+    own = dist.PrefixStore(name, store)
+    # A connection serves one request at a time, and the watchdog must get through.
+    with watched(world, dist.PrefixStore(name, store.clone()), config.hang_timeout):
+        if config.parallel != "horovod":
+            collectives = TorchCollectives(own, place, device, backend)
+        elif not collectives:
+            stand_in_for_horovodrun(own, store.host, place)
+            collectives = HorovodCollectives()
+        world.collectives = collectives
+        yield world
+    # Not after an error: the other ranks may be in a collective, and this would wait for them.
+    # Otherwise, the store must outlive every watchdog.
+    world.gather_objects(None)
+    collectives.close()
+
+
+def _launchers_store(place: Placement, timeout: timedelta) -> tuple[Any, str]:
+    """The store in which the ranks meet, and the prefix of their keys."""
+    if place.launcher == "srun":
+        address, port = slurm_endpoint()
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+    try:
+        store = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))[0]
+        return store, _name_of_attempt(store, place)
+    except (dist.DistError, ValueError) as error:
+        endpoint = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        raise InputError(
+            f"rank {place.rank} of {place.size} did not meet the others at {endpoint}, which "
+            f"MASTER_ADDR and MASTER_PORT can change: {first_line(error)}"
+        ) from error
+
+
+def _store_under_horovodrun(world: World, timeout: timedelta) -> Any:
+    """Horovod has nothing that still answers once a rank is stuck."""
+    if not world.is_main:
+        address, port = world.gather_objects(("", 0))[0]
+        return dist.TCPStore(address, port, timeout=timeout)
+    address = own_address(os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR", "localhost"))
+    store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False, timeout=timeout)
+    world.gather_objects((address, store.port))
+    return store
+
+
+def _name_of_attempt(store: Any, place: Placement) -> str:
+    """torchrun can keep its store when it restarts the ranks, and with it their stale keys.
+
+    Its count of restarts can differ between nodes, and a rank can die before it counts its own.
+    So rank 0 hands out a new name, to each rank under a token that this attempt alone knows.
+    """
+    if place.rank:
+        token = uuid.uuid4().hex
+        store.set(f"open_clap/token/{place.rank}", token)
+        name = store.get(f"open_clap/name/{token}").decode()
+        store.add(f"{name}/joined", 1)
+        return name
+    name, deadline = (
+        f"open_clap/{uuid.uuid4().hex}",
+        time.monotonic() + store.timeout.total_seconds(),
+    )
+    while store.add(f"{name}/joined", 0) < place.size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("not all ranks came")
+        for token in store.multi_get([f"open_clap/token/{rank}" for rank in range(1, place.size)]):
+            store.set(f"open_clap/name/{token.decode()}", name)
+        time.sleep(POLL_SECONDS)
+    return name

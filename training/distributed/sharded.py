@@ -1,0 +1,58 @@
+"""FSDP2: each rank keeps a share of the weights, gradients and optimizer state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from training.distributed.blocks import towers_of
+from training.distributed.parallel import Parallel
+from training.distributed.world import World
+
+
+class Sharded(Parallel):
+    def __init__(self, model: Any, plain: nn.Module, world: World) -> None:
+        """`plain` is a copy of the model on the CPU, which gets its weights for evaluation."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        super().__init__(model)
+        self._plain, self._device = plain, world.device
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        for tower in towers_of(model):
+            for block in tower.blocks():
+                fully_shard(block, mesh=mesh)
+        self._root = fully_shard(model, mesh=mesh)
+
+    @contextmanager
+    def holding_gradients(self) -> Iterator[None]:
+        self._root.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self._root.set_requires_gradient_sync(True)
+
+    @contextmanager
+    def whole(self) -> Iterator[Any]:
+        """Ranks evaluate different numbers of batches, so they cannot gather layer by layer."""
+        targets = self._plain.to(self._device).state_dict()
+        for name, tensor in self.model.state_dict().items():
+            targets[name].copy_(unsharded(tensor))
+        try:
+            yield self._plain
+        finally:
+            self._plain.cpu()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def unsharded(tensor: Any) -> Tensor:
+    """The whole of a tensor that may be sharded. Called on every rank."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def own_shard(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor

@@ -1,0 +1,63 @@
+"""Requests to save and exit: a signal to any rank, or a file that a job script creates."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_FILE_VARIABLE = "OPEN_CLAP_STOP_FILE"
+
+
+class StoppedError(Exception):
+    """Raised on all ranks at the same point, once any was asked to stop."""
+
+
+class StopRequest:
+    """Until there is something to save, a signal just ends the process."""
+
+    def __init__(self) -> None:
+        name = os.environ.get(STOP_FILE_VARIABLE)
+        self._file = Path(name) if name else None
+        self._signalled = self._heeded = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Take note of signals. A launcher may pass one on twice, so a repeat means no more."""
+        # Only the main thread may set handlers.
+        numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def heeded(self) -> Iterator[None]:
+        """Only within this is a request pending. A later one waits for the job's next run."""
+        self._heeded = True
+        try:
+            yield
+        finally:
+            self._heeded = False
+
+    def is_pending(self) -> bool:
+        return self._heeded and (self._signalled or bool(self._file and self._file.exists()))
+
+    def leave_marker(self) -> None:
+        """Tell the job script, since a launcher's exit code does not, that the run is to go on."""
+        with suppress(OSError):
+            if self._file:
+                self._file.touch()
+
+    def _note(self, *_: object) -> None:
+        self._signalled = True
+
+
+def ignore_stop_signals() -> None:
+    """For processes that must outlive a signal, which SLURM and terminals send to all alike."""
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,57 @@
+"""95% intervals, from drawing the clips again with replacement."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from training.seeding import Use, random_for
+
+COUNTS_AT_ONCE = 1 << 24
+
+Statistic = Callable[[Tensor], Tensor]
+"""From how often each clip was drawn, (clips, resamples), to a metric (resamples,)."""
+
+
+def intervals(statistics: Mapping[str, Statistic], clips: int, resamples: int) -> dict[str, float]:
+    """`<name>_low` and `<name>_high`. The draws depend on nothing but the number of clips."""
+    random, at_once = random_for(0, Use.BOOTSTRAP), max(1, COUNTS_AT_ONCE // clips)
+    values: dict[str, list[Tensor]] = {}
+    for start in range(0, resamples, at_once):
+        draws = (random.randint(clips, size=clips) for _ in range(min(at_once, resamples - start)))
+        counts = np.stack([np.bincount(drawn, minlength=clips) for drawn in draws], 1)
+        weights = torch.from_numpy(counts).double()
+        for name, statistic in statistics.items():
+            values.setdefault(name, []).append(statistic(weights))
+    return {
+        f"{name}_{end}": torch.cat(some).nanquantile(share).item()
+        for name, some in values.items()
+        for end, share in (("low", 0.025), ("high", 0.975))
+    }
+
+
+def mean_over_queries(values: Tensor, clip_of: Tensor | None = None) -> Statistic:
+    """The mean of (queries,) values. A clip that is drawn brings all its queries along."""
+    clips = torch.arange(len(values)) if clip_of is None else clip_of
+    sums, sizes = clips.bincount(values), clips.bincount().double()
+    return lambda counts: (sums @ counts) / (sizes @ counts)
+
+
+def mean_average_precision(scores: Tensor, truth: Tensor) -> Statistic:
+    """For (clips, classes) of each: the mean over the classes of which a clip was drawn."""
+
+    def of_class(own: Tensor, right: Tensor, counts: Tensor) -> Tensor:
+        # Only the scores of right clips are thresholds; each clip joins at the first it reaches.
+        thresholds = (-own[right]).unique()
+        joins = torch.bucketize(-own, thresholds)
+        empty = counts.new_zeros(len(thresholds) + 1, counts.shape[1])
+        hits = empty.index_add(0, joins[right], counts[right])
+        precision = hits.cumsum(0) / empty.index_add(0, joins, counts).cumsum(0).clamp(min=1)
+        return (hits * precision).sum(0) / hits.sum(0)
+
+    def statistic(counts: Tensor) -> Tensor:
+        pairs = zip(scores.T.contiguous(), truth.T, strict=True)
+        return torch.stack([of_class(*pair, counts) for pair in pairs if pair[1].any()]).nanmean(0)
+
+    return statistic

@@ -1,0 +1,69 @@
+"""Metrics of scores for classes, from zero-shot or from a probe."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from training.evaluation.bootstrap import intervals, mean_average_precision, mean_over_queries
+from training.evaluation.ranking import rank
+
+
+@dataclass(frozen=True)
+class Classification:
+    """Both are (clips, classes), on the CPU."""
+
+    scores: Tensor
+    truth: Tensor
+    """Booleans, with at least one true class for each clip."""
+
+    def metrics(self, names: Collection[str], resamples: int = 0) -> dict[str, float]:
+        """Any of `acc`, `top5`, `map` and `mauc`. One that no class has a value for is left out."""
+        values = {name: self._values(name).nanmean() for name in names}
+        statistics = {
+            "acc": mean_over_queries(self.hits(1)),
+            "map": mean_average_precision(self.scores, self.truth),
+        }
+        wanted = {name: statistics[name] for name in names if name in statistics}
+        metrics = {name: value.item() for name, value in values.items() if not value.isnan()}
+        return metrics | intervals(wanted, len(self.scores), resamples)
+
+    def hits(self, k: int) -> Tensor:
+        """(clips,), the chance that a true class is among the first `k`."""
+        return self._ranks[f"R@{k}"]
+
+    @cached_property
+    def average_precisions(self) -> Tensor:
+        """(classes,), NaN for a class that no clip has."""
+        from sklearn.metrics import average_precision_score
+
+        pairs = zip(self.truth.T.numpy(), self.scores.T.numpy(), strict=True)
+        values = [average_precision_score(*pair) if pair[0].any() else torch.nan for pair in pairs]
+        return torch.tensor(values, dtype=torch.float64)
+
+    @cached_property
+    def areas_under_roc(self) -> Tensor:
+        """(classes,), NaN for a class that no clip has, or every clip."""
+        from sklearn.metrics import roc_auc_score
+
+        pairs = zip(self.truth.T.numpy(), self.scores.T.numpy(), strict=True)
+        values = [roc_auc_score(t, s) if t.any() and not t.all() else torch.nan for t, s in pairs]
+        return torch.tensor(values, dtype=torch.float64)
+
+    def confusion(self) -> Tensor:
+        """(classes, classes): of each true class's clips, how many get each class first."""
+        first = (self.scores == self.scores.amax(1, keepdim=True)).double()
+        return self.truth.double().T @ (first / first.sum(1, keepdim=True))
+
+    def _values(self, name: str) -> Tensor:
+        if name in ("acc", "top5"):
+            return self.hits(1 if name == "acc" else 5)
+        return self.average_precisions if name == "map" else self.areas_under_roc
+
+    @cached_property
+    def _ranks(self) -> dict[str, Tensor]:
+        # A product with the identity hands the scores on as they are.
+        identity = torch.eye(self.scores.shape[1], dtype=self.scores.dtype)
+        return rank(self.scores, identity, [row.nonzero()[:, 0].tolist() for row in self.truth])

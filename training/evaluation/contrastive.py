@@ -1,0 +1,104 @@
+"""Score a CLAP model on sets: by retrieval and, where they have labels, zero-shot."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from open_clap.model import CLAP
+from training.evaluation import retrieval, zero_shot
+from training.evaluation.embed import Embedded
+from training.evaluation.outcome import Outcome, Retrieved, can_be_ranked
+from training.evaluation.retrieval import Retrieval
+from training.evaluation.validation_set import ValidationSet
+
+PROTOCOLS = ("retrieval", "zero_shot")
+
+
+class Pairs(NamedTuple):
+    audio: Tensor
+    """(clips, dim)."""
+    text: Tensor
+    """(captions, dim), clip after clip."""
+    counts: list[int]
+    """How many captions each clip has."""
+
+
+def score_sets(
+    model: CLAP, sets: Sequence[ValidationSet], protocols: Sequence[str] = PROTOCOLS
+) -> dict[str, Outcome]:
+    """Called on every rank. If these are all of several sets, retrieval also pools them."""
+    audio = [data.embedder.clips(model, data.source) for data in sets]
+    outcomes = {data.name: Outcome(data.counts(one)) for data, one in zip(sets, audio, strict=True)}
+    if "retrieval" in protocols:
+        _retrieve(model, sets, audio, outcomes)
+    for data, embedded in zip(sets, audio, strict=True):
+        if "zero_shot" in protocols and data.class_texts:
+            _classify(model, data, embedded, outcomes[data.name])
+    return outcomes
+
+
+def metric_keys(sets: Sequence[ValidationSet]) -> list[str]:
+    """What `score_sets` reports, besides counts and intervals."""
+    names = [data.name for data in sets] + [pooled_name(sets)] * (len(sets) > 1)
+    keys = [f"{name}/{metric}" for name in names for metric in retrieval.METRICS]
+    labelled = (data.name for data in sets if data.class_texts)
+    return keys + [f"{name}/zero_shot_{one}" for name in labelled for one in zero_shot.METRICS]
+
+
+def pooled_name(sets: Sequence[ValidationSet]) -> str:
+    name = "all"
+    while any(data.name == name for data in sets):
+        name += "-sets"
+    return name
+
+
+def _retrieve(
+    model: CLAP, sets: Sequence[ValidationSet], audio: list[Embedded], outcomes: dict[str, Outcome]
+) -> None:
+    by_set = [
+        [data.annotations[clip].texts(data.prompts) for clip in embedded.clips]
+        for data, embedded in zip(sets, audio, strict=True)
+    ]
+    captions = [[text for some in clips for text in some] for clips in by_set]
+    # All at once, so that a caption which two sets share ties exactly when they are pooled.
+    texts = sets[0].embedder.texts(model, [text for some in captions for text in some])
+    scored = []
+    for number, text in enumerate(texts.split([*map(len, captions)])):
+        data, embedded = sets[number], audio[number]
+        if can_be_ranked(data.name, embedded.rows, text):
+            scored.append(Pairs(embedded.rows, text, [*map(len, by_set[number])]))
+            found, outcome = _retrieval(model, scored[-1:]), outcomes[data.name]
+            outcome.retrieved = Retrieved(embedded.clips, captions[number], found)
+            outcome.metrics |= {"num_captions": len(text), **found.metrics(data.resamples)}
+    if len(scored) == sets[0].sets_in_all > 1:
+        names = ("num_samples", "num_bad", "num_captions")
+        counts = {name: sum(one.metrics[name] for one in outcomes.values()) for name in names}
+        metrics = _retrieval(model, scored).metrics(sets[0].resamples)
+        outcomes[pooled_name(sets)] = Outcome(counts | metrics)
+
+
+def _retrieval(model: CLAP, sets: Sequence[Pairs]) -> Retrieval:
+    audio = torch.cat([one.audio for one in sets]).to(model.device)
+    text = torch.cat([one.text for one in sets]).to(model.device)
+    counts = (count for one in sets for count in one.counts)
+    clip_of = [clip for clip, count in enumerate(counts) for _ in range(count)]
+    return Retrieval(audio, text, clip_of, _scale(model))
+
+
+def _classify(model: CLAP, data: ValidationSet, embedded: Embedded, outcome: Outcome) -> None:
+    texts = list(data.class_texts.values())
+    rows = data.embedder.texts(model, [text for some in texts for text in some])
+    if not can_be_ranked(data.name, embedded.rows, rows):
+        return
+    cosines = zero_shot.class_cosines(embedded.rows, rows, [*map(len, texts)])
+    probabilities = (_scale(model) * cosines).softmax(1)
+    if found := outcome.add_classes(data, embedded.clips, data.classes, cosines, probabilities):
+        metrics = found.metrics(zero_shot.METRICS, data.resamples)
+        outcome.metrics["num_classes"] = len(data.classes)
+        outcome.metrics |= {f"zero_shot_{name}": value for name, value in metrics.items()}
+
+
+def _scale(model: CLAP) -> float:
+    return model.logit_scale_a.detach().exp().item()

@@ -1,0 +1,1 @@
+"""What an evaluation leaves for people: tables, pictures, and the record of how it was made."""

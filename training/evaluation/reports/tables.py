@@ -1,0 +1,63 @@
+"""Results laid out for a terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from open_clap.commands.files import printable
+from training.evaluation.outcome import Classified
+from training.evaluation.reports.details import class_rows
+
+HEADLINES = (
+    *("text_to_audio_R@1", "audio_to_text_R@1", "text_to_audio_mAP@10", "audio_to_text_mAP@10"),
+    *("zero_shot_acc", "zero_shot_map", "acc", "map", "mauc"),
+)
+OF_CLASSES = ("zero_shot_acc", "zero_shot_top5", "zero_shot_map", "acc", "map", "mauc")
+CLASSES_SHOWN = 12
+
+
+def headlines(results: Mapping[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in results.items() if key.rpartition("/")[2] in HEADLINES}
+
+
+def results_table(results: Mapping[str, Any]) -> str:
+    """Lay out an evaluation, with the score of a random guess beside text to audio."""
+    lines = []
+    for key, clips in results.items():
+        if (name := key.removesuffix("/num_samples")) == key:
+            continue
+        own = {
+            k.removeprefix(f"{name}/"): v for k, v in results.items() if k.startswith(f"{name}/")
+        }
+        rows = _retrieval_rows(own, clips) if "text_to_audio_R@1" in own else []
+        rows += [[metric, _shown(own, metric)] for metric in OF_CLASSES if metric in own]
+        lines += ["", f"{printable(name)} ({clips} clips)", *(f"  {row}" for row in aligned(rows))]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def weakest_classes(classified: Classified) -> str:
+    present = sorted((row for row in class_rows(classified) if row[1]), key=lambda row: row[5])
+    rows = [["weakest classes", "clips", "recall", "average precision"]]
+    for name, clips, _, recall, _, precision, _ in present[:CLASSES_SHOWN]:
+        rows.append([printable(name), str(clips), f"{recall:.3f}", f"{precision:.3f}"])
+    return "".join(f"  {line}\n" for line in aligned(rows))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    columns = range(max(map(len, rows), default=0))
+    widths = [max(len(row[at]) for row in rows if at < len(row)) for at in columns]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _retrieval_rows(own: Mapping[str, float], clips: int) -> list[list[str]]:
+    names = ("R@1", "R@5", "R@10", "mAP@10")
+    rows = [["", *names]]
+    for way in ("audio_to_text", "text_to_audio"):
+        rows.append([way.replace("_", " "), *(_shown(own, f"{way}_{name}") for name in names)])
+    return [*rows, ["text to audio by chance", *(f"{min(1, k / clips):.3f}" for k in (1, 5, 10))]]
+
+
+def _shown(own: Mapping[str, float], key: str) -> str:
+    """With its 95% interval, or its spread over folds."""
+    if f"{key}_low" in own:
+        return f"{own[key]:.3f} [{own[f'{key}_low']:.3f}, {own[f'{key}_high']:.3f}]"
+    return f"{own[key]:.3f}" + (f" ± {own[f'{key}_std']:.3f}" if f"{key}_std" in own else "")

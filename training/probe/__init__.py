@@ -1,0 +1,1 @@
+"""The linear probe: a second task for the training loop."""

@@ -1,0 +1,41 @@
+"""The command line of the evaluation commands. Imports no torch."""
+
+import sys
+from collections.abc import Callable, Container
+
+from open_clap.commands.parser import Parser
+from open_clap.config import ModelConfig
+from open_clap.errors import InputError
+from training.settings.data import LayoutConfig
+from training.settings.flags import Layer, parse_command
+from training.settings.schema import READING, names_in
+from training.settings.sections import Settings
+
+DEFAULTS = {"precision": "fp32", "bootstrap": 1000}
+SCORING = {
+    *READING,
+    *names_in(LayoutConfig, ModelConfig) - {"datasetinfos", "full_train_dataset", "drop_path"},
+    *("pretrained", "output", "val_data", "val_where", "prompt", "eval_batch_size", "bootstrap"),
+    *("device", "precision", "dist_backend", "parallel", "hang_timeout", "join_timeout"),
+    "prefetch_factor",
+}
+
+
+def parse_evaluation(
+    command: str,
+    description: str | None,
+    names: Container[str],
+    defaults: Callable[[Layer], Layer] = lambda _: DEFAULTS,
+) -> tuple[Settings, bool]:
+    """Return the settings, and whether `--every-checkpoint` was given."""
+    usage = f"python -m training.{command} --pretrained MODEL [flags]"
+    parser = Parser(usage=usage, description=description)
+    parser.add_argument(
+        "--every-checkpoint",
+        action="store_true",
+        help="Evaluate each checkpoint of the run folder in --pretrained, for one table.",
+    )
+    settings, own = parse_command(sys.argv[1:], parser, names, defaults=defaults)
+    if not settings.run.pretrained:
+        raise InputError("give --pretrained: the weights to evaluate")
+    return settings, own["every_checkpoint"]

@@ -1,0 +1,23 @@
+"""Classify labelled clips with no training, and report accuracy and mAP.
+
+    python -m training.zero_shot --pretrained laion/clap-htsat-fused --val-data test.csv
+
+--output names a folder for the predictions, each class's results and a confusion matrix.
+"""
+
+from typing import Any
+
+from training.command import run_command
+from training.settings.evaluation_flags import SCORING, parse_evaluation
+
+
+def main() -> dict[str, Any]:
+    names = {*SCORING, "class_label_path", "class_descriptions"}
+    settings, every_checkpoint = parse_evaluation("zero_shot", __doc__, names)
+    from training.evaluation.job import evaluate_weights
+
+    return evaluate_weights(settings, "zero_shot", every_checkpoint)
+
+
+if __name__ == "__main__":
+    run_command(main)
