@@ -12,6 +12,7 @@ import torch
 from benchmarks.memory import in_new_process, peak_mb
 from open_clap.devices import choose_device
 from open_clap.model import create_model
+from training.allocator import keep_freed_memory
 from training.data.batch import Batch
 from training.distributed.world import World
 from training.settings.flags import parse_settings
@@ -23,6 +24,7 @@ TOKENS = 32
 
 
 def measure(pairs: int, micro_batch: int | None) -> dict[str, float]:
+    keep_freed_memory()
     flags = f"--config small --clip-seconds 1 --precision fp32 --micro-batch-size {micro_batch}"
     settings, world = parse_settings(flags.split()), World(device=choose_device("auto"))
     task = ContrastiveTask(create_model(settings.model), settings.optim, world)

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from open_clap.devices import choose_device
+from training.allocator import keep_freed_memory
 from training.data.batch import Batch
 from training.distributed.world import World
 from training.run.checkpoints import Checkpoints
@@ -32,6 +33,7 @@ def main() -> None:
     parser.add_argument("--folder", help="on the disk to measure; by default a temporary one")
     options = parser.parse_args()
 
+    keep_freed_memory()
     settings = parse_settings(["--keep-checkpoints=1"])
     world, model = World(device=choose_device("auto")), starting_model(settings)
     state = create_state(ContrastiveTask(model, settings.optim, world), settings, 10**6, world)
@@ -49,7 +51,7 @@ def main() -> None:
     times: dict[str, list[float]] = {"plain": [], "saving": [], "pause": [], "write": []}
     with TemporaryDirectory(dir=options.folder) as name:
         retention = Retention(Path(name), settings.keeping, [])
-        checkpoints = Checkpoints(Path(name), retention, {}, "benchmark", world)
+        checkpoints = Checkpoints(Path(name), retention, {}, "benchmark", world, sharded=False)
         for kind in ["plain", "saving"] * options.rounds:
             started, clock = time.perf_counter(), time.time()
             if kind == "saving":
@@ -71,7 +73,9 @@ def main() -> None:
         "pause_seconds": round(median(times["pause"]), 2),
         "write_seconds": round(median(times["write"]), 1),
         "lost_seconds": lost,
-        "share_at_default_interval": round(median(lost) / (60 * (settings.loop.save_minutes or 0)), 5),
+        "share_at_default_interval": round(
+            median(lost) / (60 * (settings.loop.save_minutes or 0)), 5
+        ),
     }
     print(json.dumps(figures))
 

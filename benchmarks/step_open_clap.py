@@ -12,6 +12,7 @@ from open_clap.model import CLAP
 from open_clap.tokenizer import ByteTokenizer
 from open_clap.towers.huggingface_text import HuggingFaceText
 from open_clap.towers.registry import create_audio_tower
+from training.allocator import keep_freed_memory
 from training.data.batch import Batch
 from training.distributed.world import World
 from training.settings.sections import HardwareConfig, Settings
@@ -26,6 +27,7 @@ def build(workload: Workload) -> Step:
     text_tower = HuggingFaceText(config, AutoModel.from_config(roberta_base()))
     # The captions are ids already, so the tokenizer is never called.
     model = CLAP(config, create_audio_tower(config), text_tower, ByteTokenizer(77))
+    keep_freed_memory()
     world = World(device=workload.device)
     state = create_state(ContrastiveTask(model, settings.optim, world), settings, 1_000_000, world)
 

@@ -6,7 +6,6 @@ This also runs in the peers' environments, so it imports nothing of ours.
 import json
 import math
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -15,6 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from benchmarks.memory import peak_mb
 
 CLIP_SAMPLES = 480_000
 START, PAD, END = 0, 1, 2
@@ -83,8 +84,7 @@ def _round(step: Step, workload: Workload) -> dict[str, float]:
     if workload.device.type == "cuda":
         peak_bytes = torch.cuda.max_memory_allocated()
     else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        peak_bytes = peak_mb() * 10**6
     return {
         "pairs_per_second": steps * len(workload.waveform) / seconds,
         "peak_gb": peak_bytes / 1e9,

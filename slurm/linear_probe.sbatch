@@ -4,7 +4,7 @@
 #   sbatch --gpus-per-node=1 slurm/linear_probe.sbatch --config esc50 --pretrained RUN
 
 #SBATCH --job-name=probe
-#SBATCH --signal=B:USR1@300
+#SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 

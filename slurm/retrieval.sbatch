@@ -4,7 +4,7 @@
 #   sbatch --gpus-per-node=1 slurm/retrieval.sbatch --pretrained RUN --val-data test.csv --output DIR
 
 #SBATCH --job-name=retrieval
-#SBATCH --signal=B:USR1@300
+#SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 

@@ -5,7 +5,7 @@
 #   sbatch --nodes=3 --gpus-per-node=8 --cpus-per-task=64 slurm/train.sbatch --config ...
 
 #SBATCH --job-name=clap
-#SBATCH --signal=B:USR1@300
+#SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 

@@ -10,6 +10,7 @@ import torch
 import open_clap
 from tests.support.models import FUSED, tiny_model
 from tests.support.sounds import write_sounds
+from training.allocator import keep_freed_memory
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 PROCESSOR_FILES = (
@@ -32,6 +33,11 @@ def own_index_folder(tmp_path_factory):
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def few_page_faults():
+    keep_freed_memory()
 
 
 @pytest.fixture(autouse=True)

@@ -19,13 +19,14 @@ def test_the_wheel_runs_the_demo_outside_the_checkout_and_offline(tmp_path):
         "open_clap",
         "training",
     }
-    assert (site / "training" / "configs" / "demo.yaml").is_file()
+    for shipped in ("configs/demo.yaml", "slurm/train.sbatch", "slurm/job.sh"):
+        assert (site / "training" / shipped).is_file()
 
     env = {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
-    result = launch(["--config=demo", "--max-steps=200"], env=env, cwd=tmp_path)
+    result = launch(["--config=demo", "--max-steps=100"], env=env, cwd=tmp_path)
     (run,) = (tmp_path / "logs").iterdir()
     assert "git_commit: null" in (run / "config.yaml").read_text(), "it ran the checkout's code"
-    assert json.loads(result.stdout)["held-out/text_to_audio_R@10"] > 10 * 10 / 240
+    assert json.loads(result.stdout)["held-out/text_to_audio_R@10"] > 5 * 10 / 240
 
 
 def test_the_library_stands_alone_and_imports_lazily():

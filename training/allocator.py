@@ -1,4 +1,4 @@
-"""Tune the C allocator for training on a CPU."""
+"""Tune the C allocator for running a model on a CPU."""
 
 import ctypes
 import platform

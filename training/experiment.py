@@ -13,6 +13,7 @@ from open_clap.weights.checkpoint import checkpoints_in, read_state
 from training.command import STOPPED
 from training.data.batch import Batch
 from training.data.data import Data
+from training.distributed.sharded import Sharded
 from training.distributed.world import World
 from training.evaluation.reports.tables import results_table
 from training.run.checkpoints import Checkpoints
@@ -127,8 +128,9 @@ class _Attempt:
         steps = range(state.step, timeline.total_steps)
         self._announce(steps, None if own else fork)
 
+        sharded, run_id = isinstance(state.parallel, Sharded), identity.run_id
         checkpoints = Checkpoints(
-            folder.checkpoints, self._retention, files, identity.run_id, world
+            folder.checkpoints, self._retention, files, run_id, world, sharded
         )
         self._stack.enter_context(world.stop.listening())
         with ExitStack() as stack:

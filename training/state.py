@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from training.allocator import keep_freed_memory
 from training.distributed.parallel import Parallel
 from training.distributed.spread import spread
 from training.distributed.world import World
@@ -49,8 +48,6 @@ class StepResult(NamedTuple):
 
 def create_state(task: Task, settings: Settings, total_steps: int, world: World) -> TrainState:
     """Make a task ready for training on this rank's device."""
-    if world.device.type == "cpu":
-        keep_freed_memory()
     parallel = spread(task.model, settings.hardware, world)
     return TrainState(
         task=task,

@@ -6,10 +6,13 @@ import torch
 
 from open_clap import create_model, model_config
 from open_clap.towers.htsat import HTSAT
+from open_clap.towers.pann import PANN
 from open_clap.towers.registry import AUDIO_TOWERS
 
 # Has all that HTS-AT has: shifted windows, batch norm and drop path.
 AUDIO_TOWERS["HTSAT-nano"] = partial(HTSAT, width=16, depths=(2, 1, 1, 1))
+# Has dropout, and batch norm within its blocks.
+AUDIO_TOWERS["PANN-nano"] = partial(PANN, depth=3, kernels=(3,))
 
 FUSED = "laion/clap-htsat-fused"
 FRONT_END = {"sample_rate": 16000, "clip_seconds": 1, "fft_samples": 512, "fmax": 8000}

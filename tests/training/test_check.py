@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.support.ranks import spawn
 from tests.support.runs import launch
 from tests.support.sounds import tone, write_wav
 from tests.support.sources import write_files
@@ -47,5 +48,5 @@ def test_the_report_has_every_figure_and_names_every_problem(tmp_path):
 
 
 def test_a_mistake_gives_one_line_and_exit_code_2():
-    result = launch(["absent.csv"], module="training.check", status=2)
+    result = spawn(["absent.csv"], module="training.check", status=2)
     assert result.stderr == "error: absent.csv: no such file or folder\n"

@@ -10,8 +10,9 @@ from transformers import AutoTokenizer
 import open_clap
 from open_clap.audio.decode import read_audio
 from tests.support.models import FUSED
+from tests.support.ranks import spawn
 from tests.support.reference import CAPTIONS, Reference, cosines, some_recordings
-from tests.support.runs import assert_identical, launch, records
+from tests.support.runs import assert_identical, records
 from training.settings.flags import parse_settings
 from training.starting_model import starting_model
 
@@ -24,13 +25,13 @@ def run(published, recordings, tmp_path_factory):
     (folder / "train.csv").write_text("\n".join(["audio,label", *rows]))
     arguments = "--config finetune --global-batch-size 4 --max-steps 2 --warmup 1 --precision fp32"
     data = ["--train-data", folder / "train.csv", "--val-data", folder / "train.csv"]
-    launch([*arguments.split(), *data, "--output", folder / "run"], processes=2)
+    spawn([*arguments.split(), *data, "--output", folder / "run"], processes=2)
     return folder / "run"
 
 
 def export(run, format):
     arguments = ["export", "--pretrained", run, "--format", format, "--output", run.parent / format]
-    assert "README.md" in json.loads(launch(arguments, module="open_clap").stdout)["files"]
+    assert "README.md" in json.loads(spawn(arguments, module="open_clap").stdout)["files"]
     return run.parent / format
 
 

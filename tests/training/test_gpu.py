@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support.runs import column, flags, launch, prepare, train
+from tests.support.runs import assert_identical, column, flags, launch, prepare, train, weights
 from training.distributed.world import World
 from training.train import train_step
 
@@ -39,9 +39,19 @@ def test_steps_never_wait_for_the_device(table, precision):
     assert torch.stack(losses).isfinite().all()
 
 
-def test_two_processes_match_one(table, tmp_path):
+def test_deterministic_kernels_make_a_resume_exact(table, tmp_path):
+    extra = "--amodel HTSAT-nano --device cuda --deterministic --micro-batch-size 4"
+    faulty = {"module": "tests.support.faulty_main"}
+    launch(flags(table, tmp_path / "whole", extra), **faulty)
+    launch(flags(table, tmp_path / "broken", extra), **faulty, env={"FAULT": "SIGTERM@3"})
+    launch(flags(table, tmp_path / "broken", extra), **faulty)
+    assert_identical(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("extra", ["", "--parallel fsdp --micro-batch-size 2"])
+def test_two_processes_match_one(table, tmp_path, extra):
     """On NCCL where there are two GPUs, else on gloo."""
     train(table, tmp_path / "one", "--device cuda")
-    launch(flags(table, tmp_path / "two", f"--device cuda --val-data {table}"), processes=2)
+    launch(flags(table, tmp_path / "two", f"--device cuda --val-data {table} {extra}"), processes=2)
     expected = column(tmp_path / "one", "grad_norm")
     assert column(tmp_path / "two", "grad_norm") == pytest.approx(expected, rel=5e-3)

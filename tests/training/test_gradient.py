@@ -9,8 +9,7 @@ from training.gradient import compute_gradient
 from training.seeding import Use, torch_seed_for
 from training.train import train_step
 
-# Dropout, and batch norm within its blocks.
-PANN = "--amodel PANN-6 --global-batch-size 6"
+PANN = "--amodel PANN-nano --global-batch-size 6"
 
 
 def gradients_after(table, extra):

@@ -12,6 +12,7 @@ import yaml
 
 import open_clap
 from open_clap import InputError
+from tests.support.ranks import spawn
 from tests.support.runs import (
     ROOT,
     assert_identical,
@@ -91,7 +92,7 @@ def test_pretrained_brings_weights_and_settings(table, tmp_path):
     ],
 )
 def test_a_mistake_gives_one_line_and_exit_code_2(table, tmp_path, extra, message):
-    result = launch(flags(table, tmp_path / "run", extra), status=2)
+    result = spawn(flags(table, tmp_path / "run", extra), status=2)
     (line,) = result.stderr.splitlines()
     assert line.startswith("error: ") and message in line
     assert not result.stdout and not (tmp_path / "run").exists()

@@ -13,7 +13,8 @@ import webdataset
 from open_clap import InputError
 from open_clap.audio.decode import read_audio, stream_channels
 from tests.support.models import FRONT_END
-from tests.support.runs import ROOT, column, launch, snapshot, train
+from tests.support.ranks import spawn
+from tests.support.runs import ROOT, column, snapshot, train
 from tests.support.sounds import write_sounds, write_wav
 from tests.support.sources import items, open_source, write_files
 from training.data.packing.job import pack
@@ -33,7 +34,7 @@ def samples(folder):
 
 def test_plain_webdataset_reads_the_original_bytes_and_training_is_the_same(table, tmp_path):
     shards = tmp_path / "shards"
-    result = launch([table, "--output", shards, "--shard-size", 20], module="training.pack")
+    result = spawn([table, "--output", shards, "--shard-size", 20], module="training.pack")
     assert json.loads(result.stdout)["num_samples"] == 48
     assert list(json.loads((shards / "sizes.json").read_text()).values()) == [20, 20, 8]
     for line, sample in zip(table.read_text().splitlines()[1:], samples(shards), strict=True):

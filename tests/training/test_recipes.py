@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from tests.support.ranks import spawn
 from tests.support.runs import column, launch
 
 
@@ -22,6 +23,6 @@ def test_htsat_tiny_roberta_takes_steps(recordings, published, tmp_path):
     published("roberta-base")
     arguments = "--config htsat-tiny-roberta --batch-size 2 --max-steps 2 --log-every 1 --workers 1"
     table = recordings / "esc10" / "train.csv"
-    launch([*arguments.split(), "--train-data", table, "--output", tmp_path], processes=2)
+    spawn([*arguments.split(), "--train-data", table, "--output", tmp_path], processes=2)
     assert column(tmp_path, "loss") == pytest.approx([math.log(4)] * 2, abs=0.3)
     assert min(column(tmp_path, "grad_norm")) > 0

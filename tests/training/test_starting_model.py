@@ -12,6 +12,7 @@ from open_clap import InputError, ModelConfig
 from open_clap.towers.registry import create_audio_tower
 from open_clap.weights.laion_names import laion_name
 from tests.support.models import FUSED, tiny_model, unsettle
+from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, launch, weights
 from training.settings.flags import parse_settings
 from training.starting_model import starting_model
@@ -69,7 +70,7 @@ def test_a_fused_run_starts_from_a_tower_without_fusion(table, tmp_path):
     expected = audio_checkpoint(tmp_path / "a.ckpt", "HTSAT-tiny", "lightning")
     arguments = f"--pretrained-audio {tmp_path / 'a.ckpt'} --enable-fusion {SMALL_TEXT} --lr 0"
     arguments += f" --train-data {table} --batch-size 2 --max-steps 1 --output {tmp_path / 'run'}"
-    launch(arguments.split())
+    spawn(arguments.split())
     found = weights(tmp_path / "run")
     assert "audio_tower.fusion.gate.here.0.weight" in found
     assert_identical(found["audio_tower.norm.bias"], expected["norm.bias"])

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,8 @@ from training.data.tables.rows import cell_text, cell_texts, open_rows, open_tex
 
 NAME_COLUMNS = ("display_name", "name", "label", "class", "category")
 INDEX_COLUMN, DESCRIPTION_COLUMN = "index", "description"
+# pandas writes a whole number with a point once its column has had a gap.
+INDEX = r"\d+(\.0*)?"
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,11 @@ class Classes:
         if not indexed:
             raise InputError(f"{path} lists no class")
         for name, index in indexed:
-            if not isinstance(name, str) or not name.strip() or not str(index).isdecimal():
+            if not isinstance(name, str) or not name.strip() or not re.fullmatch(INDEX, str(index)):
                 raise InputError(f"{path}: expected a label and its index, got {name!r}: {index!r}")
-        pairs = sorted((int(index), normalize("NFC", name).strip()) for name, index in indexed)
+        pairs = sorted(
+            (int(float(index)), normalize("NFC", name).strip()) for name, index in indexed
+        )
         _require_distinct([f"the index {index}" for index, _ in pairs], path)
         _require_distinct([f"the class {spoken(name)!r}" for _, name in pairs], path)
         return cls(tuple(name for _, name in pairs))
@@ -81,8 +86,10 @@ def read_descriptions(file: str) -> dict[str, list[str]]:
         pairs = _table(path, DESCRIPTION_COLUMN, required=True)
     descriptions: dict[str, list[str]] = {}
     for label, cell in pairs:
-        texts = (normalize("NFC", text).strip() for text in cell_texts(cell))
+        texts = (" ".join(normalize("NFC", text).split()) for text in cell_texts(cell))
         descriptions.setdefault(spoken(label), []).extend(filter(None, texts))
+    if not any(descriptions.values()):
+        raise InputError(f"{path} describes no class")
     return descriptions
 
 

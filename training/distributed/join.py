@@ -14,6 +14,7 @@ from torch import distributed as dist
 from open_clap.devices import choose_device
 from open_clap.errors import InputError
 from open_clap.huggingface import first_line
+from training.allocator import keep_freed_memory
 from training.distributed.horovod_collectives import (
     HorovodCollectives,
     import_horovod,
@@ -21,6 +22,7 @@ from training.distributed.horovod_collectives import (
     stand_in_for_horovodrun,
 )
 from training.distributed.launcher import Placement, find_placement, slurm_endpoint
+from training.distributed.stopping import StopRequest
 from training.distributed.torch_collectives import TorchCollectives, choose_backend
 from training.distributed.watchdog import watched
 from training.distributed.world import World
@@ -39,13 +41,10 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
         import_horovod()
     elif place.launcher == "horovodrun":
         raise InputError("horovodrun started this process: add --parallel horovod, or use torchrun")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if config.deterministic:
-        # cuBLAS reads this when it is first used.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    world = World(device=device, rank=place.rank, size=place.size)
+    _set_up(device, config)
+    # One rank of each node looks for the file, since others may see it late on a shared disk.
+    stop = StopRequest(watches_file=place.local_rank == 0)
+    world = World(device=device, rank=place.rank, size=place.size, stop=stop)
     if place.size == 1:
         with watched(world, dist.HashStore(), config.hang_timeout):
             yield world
@@ -69,9 +68,20 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
         world.collectives = collectives
         yield world
     # Not after an error: the other ranks may be in a collective, and this would wait for them.
-    # Otherwise, the store must outlive every watchdog.
+    # The store must outlive every watchdog.
     world.gather_objects(None)
     collectives.close()
+
+
+def _set_up(device: torch.device, config: HardwareConfig) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
+    if config.deterministic:
+        # cuBLAS reads this when it is first used.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
 
 
 def _launchers_store(place: Placement, timeout: timedelta) -> tuple[Any, str]:

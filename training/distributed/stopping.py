@@ -18,17 +18,20 @@ class StoppedError(Exception):
 class StopRequest:
     """Until there is something to save, a signal just ends the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, watches_file: bool = False) -> None:
         name = os.environ.get(STOP_FILE_VARIABLE)
-        self._file = Path(name) if name else None
-        self._signalled = self._heeded = False
+        self._file = Path(name) if name and watches_file else None
+        self._requested = self._heeded = False
+
+    def request(self, *_: object) -> None:
+        self._requested = True
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Take note of signals. A launcher may pass one on twice, so a repeat means no more."""
         # Only the main thread may set handlers.
         numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._note) for number in numbers}
+        before = {number: signal.signal(number, self.request) for number in numbers}
         try:
             yield
         finally:
@@ -45,16 +48,13 @@ class StopRequest:
             self._heeded = False
 
     def is_pending(self) -> bool:
-        return self._heeded and (self._signalled or bool(self._file and self._file.exists()))
+        return self._heeded and (self._requested or bool(self._file and self._file.exists()))
 
     def leave_marker(self) -> None:
         """Tell the job script, since a launcher's exit code does not, that the run is to go on."""
         with suppress(OSError):
             if self._file:
-                self._file.touch()
-
-    def _note(self, *_: object) -> None:
-        self._signalled = True
+                self._file.write_text("saved\n")
 
 
 def ignore_stop_signals() -> None:

@@ -13,14 +13,15 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from training.distributed.world import World
 
 LOOKS_PER_TIMEOUT = 20
 MAX_SECONDS_BETWEEN_LOOKS = 1.0
-ROLL_CALL_SECONDS = 5
+ROLL_CALL_SECONDS = 3
+SECONDS_TO_SAVE = 60
 # Added to the count of moves, it brings all ranks to the roll call.
 ALARM = 1 << 50
 RANKS_SHOWN = 8
@@ -48,6 +49,10 @@ def watched(world: World, store: Any, timeout: float | None) -> Iterator[None]:
         watchdog.join()
 
 
+class _StoreLostError(Exception):
+    """Ends the watch, in a process that is ending anyway."""
+
+
 class _Watchdog(threading.Thread):
     def __init__(self, world: World, store: Any, timeout: float) -> None:
         super().__init__(daemon=True)
@@ -59,7 +64,7 @@ class _Watchdog(threading.Thread):
     def run(self) -> None:
         pause = min(self._timeout / LOOKS_PER_TIMEOUT, MAX_SECONDS_BETWEEN_LOOKS)
         before, moves, still = None, 0, 0.0
-        with self._asker:
+        with self._asker, suppress(_StoreLostError):
             while not self.done.wait(pause):
                 stack = [
                     (frame.f_code, line) for frame, line in traceback.walk_stack(self._frame())
@@ -78,8 +83,14 @@ class _Watchdog(threading.Thread):
     def _ask(self, request: Callable[..., Any], *arguments: object) -> Any:
         try:
             return self._asker.submit(request, *arguments).result(self._timeout)
-        except (RuntimeError, TimeoutError):
-            self._end(f"rank {self._world.rank} has lost touch with rank 0 or its launcher")
+        except (RuntimeError, TimeoutError) as error:
+            lost = f"rank {self._world.rank} has lost touch with rank 0 or its launcher"
+            print(f"error: {lost}", file=sys.stderr, flush=True)
+            # If only the launcher has died, the ranks can still save.
+            self._world.stop.request()
+            if isinstance(error, TimeoutError) or not self.done.wait(SECONDS_TO_SAVE):
+                os._exit(1)
+            raise _StoreLostError from None
 
     def _roll_call(self) -> NoReturn:
         world, store = self._world, self._store
@@ -105,8 +116,4 @@ class _Watchdog(threading.Thread):
         sys.stderr.flush()
         # The first to exit takes the others with it, and maybe the store.
         time.sleep(ROLL_CALL_SECONDS if world.size > 1 else 0)
-        os._exit(1)
-
-    def _end(self, message: str) -> NoReturn:
-        print(f"error: {message}", file=sys.stderr, flush=True)
         os._exit(1)

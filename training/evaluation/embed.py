@@ -19,6 +19,9 @@ from training.data.source import Source
 from training.distributed.world import World
 from training.settings.data import DataConfig
 
+# A larger batch of clips makes a CPU slower.
+AT_ONCE, CLIPS_ON_CPU = 64, 8
+
 
 class Embedded(NamedTuple):
     clips: list[int]
@@ -34,7 +37,7 @@ class Embedder:
     """Every rank must make the same calls, and each gets the whole result."""
 
     world: World
-    batch_size: int
+    batch_size: int | None
     loading: DataConfig
 
     def reader(self, model: CLAP, source: Source) -> ClipReader:
@@ -43,11 +46,12 @@ class Embedder:
     def clips(self, model: CLAP, source: Source, encode: Encode | None = None) -> Embedded:
         """Run `encode`, by default the model's embedding, on each clip's centre."""
         make_batch = partial(_centre_crops, source, self.reader(model, source))
-        plans = self._own_batches(len(source))
+        size = self.batch_size or (CLIPS_ON_CPU if self.world.device.type == "cpu" else AT_ONCE)
+        plans = self._own_batches(len(source), size)
         parts = []
         problems: list[str] = []
         with closing(load_batches(make_batch, plans, self.loading, self.world.device)) as batches:
-            for _ in self._turns(len(source)):
+            for _ in self._turns(len(source), size):
                 batch = next(batches)
                 problems += batch.problems
                 if batch.clips:
@@ -61,20 +65,20 @@ class Embedder:
         # By length, batches need little padding.
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
         parts = []
-        for indices in self._turns(len(distinct)):
+        for indices in self._turns(len(distinct), self.batch_size or AT_ONCE):
             tokens = model.tokenizer([distinct[index] for index in indices])
             rows = model.encode_text(*(tensor.to(self.world.device) for tensor in tokens))
             parts.append((indices, rows.cpu()))
         places = {text: place for place, text in enumerate(distinct)}
         return self._gather(parts)[1][[places[text] for text in texts]]
 
-    def _own_batches(self, count: int) -> list[range]:
-        starts = range(0, count, self.batch_size)[self.world.rank :: self.world.size]
-        return [range(start, min(start + self.batch_size, count)) for start in starts]
+    def _own_batches(self, count: int, size: int) -> list[range]:
+        starts = range(0, count, size)[self.world.rank :: self.world.size]
+        return [range(start, min(start + size, count)) for start in starts]
 
-    def _turns(self, count: int) -> Iterator[range]:
+    def _turns(self, count: int, size: int) -> Iterator[range]:
         """This rank's batches. Before each round of them, all ranks heed a request to stop."""
-        own, rounds = self._own_batches(count), range(0, count, self.batch_size * self.world.size)
+        own, rounds = self._own_batches(count, size), range(0, count, size * self.world.size)
         for turn, _ in enumerate(bar(rounds, "batch", None if self.world.is_main else False)):
             self.world.agree()
             yield from own[turn : turn + 1]

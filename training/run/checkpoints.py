@@ -22,7 +22,7 @@ from open_clap.weights.checkpoint import (
     read_state,
 )
 from training.command import DivergedError
-from training.distributed.sharded import is_sharded, own_shard
+from training.distributed.sharded import own_shard
 from training.distributed.torch_collectives import new_host_group
 from training.distributed.world import World
 from training.run.retention import Results, Retention
@@ -39,13 +39,15 @@ class Checkpoints:
         files: Mapping[Path, bytes],
         run_id: str,
         world: World,
+        sharded: bool,
     ) -> None:
         """`files` go into every checkpoint, and make it a model that can be loaded or forked."""
         self._folder, self._retention, self._files = folder, retention, files
         self._run_id, self._world = run_id, world
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        self._group: Any = None
+        # Unless the state is sharded, rank 0 has all of it, and writes with no word to the others.
+        self._group = new_host_group() if sharded else None
 
     def wants(self, results: Results) -> bool:
         """Whether an evaluation calls for a save that is not due."""
@@ -54,8 +56,8 @@ class Checkpoints:
         self.wait()
         return self._world.on_main(lambda: self._retention.is_among_best(results))
 
-    def save(self, state: TrainState, results: Results, for_score: bool = False) -> None:
-        """`for_score` marks a checkpoint that stays only while it is among the best."""
+    def save(self, state: TrainState, results: Results, lasting: bool = True) -> None:
+        """Unless it is `lasting`, a checkpoint stays only while it is new or among the best."""
         self.wait()
         world, path = self._world, self._folder / f"step_{state.step:09d}"
         if world.on_main(path.exists):
@@ -70,11 +72,8 @@ class Checkpoints:
             "scaler": state.precision.scaler.state_dict(),
             "run_id": self._run_id,
             "results": results,
-            "for_score": for_score,
+            "lasting": lasting,
         }
-        # Without FSDP rank 0 has everything, and writes with no word to the others.
-        if self._group is None and any(map(is_sharded, tensors.values())):
-            self._group = new_host_group()
         if world.is_main or self._group:
             copies = {name: one.detach().to("cpu", copy=True) for name, one in tensors.items()}
             self._writing = self._writer.submit(self._write, path, copies, notes)

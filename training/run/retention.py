@@ -39,8 +39,9 @@ class Retention:
 
     def prune(self) -> None:
         states = self._states()
-        best, newest = self._best(states), list(states)[-1:]
-        regular = [path for path in states if path in newest or not states[path]["for_score"]]
+        # Two, so that there is one to fall back on.
+        best, newest = self._best(states), list(states)[-2:]
+        regular = [path for path in states if path in newest or states[path]["lasting"]]
         kept = {*regular[-(self._config.keep_checkpoints or len(regular)) :], *best}
         if best:
             link = partial_path(self._folder / BEST_LINK)

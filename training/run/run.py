@@ -88,11 +88,11 @@ class Run:
     def save_if_due(self, state: TrainState, stopping: bool = False) -> None:
         """Start a checkpoint, which is written while training goes on."""
         step, results = state.step, self._results.get(state.step)
-        due = stopping or self._overdue or self.timeline.save_due(step)
-        if step and (due or results):
+        lasting = stopping or self.timeline.save_due(step)
+        if step and (lasting or self._overdue or results):
             with self.stopwatch.paused():
-                if due or self._checkpoints.wants(results):
-                    self._checkpoints.save(state, results, for_score=not due)
+                if lasting or self._overdue or self._checkpoints.wants(results):
+                    self._checkpoints.save(state, results, lasting)
                     self._saved_at, self._overdue = monotonic(), False
 
     def finish_saving(self) -> None:

@@ -12,8 +12,8 @@ PROBE_METRICS = ("acc", "map", "mauc")
 class EvaluationConfig:
     """Evaluation"""
 
-    eval_batch_size: int = 64
-    """Clips or captions that a rank embeds at once in evaluation."""
+    eval_batch_size: int | None = None
+    """Clips or captions that a rank embeds at once; by default 64, or 8 clips on a CPU."""
     class_label_path: str | None = None
     """The classes, if not the labels in the data: JSON from label to index, a list, or a table."""
     class_descriptions: str | None = None

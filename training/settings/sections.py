@@ -43,7 +43,7 @@ class LoopConfig:
     save_every: int | None = None
     """Steps between checkpoints, in place of --save-frequency."""
     save_minutes: float | None = 30.0
-    """Also save when this long has passed since the last checkpoint."""
+    """Also save when this long has passed since the last checkpoint. Later ones replace these."""
 
     def __post_init__(self) -> None:
         require_positive(self, "batch_size", "global_batch_size", "micro_batch_size")

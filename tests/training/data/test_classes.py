@@ -22,7 +22,7 @@ INDEXED = {"007": 2, "sea waves": 0, "Café, busy": 1}
         ("a.txt", json.dumps(INDEXED).encode()),
         ("a.txt", "sea waves \r\n\r\nCafe\u0301, busy\r\n007\r\n".encode("utf-8-sig")),
         ("a.pkl", pickle.dumps(INDEXED)),
-        ("a.csv", 'index,mid,display_name\n2,c,007\n0,a,sea waves\n1,b,"Café, busy"\n'.encode()),
+        ("a.csv", 'index,mid,display_name\n2.0,c,007\n0,a,sea waves\n1,b,"Café, busy"\n'.encode()),
         ("a.csv", "Label;note\nsea waves;\nCafé, busy;\n007;\n".encode()),
     ],
 )
@@ -71,6 +71,12 @@ def test_descriptions_join_the_prompts(tmp_path, name, content):
         Classes(("dog", "heavy_rain")), [], ["a {}"], read_descriptions(tmp_path / name)
     )
     assert texts == {"dog": ["a dog"], "heavy_rain": ["a heavy rain", "wet", "loud"]}
+
+
+def test_a_file_with_no_description_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("label,description\ndog,\n")
+    with pytest.raises(InputError, match="describes no class"):
+        read_descriptions(tmp_path / "a.csv")
 
 
 def test_a_labels_only_caption_is_its_prompt_unless_one_is_given():

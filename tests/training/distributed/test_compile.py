@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -7,7 +9,9 @@ from tests.support.runs import column, flags, prepare
 from training.train import evaluate, train_step
 
 
-def test_compiled_steps_match_eager_ones_and_never_recompile(table):
+def test_compiled_steps_match_eager_ones_and_never_recompile(table, monkeypatch):
+    # Tracing is what this checks. Generating code for seven shapes would take minutes.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     losses = {}
     for switch in ("--no-compile", "--compile"):
         extra = f"--amodel HTSAT-nano --global-batch-size 4 --val-data {table} {switch}"

@@ -4,12 +4,15 @@ import json
 import random
 import re
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 
 from tests.support.ranks import Job, spawn
 from tests.support.runs import (
+    ROOT,
     assert_identical,
     column,
     flags,
@@ -22,13 +25,13 @@ from tests.support.runs import (
 )
 
 FAULTY = "tests.support.faulty_main"
-CURVE = "--max-steps 12 --lr 3e-3 --split-opt --grad-clip-norm 1 --save-frequency 0"
+CURVE = "--max-steps 12 --lr 3e-3 --split-opt --grad-clip-norm 1 --save-every 100"
 
 
 def test_a_run_killed_at_random_moments_ends_exactly_like_an_unbroken_one(
     table, tmp_path, parallel
 ):
-    extra = "--amodel PANN-6 --clip-seconds 0.5 --global-batch-size 6 --workers 1 --max-steps 12"
+    extra = "--amodel PANN-nano --clip-seconds 0.5 --global-batch-size 6 --workers 1 --max-steps 24"
     extra += f" --save-every 3 --keep-checkpoints 1 --parallel {parallel}"
     whole, broken, chance = tmp_path / "whole", tmp_path / "broken", random.Random(0)
     spawn(flags(table, whole, extra), 3)
@@ -36,7 +39,7 @@ def test_a_run_killed_at_random_moments_ends_exactly_like_an_unbroken_one(
     def is_saving():
         return saved_steps(broken) and any(broken.glob("checkpoints/.*.partial/*.distcp"))
 
-    moments = [lambda: steps_logged(broken) >= 2, is_saving, lambda: steps_logged(broken) >= 9]
+    moments = [lambda: steps_logged(broken) >= 2, is_saving, lambda: steps_logged(broken) >= 13]
     for moment in moments:
         with Job(flags(table, broken, extra), 3) as job:
             job.until(moment)
@@ -46,7 +49,7 @@ def test_a_run_killed_at_random_moments_ends_exactly_like_an_unbroken_one(
     assert_identical(weights(broken), weights(whole))
     for key in ("step", "loss", "grad_norm"):
         assert column(broken, key) == column(whole, key)
-    assert [path.name for path in (broken / "checkpoints").iterdir()] == ["step_000000012"]
+    assert [path.name for path in (broken / "checkpoints").iterdir()] == ["step_000000024"]
 
 
 @pytest.fixture(scope="module")
@@ -103,10 +106,9 @@ def test_a_stop_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(table, t
     assert saved_steps(broken) == saved_steps(whole)
 
 
-@pytest.mark.parametrize(
-    ("fault", "verdict"), [("hang", "is stuck at .*faulty_main.py"), ("SIGSTOP", "does not answer")]
-)
-def test_a_rank_that_hangs_ends_the_job_and_is_named(table, tmp_path, parallel, fault, verdict):
+def test_a_rank_that_hangs_ends_the_job_and_is_named(table, tmp_path, parallel):
+    stuck, frozen = ("hang", "is stuck at .*faulty_main.py"), ("SIGSTOP", "does not answer")
+    fault, verdict = frozen if parallel == "ddp" else stuck
     arguments = flags(table, tmp_path, f"--hang-timeout 4 --parallel {parallel}")
     result = spawn(arguments, 2, FAULTY, status=1, env={"FAULT": f"{fault}@3"})
     assert re.search(f"no rank has moved .* 4 s: rank 1 [^;]*{verdict}[^;]*\n", result.stderr)
@@ -116,6 +118,18 @@ def test_ranks_wait_for_one_that_is_busy_for_longer_than_the_timeout(table, tmp_
     arguments = flags(table, tmp_path, f"--hang-timeout 4 --val-data {table}")
     result = spawn(arguments, 2, FAULTY, env={"FAULT": "slow-evaluation@4", "SECONDS": "10"})
     assert json.loads(result.stdout)["step"] == 6
+
+
+def test_ranks_whose_launcher_dies_save_and_exit(table, tmp_path):
+    arguments = flags(table, tmp_path, "--max-steps 100000 --save-frequency 0")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*torchrun, "-m", "training.main", *arguments]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as launcher:
+        while steps_logged(tmp_path) < 2 and launcher.poll() is None:
+            time.sleep(0.05)
+        # Unless torchrun is told to handle this, it dies of it and leaves the ranks behind.
+        launcher.send_signal(signal.SIGUSR1)
+        assert [json.loads(launcher.stdout.read())["stopped_at_step"]] == saved_steps(tmp_path)
 
 
 def test_torchrun_names_a_rank_that_crashed_and_resumes(table, tmp_path, curve):

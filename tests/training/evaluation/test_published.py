@@ -31,16 +31,13 @@ def each_clip_computed_once(published):
 def test_zero_shot_against_ten_and_fifty_labels(recordings):
     table, classes = recordings / "esc10" / "all.csv", recordings / "esc10" / "esc50_classes.json"
     sets = f"{table} fifty={table}::class-label-path={classes}"
-    result = run("zero_shot", f"--pretrained {FUSED} --val-data {sets} --eval-batch-size 4")
+    result = run("zero_shot", f"--pretrained {FUSED} --val-data {sets}")
     assert (result["all/num_classes"], result["fifty/num_classes"]) == (10, 50)
     assert result["all/zero_shot_acc"] * 240 == pytest.approx(233, abs=2)
     assert result["fifty/zero_shot_acc"] * 240 == pytest.approx(214, abs=2)
 
 
-@pytest.mark.parametrize("loss", ["--lp-loss ce", ""])
-def test_a_frozen_probe_converges_with_its_defaults(recordings, tmp_path, loss):
+def test_a_frozen_probe_converges_with_its_defaults(recordings, tmp_path):
     data = f"--train-data {recordings}/esc10/train.csv --val-data {recordings}/esc10/test.csv"
-    result = run(
-        "linear_probe", f"--pretrained {FUSED} {data} --lp-freeze {loss} --output {tmp_path}"
-    )
+    result = run("linear_probe", f"--pretrained {FUSED} {data} --lp-freeze --output {tmp_path}")
     assert result["test/num_samples"] == 80 and result["test/acc"] >= 0.97

@@ -36,9 +36,9 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_leak_into_i
     assert_identical(*(model.state_dict() for model in models))
 
 
-def test_elapsed_time_makes_all_ranks_save(table, tmp_path):
-    spawn(flags(table, tmp_path, "--save-frequency 0 --save-minutes 1e-9 --parallel fsdp"), 2)
-    assert saved_steps(tmp_path) == [1, 2, 3, 4, 5, 6]
+def test_elapsed_time_makes_all_ranks_save_but_not_for_good(table, tmp_path):
+    spawn(flags(table, tmp_path, "--save-every 2 --save-minutes 1e-9 --parallel fsdp"), 2)
+    assert saved_steps(tmp_path) == [2, 4, 5, 6]
     last = open_clap.load(tmp_path / "checkpoints" / "step_000000006")
     assert_identical(last.state_dict(), weights(tmp_path))
 
