@@ -25,6 +25,7 @@ TOKENS = 32
 
 def measure(pairs: int, micro_batch: int | None) -> dict[str, float]:
     keep_freed_memory()
+    torch.manual_seed(0)
     flags = f"--config small --clip-seconds 1 --precision fp32 --micro-batch-size {micro_batch}"
     settings, world = parse_settings(flags.split()), World(device=choose_device("auto"))
     task = ContrastiveTask(create_model(settings.model), settings.optim, world)

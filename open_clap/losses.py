@@ -1,11 +1,11 @@
 """Contrastive losses."""
 
-from functools import partial
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 LOGITS_PER_TILE = 1 << 24
 
@@ -41,14 +41,39 @@ def cross_entropies(queries: Tensor, candidates: Tensor, targets: Tensor) -> Ten
         candidates: (candidates, dim).
         targets: (queries,), indices of candidates.
     """
-    rows = max(1, LOGITS_PER_TILE // len(candidates))
-    if len(queries) <= rows:
-        return _tile(queries, candidates, targets)
-    tiles = zip(queries.split(rows), targets.split(rows), strict=True)
-    compute = partial(checkpoint, _tile, use_reentrant=False, preserve_rng_state=False)
-    return torch.cat([compute(some, candidates, right) for some, right in tiles])
-
-
-def _tile(queries: Tensor, candidates: Tensor, targets: Tensor) -> Tensor:
+    if len(queries) * len(candidates) > LOGITS_PER_TILE:
+        return _InTiles.apply(queries, candidates, targets)
     with torch.autocast(queries.device.type, enabled=False):
         return F.cross_entropy(queries @ candidates.T, targets, reduction="none")
+
+
+class _InTiles(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, queries: Tensor, candidates: Tensor, targets: Tensor) -> Tensor:
+        right, normalisers = queries.new_empty(2, len(queries), 1)
+        for rows, logits in _tiles(queries, candidates):
+            right[rows], top = logits.gather(1, targets[rows, None]), logits.amax(1, keepdim=True)
+            normalisers[rows] = top + logits.sub_(top).exp_().sum(1, keepdim=True).log()
+        context.save_for_backward(queries, candidates, targets, normalisers)
+        return (normalisers - right)[:, 0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        queries, candidates, targets, normalisers = context.saved_tensors
+        of_queries, of_candidates = torch.zeros_like(queries), torch.zeros_like(candidates)
+        for rows, logits in _tiles(queries, candidates):
+            weights = gradient[rows, None]
+            of_logits = logits.sub_(normalisers[rows]).exp_().mul_(weights)
+            of_logits.scatter_add_(1, targets[rows, None], -weights)
+            of_queries[rows].addmm_(of_logits, candidates)
+            of_candidates.addmm_(of_logits.T, queries[rows])
+        return of_queries, of_candidates, None
+
+
+def _tiles(queries: Tensor, candidates: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Some rows and their logits. All share one buffer, or a CPU's heap would fragment and grow."""
+    size = max(1, LOGITS_PER_TILE // len(candidates))
+    buffer = queries.new_empty(size, len(candidates))
+    for start in range(0, len(queries), size):
+        some = queries[start : start + size]
+        yield slice(start, start + size), torch.mm(some, candidates.T, out=buffer[: len(some)])

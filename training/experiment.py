@@ -1,43 +1,18 @@
-"""Take a run from its settings to its final model: start it, resume it, or see that it is done."""
+"""What pretraining and a probe each do in their own way, from their data to their model."""
 
-import logging
-import platform
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Generator
 from typing import Any, Protocol
 
-from open_clap.errors import InputError
-from open_clap.weights.checkpoint import checkpoints_in, read_state
-from training.command import STOPPED
 from training.data.batch import Batch
 from training.data.data import Data
-from training.distributed.sharded import Sharded
 from training.distributed.world import World
-from training.evaluation.reports.tables import results_table
-from training.run.checkpoints import Checkpoints
-from training.run.console import log_file, logging_to
 from training.run.folder import RunFolder
-from training.run.health import Health
-from training.run.identity import Identity
-from training.run.reporter import Reporter
-from training.run.resolve import output_folder, resolve
-from training.run.restore import fork_point, newest_intact, restore
-from training.run.retention import Retention
-from training.run.run import Run
-from training.run.shares import Shares
-from training.run.timeline import Timeline
-from training.settings.sections import Settings, flatten
-from training.state import TrainState, create_state
+from training.state import TrainState
 from training.task import Task
-from training.train import fit
-
-log = logging.getLogger(__name__)
 
 
 class Experiment(Protocol):
-    """What pretraining and a probe do in their own ways. Making one opens and checks its data."""
+    """Making one opens and checks its data."""
 
     command: str
     data: Data
@@ -59,144 +34,3 @@ class Experiment(Protocol):
 
     def result(self, folder: RunFolder) -> dict[str, Any]:
         """What the command prints for a finished run."""
-
-
-def conduct(
-    given: Settings, world: World, plan: Callable[[Settings, World], Experiment]
-) -> dict[str, Any]:
-    """Called on every rank. Return the last evaluation, or the step at which the run stopped."""
-    folder = RunFolder(world.on_main(lambda: output_folder(given)))
-    earlier = world.on_main(folder.earlier_run)
-    settings = resolve(given, folder.path, world, earlier)
-    experiment = world.together(lambda: plan(settings, world))
-    identity = Identity(
-        command=experiment.command,
-        settings=flatten(settings),
-        fingerprints=experiment.fingerprints(),
-        batch_size=given.loop.batch_size,
-    )
-    if len({str(each) for each in world.gather_objects(identity.fingerprints)}) > 1:
-        raise InputError("the processes see different data: do all nodes have the same files?")
-    if earlier:
-        earlier.require_same_run(identity, folder.path)
-
-    with ExitStack() as stack:
-        if world.on_main(folder.model.exists):
-            log.info("This run has already finished; another --output or --name starts a new one.")
-        elif stopped := _Attempt(experiment, settings, folder, world, stack).run(
-            earlier or identity
-        ):
-            return stopped
-        result = world.on_main(lambda: experiment.result(folder))
-        log.info("%s\nRun folder: %s", results_table(result), folder.path)
-        return result
-
-
-class _Attempt:
-    """One job's share of a run. What it opens stays open until `stack` closes."""
-
-    def __init__(
-        self,
-        experiment: Experiment,
-        settings: Settings,
-        folder: RunFolder,
-        world: World,
-        stack: ExitStack,
-    ) -> None:
-        self._experiment, self._settings, self._folder = experiment, settings, folder
-        self._world, self._stack = world, stack
-        self._task = world.together(experiment.create_task)
-        keys = self._task.metric_keys(experiment.data.validation)
-        self._retention = Retention(folder.checkpoints, settings.keeping, keys)
-
-    def run(self, identity: Identity) -> dict[str, int] | None:
-        """Train to the end, or return the step at which that was stopped."""
-        experiment, world, folder = self._experiment, self._world, self._folder
-        fork = world.on_main(self._fork_point)
-        # Nothing is written until all the input has proved good.
-        files = world.on_main(lambda: self._claim(identity))
-        own = world.on_main(lambda: newest_intact(folder.checkpoints))
-        experiment.prepare()
-        timeline = self._timeline()
-        state = create_state(self._task, self._settings, timeline.total_steps, experiment.learners)
-        results = {}
-        if path := own or fork:
-            notes = world.together(lambda: restore(state, path))
-            # A fork owes no evaluation of the other run's step.
-            if notes["results"] or not own:
-                results = {state.step: notes["results"] if own else {}}
-        steps = range(state.step, timeline.total_steps)
-        self._announce(steps, None if own else fork)
-
-        sharded, run_id = isinstance(state.parallel, Sharded), identity.run_id
-        checkpoints = Checkpoints(
-            folder.checkpoints, self._retention, files, run_id, world, sharded
-        )
-        self._stack.enter_context(world.stop.listening())
-        with ExitStack() as stack:
-            stack.enter_context(world.stop.heeded())
-            stack.callback(checkpoints.close)
-            reporter = world.together(lambda: self._reporter(identity, steps, bool(results), stack))
-            batches = stack.enter_context(closing(experiment.batches(steps)))
-            health = Health(state.world, self._settings.data)
-            shares = Shares(experiment.data.source_names, state.world)
-            run = Run(timeline, checkpoints, reporter, world, health, shares, results)
-            finished = fit(state, batches, experiment.data.validation, run)
-        if not finished:
-            world.stop.leave_marker()
-            log.info("Stopped and saved at step %d; the same command resumes", state.step)
-            return {STOPPED: state.step}
-        experiment.finish(state, folder)
-        return None
-
-    def _timeline(self) -> Timeline:
-        return Timeline(self._settings.loop, self._experiment.data.order.steps_per_epoch)
-
-    def _fork_point(self) -> Path | None:
-        source = self._settings.run.fork_from
-        if not source or checkpoints_in(self._folder.checkpoints):
-            return None
-        path = fork_point(source, self._task)
-        if (step := read_state(path)["step"]) >= (total := self._timeline().total_steps):
-            raise InputError(
-                f"--fork-from {source} is at step {step}, and this run ends at {total}: raise "
-                "--max-steps or --epochs"
-            )
-        return path
-
-    def _claim(self, identity: Identity) -> dict[Path, bytes]:
-        """Lock and describe the folder. Return the files that each checkpoint gets."""
-        folder = self._folder
-        self._stack.enter_context(folder.locked())
-        self._stack.enter_context(logging_to(log_file(folder.path / "out.log")))
-        folder.describe(identity, self._settings, self._task.model)
-        with TemporaryDirectory() as name:
-            self._task.describe(Path(name))
-            paths = (path for path in Path(name).rglob("*") if path.is_file())
-            files = {path.relative_to(name): path.read_bytes() for path in paths}
-        return files | {Path(folder.config.name): folder.config.read_bytes()}
-
-    def _reporter(
-        self, identity: Identity, steps: range, scored: bool, stack: ExitStack
-    ) -> Reporter | None:
-        if not self._world.is_main:
-            return None
-        reporter = Reporter(self._folder, identity.run_id, self._settings, steps, scored)
-        return stack.enter_context(closing(reporter))
-
-    def _announce(self, steps: range, fork: Path | None) -> None:
-        world, settings, data = self._world, self._settings, self._experiment.data
-        model, hardware, order = settings.model, settings.hardware, data.order
-        places = world.gather_objects(f"rank {world.rank} on {platform.node()} {world.device}")
-        millions = sum(p.numel() for p in self._task.model.parameters() if p.requires_grad) / 1e6
-        towers = f"{model.amodel} + {model.tmodel}"
-        log.info(f"{towers}: {millions:.3g} M parameters to train, {hardware.precision}")
-        log.info(f"{order.clips} training clips, {steps.stop} steps of {order.global_batch_size}")
-        log.info(f"World size {world.size}, {hardware.parallel}: {', '.join(places)}")
-        data.warn_of_omissions()
-        if (warmup := settings.optim.warmup) > steps.stop:
-            log.warning(f"--warmup {warmup} outlasts the run, which never reaches --lr")
-        if steps.start:
-            log.info(f"Forking from {fork}" if fork else f"Resuming from step {steps.start}")
-        if hardware.compile:
-            log.info("The first steps compile the model, which can take minutes")

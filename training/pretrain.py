@@ -5,11 +5,11 @@ from typing import Any
 
 import open_clap
 from open_clap.errors import InputError, flag
+from training.conduct import conduct
 from training.data.batch import Batch
 from training.data.data import Data
 from training.distributed.join import join_world
 from training.distributed.world import World
-from training.experiment import conduct
 from training.run.console import console
 from training.run.folder import RunFolder
 from training.run.jsonl import read_records

@@ -40,13 +40,17 @@ def test_tiles_give_the_same_gradient_and_keep_no_logits(monkeypatch):
             lambda tensor, kept=kept: kept.append(tensor.numel()) or tensor, lambda tensor: tensor
         ):
             terms = info_nce(*pairs, scale, range(100, 300))
-        results.append([terms, *torch.autograd.grad(terms.mean(), [pairs, scale])])
+        results.append(
+            [terms, *torch.autograd.grad(terms @ torch.linspace(0, 0.01, 200), [pairs, scale])]
+        )
         largest.append(max(kept))
     torch.testing.assert_close(*results)
     assert largest == [200 * 300, 300 * 4]
 
 
-def test_autocast_does_not_round_the_logits(pairs):
+@pytest.mark.parametrize("tile", [12, 36])
+def test_autocast_does_not_round_the_logits(pairs, monkeypatch, tile):
+    monkeypatch.setattr(losses, "LOGITS_PER_TILE", tile)
     with torch.autocast("cpu", torch.bfloat16):
         loss = info_nce(*pairs, torch.tensor([100.0]))
     assert torch.equal(loss, info_nce(*pairs, torch.tensor([100.0])))

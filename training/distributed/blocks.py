@@ -1,6 +1,8 @@
 """What is done to the towers' blocks from outside: compiling, and recomputing activations."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,4 +33,9 @@ def recompute_blocks(model: nn.Module) -> None:
     for tower in towers_of(model):
         for block in tower.blocks():
             # A wrapping module would change the parameters' names.
-            vars(block)["forward"] = partial(checkpoint, block.forward, use_reentrant=False)
+            vars(block)["forward"] = partial(_recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    """Dynamo compiles a call to `checkpoint`, but would not start from that function itself."""
+    return checkpoint(forward, *inputs, use_reentrant=False, **options)

@@ -21,14 +21,16 @@ DEFAULTS = {
 
 
 def import_horovod() -> Any:
-    remedy = f"{shipped_folder('slurm') / 'build_horovod.sh'} builds it for this torch"
+    remedy = f"{shipped_folder('slurm') / 'build_horovod.sh'} builds it"
     try:
         import horovod.torch as hvd
+
+        # Horovod imports even if its extension for torch was not built, and then lacks this.
+        from horovod.torch import allgather  # noqa: F401
     except ImportError as error:
-        raise InputError(f"Horovod is not installed ({first_line(error)}): {remedy}") from error
-    # Horovod itself passes over an extension that does not load.
-    if not hasattr(hvd, "allgather"):
-        raise InputError(f"Horovod was built for another version of torch: {remedy}")
+        raise InputError(
+            f"Horovod is not installed, or not for this torch ({first_line(error)}): {remedy}"
+        ) from error
     return hvd
 
 

@@ -5,11 +5,12 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import AdamW, Optimizer
 
 from training.distributed.sharded import unsharded
 from training.optim.groups import NamedParameters, decay_groups
 from training.optim.schedule import WarmupCosine
+from training.optim.sgd import ShardwiseSGD
 from training.settings.sections import OptimConfig
 
 
@@ -87,7 +88,7 @@ def _create(config: OptimConfig, group: str, parameters: NamedParameters) -> Opt
     groups = decay_groups(parameters, 0.0 if config.optimizer == "adam" else value("wd"))
     optimizer: Optimizer
     if config.optimizer == "sgd":
-        optimizer = SGD(groups, momentum=value("momentum"), fused=True)
+        optimizer = ShardwiseSGD(groups, momentum=value("momentum"), fused=True)
         moments = ["momentum_buffer"] if value("momentum") else []
     else:
         optimizer = AdamW(

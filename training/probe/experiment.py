@@ -182,7 +182,8 @@ class Probing:
             if not kept:
                 raise InputError(f"no training clip of {source.name} {having}")
             if len(kept) < len(source):
-                log.warning("%s: left out %d training clips", source.name, len(source) - len(kept))
+                lost = len(source) - len(kept)
+                log.warning("%s: left out %d clips, none of which %s", source.name, lost, having)
         self._labels = [
             [some[row] for row in kept] for some, kept in zip(self._labels, rows, strict=True)
         ]

@@ -10,12 +10,12 @@ from typing import Any
 
 from open_clap.atomic import write_text
 from training.command import STOPPED
+from training.conduct import conduct
 from training.distributed.join import join_world
 from training.distributed.world import World
 from training.evaluation.reports.details import result_file
 from training.evaluation.reports.tables import results_table
 from training.evaluation.sweep import sweep
-from training.experiment import conduct
 from training.probe.experiment import COMMAND, Probing
 from training.probe.features import Features
 from training.probe.folds import cross_validate

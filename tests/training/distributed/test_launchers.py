@@ -49,9 +49,7 @@ def test_without_horovod_the_message_says_how_to_get_it(table, tmp_path, monkeyp
     assert Path(str(error.value).split(": ")[-1].split(" builds")[0]).is_file()
 
 
-def test_horovodrun_matches_one_process_with_scaler_clipping_and_evaluation(
-    horovod, table, tmp_path
-):
+def test_horovodrun_matches_one_process_in_training_and_evaluation(horovod, table, tmp_path):
     extra = (
         "--precision amp --split-opt --grad-clip-norm 0.1 --optimizer sgd --lr 0.1 --max-steps 9"
     )

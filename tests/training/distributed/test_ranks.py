@@ -1,5 +1,7 @@
 """Real processes on gloo."""
 
+import json
+
 import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -47,6 +49,27 @@ def test_one_ranks_bad_step_is_skipped_by_all_and_reported(table, tmp_path, faul
     stored = torch.load(tmp_path / "state.pt")
     assert all(tensor.isfinite().all() for tensor in stored.values())
     assert {tensor.item() for name, tensor in stored.items() if name.endswith(".step")} == {1}
+
+
+def test_ranks_back_off_together_from_a_loss_scale_that_overflows(table, tmp_path, parallel):
+    extra = (
+        "--precision amp --split-opt --grad-clip-norm 0.1 --optimizer sgd --lr 0.1 --max-steps 9"
+    )
+    spawn(flags(table, tmp_path, f"{extra} --parallel {parallel} --micro-batch-size 2"), 3)
+    skipped = column(tmp_path, "skipped_steps")
+    state = json.loads((tmp_path / "checkpoints" / "step_000000009" / "state.json").read_text())
+    assert 0 < sum(skipped) < 8 and state["scaler"]["scale"] == 2 ** (16 - sum(skipped))
+    assert all(weight.isfinite().all() for weight in weights(tmp_path).values())
+
+
+def test_clipped_sgd_takes_the_steps_of_one_process(table, tmp_path, parallel):
+    extra = "--optimizer sgd --momentum 0.9 --lr 0.3 --grad-clip-norm 0.5"
+    train(table, tmp_path / "one", extra)
+    spawn(flags(table, tmp_path / "three", f"{extra} --parallel {parallel}"), 3)
+    assert min(column(tmp_path / "one", "grad_norm")) > 0.5
+    torch.testing.assert_close(
+        weights(tmp_path / "three"), weights(tmp_path / "one"), atol=1e-4, rtol=0
+    )
 
 
 def test_a_mistake_is_reported_once(table, tmp_path):
