@@ -97,7 +97,7 @@ def test_search_embeds_only_what_is_new_to_this_model(model, run):
         ("embed clips --output out.npz --window 5", "at most 1 s"),
         ("embed clips --output out.npz --device tpu", "--device must be"),
         ("embed clips --output out.npz --pretrained absent.pt", "absent.pt: no such file"),
-        ("classify clips", "required: --labels"),
+        ("classify clips", "give --labels"),
         ("search model rain", "model has no audio files"),
         ("search clips absent.wav", "absent.wav"),
         ("search clips rain --top 0", "above 0"),

@@ -1,6 +1,6 @@
-"""`training.main` with HTSAT-nano, and the fault that FAULT names as `<kind>@<step>`.
+"""`training.main`, or the module in COMMAND, with the tests' towers and a fault.
 
-Most faults strike the last rank alone.
+FAULT names it as `<kind>@<step>`. Most strike the last rank alone.
 """
 
 import os
@@ -9,12 +9,14 @@ import signal
 import threading
 import time
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import torch
 
 import tests.support.models  # noqa: F401
-from training import main, train
+from training import train
+from training.command import run_command
 from training.distributed.launcher import find_placement
 from training.run import checkpoints
 from training.task import ContrastiveTask
@@ -82,4 +84,4 @@ def publish(path):
 
 if __name__ == "__main__":
     train.train_step, train.evaluate, checkpoints.publish = train_step, evaluate, publish
-    main.run_command(main.main)
+    run_command(import_module(os.environ.get("COMMAND", "training.main")).main)

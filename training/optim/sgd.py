@@ -19,7 +19,8 @@ class ShardwiseSGD(SGD):
                 [own_shard(weight.grad) for weight in weights],
                 [own_shard(self.state[weight].get("momentum_buffer")) for weight in weights],
                 fused=True,
-                **{name: vars(self).get(name) for name in ("grad_scale", "found_inf")},
+                grad_scale=vars(self).get("grad_scale"),
+                found_inf=vars(self).get("found_inf"),
                 **{name: group[name] for name in ("lr", "momentum", "weight_decay")},
                 **{name: group[name] for name in ("dampening", "nesterov", "maximize")},
             )

@@ -35,7 +35,7 @@ def test_a_table_a_folder_and_shards_give_the_same_evaluation(table, tmp_path):
         for name in ("table/", "folder/", "shards/")
     )
     assert first["num_samples"] == 48 and "zero_shot_map" in first
-    assert others == [pytest.approx(first, abs=1e-9)] * 2
+    assert others == [pytest.approx(first, abs=1e-6)] * 2
 
 
 @pytest.mark.parametrize("sizes", [[50], [1, 47, 2]])

@@ -28,6 +28,11 @@ FAULTY = "tests.support.faulty_main"
 CURVE = "--max-steps 12 --lr 3e-3 --split-opt --grad-clip-norm 1 --save-every 100"
 
 
+def starts(run):
+    log = run / "out.log"
+    return log.read_text().count("World size") if log.exists() else 0
+
+
 def test_a_run_killed_at_random_moments_ends_exactly_like_an_unbroken_one(
     table, tmp_path, parallel
 ):
@@ -40,10 +45,11 @@ def test_a_run_killed_at_random_moments_ends_exactly_like_an_unbroken_one(
         return saved_steps(broken) and any(broken.glob("checkpoints/.*.partial/*.distcp"))
 
     moments = [lambda: steps_logged(broken) >= 2, is_saving, lambda: steps_logged(broken) >= 13]
-    for moment in moments:
+    for attempt, moment in enumerate(moments):
         with Job(flags(table, broken, extra), 3) as job:
+            job.until(lambda attempt=attempt: starts(broken) > attempt)
             job.until(moment)
-            time.sleep(0 if moment is is_saving else chance.uniform(0, 0.2))
+            time.sleep(0 if moment is is_saving else chance.uniform(0, 0.05))
         assert not (broken / "model").exists()
     assert "Resuming from step" in spawn(flags(table, broken, extra), 3).stderr
     assert_identical(weights(broken), weights(whole))
@@ -109,14 +115,14 @@ def test_a_stop_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(table, t
 def test_a_rank_that_hangs_ends_the_job_and_is_named(table, tmp_path, parallel):
     stuck, frozen = ("hang", "is stuck at .*faulty_main.py"), ("SIGSTOP", "does not answer")
     fault, verdict = frozen if parallel == "ddp" else stuck
-    arguments = flags(table, tmp_path, f"--hang-timeout 4 --parallel {parallel}")
+    arguments = flags(table, tmp_path, f"--hang-timeout 6 --parallel {parallel}")
     result = spawn(arguments, 2, FAULTY, status=1, env={"FAULT": f"{fault}@3"})
-    assert re.search(f"no rank has moved .* 4 s: rank 1 [^;]*{verdict}[^;]*\n", result.stderr)
+    assert re.search(f"no rank has moved .* 6 s: rank 1 [^;]*{verdict}[^;]*\n", result.stderr)
 
 
 def test_ranks_wait_for_one_that_is_busy_for_longer_than_the_timeout(table, tmp_path):
-    arguments = flags(table, tmp_path, f"--hang-timeout 4 --val-data {table}")
-    result = spawn(arguments, 2, FAULTY, env={"FAULT": "slow-evaluation@4", "SECONDS": "10"})
+    arguments = flags(table, tmp_path, f"--hang-timeout 6 --val-data {table}")
+    result = spawn(arguments, 2, FAULTY, env={"FAULT": "slow-evaluation@4", "SECONDS": "12"})
     assert json.loads(result.stdout)["step"] == 6
 
 

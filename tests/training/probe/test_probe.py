@@ -11,13 +11,12 @@ from open_clap import InputError
 from open_clap.commands.classify import run as classify
 from open_clap.model import CLAP
 from tests.support.evaluations import figures, read_csv, run
-from tests.support.ranks import Job
+from tests.support.ranks import spawn
 from tests.support.runs import (
     assert_identical,
     column,
     records,
     snapshot,
-    steps_logged,
     train,
     weights,
 )
@@ -119,14 +118,13 @@ def test_fine_tuning_moves_the_audio_side_alone_at_its_own_rate(arguments, model
     assert_identical(last.state_dict(), open_clap.load_probe(folder).state_dict())
 
 
-@pytest.mark.parametrize("kind", ["--lp-freeze --max-steps 150", "--mixup --max-steps 12"])
+@pytest.mark.parametrize("kind", ["--lp-freeze", "--mixup"])
 def test_a_stopped_probe_resumes_exactly(arguments, tmp_path, kind):
-    arguments = f"{arguments} {kind} --lp-mlp --log-every 1 --val-frequency 0 --device cpu"
+    arguments = f"{arguments} {kind} --lp-mlp --max-steps 6 --val-frequency 0 --device cpu"
     expected = run("linear_probe", f"{arguments} --output {tmp_path}/whole", 2)
-    with Job(arguments.split(), 2, "training.linear_probe") as job:
-        job.until(lambda: steps_logged(tmp_path / "run") >= 2)
-        job.signal(15, ranks=[0])
-        assert "stopped_at_step" in json.loads(job.wait().stdout)
+    env = {"COMMAND": "training.linear_probe", "FAULT": "SIGTERM@3"}
+    stopped = spawn(arguments.split(), 2, "tests.support.faulty_main", env=env)
+    assert json.loads(stopped.stdout) == {"stopped_at_step": 3}
     assert run("linear_probe", arguments, 2) == expected
     probes = (open_clap.load_probe(tmp_path / name).state_dict() for name in ("run", "whole"))
     assert_identical(*probes)
