@@ -4,6 +4,7 @@ import os
 import socket
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
@@ -32,6 +33,12 @@ def import_horovod() -> Any:
             f"Horovod is not installed, or not for this torch ({first_line(error)}): {remedy}"
         ) from error
     return hvd
+
+
+def require_horovod(device: torch.device) -> None:
+    if not import_horovod().cuda_built() and device.type == "cuda":
+        script = shipped_folder("slurm") / "build_horovod.sh"
+        raise InputError(f"Horovod was built for the CPU: run {script} nccl, or use --device cpu")
 
 
 class HorovodCollectives:

@@ -17,8 +17,8 @@ from open_clap.huggingface import first_line
 from training.allocator import keep_freed_memory
 from training.distributed.horovod_collectives import (
     HorovodCollectives,
-    import_horovod,
     own_address,
+    require_horovod,
     stand_in_for_horovodrun,
 )
 from training.distributed.launcher import Placement, find_placement, slurm_endpoint
@@ -38,7 +38,7 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
     device = choose_device(config.device, place.local_rank)
     backend = choose_backend(config, device, place)
     if config.parallel == "horovod":
-        import_horovod()
+        require_horovod(device)
     elif place.launcher == "horovodrun":
         raise InputError("horovodrun started this process: add --parallel horovod, or use torchrun")
     _set_up(device, config)
@@ -67,8 +67,8 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
             collectives = HorovodCollectives()
         world.collectives = collectives
         yield world
-    # Not after an error: the other ranks may be in a collective, and this would wait for them.
-    # The store must outlive every watchdog.
+    # The store must outlive every watchdog. After an error none of this is done, since the other
+    # ranks may be in a collective, and this would wait for them.
     world.gather_objects(None)
     collectives.close()
 
@@ -123,10 +123,8 @@ def _name_of_attempt(store: Any, place: Placement) -> str:
         name = store.get(f"open_clap/name/{token}").decode()
         store.add(f"{name}/joined", 1)
         return name
-    name, deadline = (
-        f"open_clap/{uuid.uuid4().hex}",
-        time.monotonic() + store.timeout.total_seconds(),
-    )
+    name = f"open_clap/{uuid.uuid4().hex}"
+    deadline = time.monotonic() + store.timeout.total_seconds()
     while store.add(f"{name}/joined", 0) < place.size - 1:
         if time.monotonic() > deadline:
             raise dist.DistStoreError("not all ranks came")

@@ -54,7 +54,7 @@ class Run:
         scalars = {
             "loss": self._latest.loss.item(),
             "grad_norm": self._latest.grad_norm.item(),
-            # The first group is the one with the logit scale and the audio tower.
+            # The first group is the one with the logit scale and the audio tower, or the head.
             "lr": next(iter(rates.values())),
             **{f"lr/{group}": rate for group, rate in rates.items()},
             **state.task.scalars(),

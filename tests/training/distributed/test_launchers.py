@@ -4,10 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from open_clap import InputError
 from tests.support.ranks import free_port, spawn
 from tests.support.runs import ROOT, column, flags, records, train
+from training.distributed.horovod_collectives import import_horovod, require_horovod
 from training.distributed.launcher import find_placement, slurm_endpoint
 
 SRUN = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "7", "SLURM_LOCALID": "1"}
@@ -47,6 +49,13 @@ def test_without_horovod_the_message_says_how_to_get_it(table, tmp_path, monkeyp
     with pytest.raises(InputError, match="Horovod is not installed") as error:
         train(table, tmp_path, "--horovod")
     assert Path(str(error.value).split(": ")[-1].split(" builds")[0]).is_file()
+
+
+def test_a_horovod_for_the_cpu_refuses_a_gpu(horovod):
+    if import_horovod().cuda_built():
+        pytest.skip("Horovod was built for a GPU")
+    with pytest.raises(InputError, match="built for the CPU"):
+        require_horovod(torch.device("cuda"))
 
 
 def test_horovodrun_matches_one_process_in_training_and_evaluation(horovod, table, tmp_path):

@@ -1,11 +1,12 @@
 """Results laid out for a terminal."""
 
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from open_clap.commands.files import printable
 from training.evaluation.outcome import Classified
-from training.evaluation.reports.details import class_rows
+from training.evaluation.reports.details import CLASS_COLUMNS, class_rows
 
 HEADLINES = (
     *("text_to_audio_R@1", "audio_to_text_R@1", "text_to_audio_mAP@10", "audio_to_text_mAP@10"),
@@ -35,10 +36,14 @@ def results_table(results: Mapping[str, Any]) -> str:
 
 
 def weakest_classes(classified: Classified) -> str:
-    present = sorted((row for row in class_rows(classified) if row[1]), key=lambda row: row[5])
+    """By recall or, where clips have several labels and only one can come first, by precision."""
+    classes = (dict(zip(CLASS_COLUMNS, row, strict=True)) for row in class_rows(classified))
+    several = bool((classified.classification.truth.sum(1) > 1).any())
+    by = itemgetter("average_precision" if several else "recall")
     rows = [["weakest classes", "clips", "recall", "average precision"]]
-    for name, clips, _, recall, _, precision, _ in present[:CLASSES_SHOWN]:
-        rows.append([printable(name), str(clips), f"{recall:.3f}", f"{precision:.3f}"])
+    for one in sorted((one for one in classes if one["clips"]), key=by)[:CLASSES_SHOWN]:
+        figures = (f"{one[name]:.3f}" for name in ("recall", "average_precision"))
+        rows.append([printable(one["class"]), str(one["clips"]), *figures])
     return "".join(f"  {line}\n" for line in aligned(rows))
 
 
