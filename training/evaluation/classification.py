@@ -52,10 +52,15 @@ class Classification:
         values = [roc_auc_score(t, s) if t.any() and not t.all() else torch.nan for t, s in pairs]
         return torch.tensor(values, dtype=torch.float64)
 
+    @cached_property
+    def first_places(self) -> Tensor:
+        """(clips, classes), the chance that each class comes first; those that tie share it."""
+        first = (self.scores == self.scores.amax(1, keepdim=True)).double()
+        return first / first.sum(1, keepdim=True)
+
     def confusion(self) -> Tensor:
         """(classes, classes): of each true class's clips, how many get each class first."""
-        first = (self.scores == self.scores.amax(1, keepdim=True)).double()
-        return self.truth.double().T @ (first / first.sum(1, keepdim=True))
+        return self.truth.double().T @ self.first_places
 
     def _values(self, name: str) -> Tensor:
         if name in ("acc", "top5"):

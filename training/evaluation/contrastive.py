@@ -96,7 +96,6 @@ def _classify(model: CLAP, data: ValidationSet, embedded: Embedded, outcome: Out
     probabilities = (_scale(model) * cosines).softmax(1)
     if found := outcome.add_classes(data, embedded.clips, data.classes, cosines, probabilities):
         metrics = found.metrics(zero_shot.METRICS, data.resamples)
-        outcome.metrics["num_classes"] = len(data.classes)
         outcome.metrics |= {f"zero_shot_{name}": value for name, value in metrics.items()}
 
 

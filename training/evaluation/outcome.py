@@ -52,6 +52,7 @@ class Outcome:
             self.metrics["num_unlabelled"] = len(clips) - len(rows)
         if not rows:
             return None
+        self.metrics["num_classes"] = len(classes)
         classification = Classification(scores[rows], truth[rows])
         kept = [clips[row] for row in rows]
         self.classified = Classified(kept, classes, classification, probabilities[rows])

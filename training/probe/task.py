@@ -70,7 +70,6 @@ class ProbeTask(ABC):
         if found := outcome.add_classes(data, outputs.clips, classes, outputs.rows, chances):
             targets = as_targets(found.truth.float(), config.lp_loss)
             outcome.metrics |= {
-                "num_classes": len(classes),
                 **found.metrics(config.metrics, data.resamples),
                 "loss": probe_losses(found.scores, targets, config.lp_loss).mean().item(),
             }

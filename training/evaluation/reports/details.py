@@ -47,8 +47,7 @@ def result_file(folder: Path, command: str) -> Path:
 def class_rows(classified: Classified) -> list[tuple[Any, ...]]:
     """In the order of `CLASS_COLUMNS`. Recall and precision are of the class that comes first."""
     found = classified.classification
-    first = (found.scores == found.scores.amax(1, keepdim=True)).double()
-    predicted = (first / first.sum(1, keepdim=True)).sum(0)
+    predicted = found.first_places.sum(0)
     clips, right = found.truth.sum(0), found.confusion().diag()
     columns = [clips, predicted, right / clips, right / predicted]
     columns += [found.average_precisions, found.areas_under_roc]
