@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Two processes, unless there is exactly one GPU.
 DEMO_PROCESSES = $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
-.PHONY: install horovod demo test lint
+.PHONY: install horovod demo test gpu lint
 
 install: .venv/installed
 
@@ -28,6 +28,10 @@ demo: install
 # Most tests wait on one thread, so several files run at once. Each may take 6 GB.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# Every GPU test and benchmark. A failure does not stop the later ones.
+gpu: install
+	$(BIN)/python -m benchmarks.on_gpu
 
 lint: install
 	$(BIN)/ruff check .

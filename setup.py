@@ -17,6 +17,7 @@ setup(
     },
     package_data={
         "open_clap": ["py.typed"],
+        "open_clap.kernels": ["*.cpp", "*.h"],
         "training.configs": ["*.yaml"],
         "training.slurm": ["*.sbatch", "*.sh"],
     },

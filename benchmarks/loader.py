@@ -12,25 +12,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
-
+from benchmarks.clips import write_clips
 from benchmarks.peers import KEEP_FREED_MEMORY, open_clip_python
-from open_clap.audio.encode import encode_losslessly, to_16_bits
-
-RATE, SECONDS, DISTINCT = 48000, 10, 16
-
-
-def write_clips(folder: Path, clips: int) -> None:
-    """Filtered noise, which FLAC shrinks about as much as it does field recordings."""
-    random = np.random.RandomState(0)
-    for clip in range(clips):
-        if clip < DISTINCT:
-            noise = np.convolve(random.normal(0, 0.02, RATE * SECONDS), np.hanning(9), "same")
-            _, content = encode_losslessly(to_16_bits(noise.astype("f"))[:, None], RATE)
-            (folder / f"{clip}.flac").write_bytes(content)
-        else:
-            (folder / f"{clip}.flac").symlink_to(f"{clip % DISTINCT}.flac")
-        (folder / f"{clip}.txt").write_text(f"Rain falls on roof number {clip} while a dog barks")
 
 
 def run(python: str | Path, module: str, *arguments: object) -> str:
@@ -52,7 +35,6 @@ def main() -> None:
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     with TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "clips").mkdir()
         write_clips(folder / "clips", flags.clips)
         index = f"--index-folder={folder / 'index'}"
         for form, extra in {"flac": [], "features": ["--features"]}.items():

@@ -17,6 +17,12 @@ def open_clip_python() -> Path:
     return peer_python("open_clip", "open-clip-torch==4.3.0", transformers, *trainer)
 
 
+def laion_python() -> Path:
+    """It imports torchvision without asking for it."""
+    transformers = f"transformers=={version('transformers')}"
+    return peer_python("laion", "laion-clap==1.1.7", "torchvision", transformers)
+
+
 def peer_python(name: str, *requirements: str) -> Path:
     """Return the interpreter of an environment that has the peer, and our version of torch."""
     folder = ENVIRONMENTS / name

@@ -7,7 +7,8 @@ import open_clip
 import torch
 from torch import Tensor
 
-from benchmarks.workload import Step, Workload, roberta_base, serve
+from benchmarks.random_roberta import roberta_base
+from benchmarks.workload import Step, Workload, serve
 
 MODEL = "CLAP-HTSAT-tiny-Roberta-base"
 
@@ -21,13 +22,13 @@ def build(workload: Workload) -> Step:
             MODEL, device=workload.device, pretrained_text=False, output_dict=True, text_cfg=text
         ).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-    forward = torch.compile(model) if workload.compile else model
+    forward = torch.compile(model) if workload.flags == "--compile" else model
     contrastive_loss = open_clip.ClipLoss(cache_labels=True)
     longer = torch.zeros(len(workload.waveform), dtype=torch.bool, device=workload.device)
     audio = {"waveform": workload.waveform, "longer": longer}
 
     def step(number: int) -> Tensor:
-        with torch.autocast(workload.device.type, torch.bfloat16):
+        with torch.autocast(workload.device.type, torch.bfloat16, workload.precision == "bf16"):
             out = forward(audio, workload.captions[number])
             loss = contrastive_loss(out["audio_features"], out["text_features"], out["logit_scale"])
         loss.backward()

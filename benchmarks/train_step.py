@@ -1,120 +1,111 @@
-"""Time a training step of HTSAT-tiny + RoBERTa-base beside open_clip.
+"""Time a training step of HTSAT-tiny + RoBERTa-base beside open_clip and LAION-CLAP.
 
 Prints a table on standard error, and a JSON object as the last line of standard output.
 """
 
 import argparse
 import json
-import os
-import statistics
-import subprocess
 import sys
-import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from statistics import median
 from typing import Any
 
 import torch
 
-from benchmarks.peers import KEEP_FREED_MEMORY, open_clip_python
+from benchmarks.contender import BATCH_SIZE, DEVICE, OUR_FLAGS, STEPS, Contender, Entry, started
+from benchmarks.peers import laion_python, open_clip_python
 
 
-class Contender:
-    """A process that has warmed up, and times a round of steps when asked."""
-
-    def __init__(self, name: str, python: Path, workload: dict[str, Any], stack: ExitStack) -> None:
-        print(f"Starting {name} {workload}", file=sys.stderr)
-        # An empty compile cache, so that start-up is that of a first run.
-        env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": stack.enter_context(TemporaryDirectory())}
-        if name != "open_clap":
-            env.update(KEEP_FREED_MEMORY)
-        self.name = name
-        self.rounds: list[dict[str, float]] = []
-        started = time.perf_counter()
-        process = subprocess.Popen(
-            [python, "-m", f"benchmarks.step_{name}", json.dumps(workload)],
-            cwd=Path(__file__).parent.parent,
-            env=env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        self._process = stack.enter_context(process)
-        self._answer()
-        self.startup_seconds = time.perf_counter() - started
-
-    def time_round(self) -> None:
-        print(file=self._process.stdin, flush=True)
-        self.rounds.append(self._answer())
-
-    def summary(self) -> dict[str, Any]:
-        rates = [result["pairs_per_second"] for result in self.rounds]
-        return {
-            "name": self.name,
-            "pairs_per_second": statistics.median(rates),
-            "slowest": min(rates),
-            "fastest": max(rates),
-            "peak_gb": self.rounds[-1]["peak_gb"],
-            "startup_seconds": self.startup_seconds,
-        }
-
-    def _answer(self) -> dict[str, float]:
-        assert self._process.stdout
-        if not (line := self._process.stdout.readline()):
-            sys.exit(f"{self.name} ended with exit code {self._process.wait()}")
-        return json.loads(line)
+def race(contenders: Sequence[Contender], rounds: int) -> list[list[float]]:
+    """Each one's rates. They take turns, so that a change in the machine's load hits them alike."""
+    turns = [[contender.time_round() for contender in contenders] for _ in range(rounds)]
+    return [list(rates) for rates in zip(*turns, strict=True)]
 
 
-def race(pythons: dict[str, Path], workload: dict[str, Any], rounds: int) -> list[dict[str, Any]]:
-    """Time the contenders in turns, so that a change in the machine's load hits them alike."""
+def measure(ours: Sequence[Entry], peers: Sequence[Entry], rounds: int) -> list[dict[str, Any]]:
+    """Race each peer against all of ours. Together, the peers would not fit in memory."""
+    rows = []
     with ExitStack() as stack:
-        contenders = [Contender(name, python, workload, stack) for name, python in pythons.items()]
-        for _ in range(rounds):
-            for contender in contenders:
-                contender.time_round()
-        return [
-            {**contender.summary(), "compiled": workload["compile"]} for contender in contenders
-        ]
+        own = [stack.enter_context(started(entry)) for entry in ours]
+        races = [] if peers else [race(own, rounds)]
+        for entry in peers:
+            with started(entry) as peer:
+                theirs, *beside = race([peer, *own], rounds)
+            races.append(beside)
+            rows.append({**row(peer, theirs), "ours_beside_it": max(map(median, beside))})
+        pooled = [[rate for one in races for rate in one[place]] for place in range(len(own))]
+        return [*map(row, own, pooled), *rows]
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    lines = ["| Trainer | Compiled | Pairs/s (range) | Peak GB | Start-up s |", "|---" * 5 + "|"]
-    lines += [
-        f"| {row['name']} | {'yes' if row['compiled'] else 'no'} "
-        f"| {row['pairs_per_second']:.1f} ({row['slowest']:.1f} to {row['fastest']:.1f}) "
-        f"| {row['peak_gb']:.1f} | {row['startup_seconds']:.0f} |"
-        for row in rows
-    ]
+def row(contender: Contender, rates: Sequence[float]) -> dict[str, Any]:
+    return {
+        "name": contender.entry.name,
+        "flags": contender.entry.flags,
+        "pairs_per_second": median(rates),
+        "slowest": min(rates),
+        "fastest": max(rates),
+        "peak_gb": contender.peak_gb,
+        "startup_seconds": contender.startup_seconds,
+    }
+
+
+def speedup(peer: dict[str, Any]) -> float:
+    return peer["ours_beside_it"] / peer["pairs_per_second"]
+
+
+def table(rows: Sequence[dict[str, Any]]) -> str:
+    head = "| Trainer | Pairs/s (range) | Ours beside it | Speed-up | Peak GB | Start-up, s |"
+    lines = [head, "|---" * 6 + "|"]
+    for one in rows:
+        name = f"{one['name']} {one['flags']}".strip()
+        rate = "{pairs_per_second:.2f} ({slowest:.2f} to {fastest:.2f})".format(**one)
+        beside = (
+            f"{one['ours_beside_it']:.2f} | {speedup(one):.2f}" if "ours_beside_it" in one else "|"
+        )
+        costs = f"{one['peak_gb']:.1f} | {one['startup_seconds']:.0f}"
+        lines.append(f"| {name} | {rate} | {beside} | {costs} |")
     return "\n".join(lines)
 
 
 def main() -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    batch_size, steps = (128, 20) if device == "cuda" else (16, 4)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch-size", type=int, default=batch_size)
-    parser.add_argument("--steps", type=int, default=steps, help="steps in a round")
-    parser.add_argument("--rounds", type=int, default=5, help="timed rounds, after one to warm up")
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="default: both")
+    parser.add_argument("--batch-size", type=int, default=BATCH_SIZE)
+    parser.add_argument("--steps", type=int, default=STEPS, help="steps in a round")
+    parser.add_argument("--rounds", type=int, default=5, help="timed rounds, after two to warm up")
+    parser.add_argument(
+        "--ours", action="append", metavar="FLAGS", help="as in --ours=--compile; can be repeated"
+    )
     parser.add_argument("--no-peers", action="store_true", help="time open_clap alone")
+    parser.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, help="open_clip; by default both ways"
+    )
     parser.add_argument("--open-clip-python", type=Path, help="an interpreter that has open_clip")
+    parser.add_argument("--laion-python", type=Path, help="an interpreter that has laion-clap")
     flags = parser.parse_args()
 
-    pythons = {"open_clap": Path(sys.executable)}
+    plain = Entry("open_clap", Path(sys.executable), "", flags.batch_size, flags.steps)
+    ours = [replace(plain, flags=some) for some in flags.ours or [OUR_FLAGS]]
+    peers = []
     if not flags.no_peers:
-        pythons["open_clip"] = flags.open_clip_python or open_clip_python()
-    workload = {"device": device, "batch_size": flags.batch_size, "steps": flags.steps}
-    rows = []
-    for compiled in (False, True) if flags.compile is None else (flags.compile,):
-        rows += race(pythons, workload | {"compile": compiled}, flags.rounds)
+        with ThreadPoolExecutor() as pool:
+            open_clip = pool.submit(lambda: flags.open_clip_python or open_clip_python())
+            laion = flags.laion_python or laion_python()
+        for compiled in (False, True) if flags.compile is None else (flags.compile,):
+            some = "--compile" if compiled else ""
+            peers.append(replace(plain, name="open_clip", python=open_clip.result(), flags=some))
+        # Its steps are slow, and all of one shape.
+        peers.append(replace(plain, name="laion", python=laion, steps=-(-flags.steps // 4)))
 
-    best = {name: max(r["pairs_per_second"] for r in rows if r["name"] == name) for name in pythons}
-    result = {**workload, "torch": torch.__version__, "rows": rows}
-    if "open_clip" in best:
-        result["speedup_vs_open_clip"] = best["open_clap"] / best["open_clip"]
+    rows = measure(ours, peers, flags.rounds)
+    result = {"device": DEVICE, "batch_size": flags.batch_size, "torch": torch.__version__}
+    for name in dict.fromkeys(peer.name for peer in peers):
+        result[f"speedup_vs_{name}"] = min(speedup(one) for one in rows if one["name"] == name)
     print(table(rows), file=sys.stderr)
-    print(json.dumps(result))
+    print(json.dumps({**result, "rows": rows}))
 
 
 if __name__ == "__main__":

@@ -10,15 +10,14 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.memory import peak_mb
+from benchmarks.random_roberta import END, PAD, START
 
 CLIP_SAMPLES = 480_000
-START, PAD, END = 0, 1, 2
 # A log-normal with a mean of 14 tokens and a 95th percentile of 24, like AudioCaps and Clotho.
 LOG_TOKENS_MEAN, LOG_TOKENS_STD = 2.57, 0.37
 
@@ -29,20 +28,20 @@ Step = Callable[[int], Tensor]
 @dataclass(frozen=True)
 class Workload:
     device: torch.device
-    compile: bool
+    precision: str
+    """bf16 where the hardware has it, else fp32."""
+    flags: str
+    """The contender's own."""
     waveform: Tensor
     """(batch, samples), on the device."""
     captions: list[Tensor]
     """For each step of a round, ids (batch, tokens) on the device, padded to their longest."""
 
 
-def roberta_base() -> Any:
-    """The architecture alone: random weights are just as fast, and need no download."""
-    from transformers import RobertaConfig
-
-    return RobertaConfig(
-        vocab_size=50265, max_position_embeddings=514, type_vocab_size=1, layer_norm_eps=1e-5
-    )
+def caption_lengths(count: int) -> Tensor:
+    """(count,), in tokens."""
+    lengths = torch.empty(count).log_normal_(LOG_TOKENS_MEAN, LOG_TOKENS_STD)
+    return lengths.round().clamp(3, 77).long()
 
 
 def serve(build: Callable[[Workload], Step]) -> None:
@@ -52,23 +51,24 @@ def serve(build: Callable[[Workload], Step]) -> None:
     os.dup2(2, 1)
     workload = _workload(**json.loads(sys.argv[1]))
     step = build(workload)
+    # A heap takes this long to reach its size, and a compiler to meet every shape.
+    _round(step, workload)
     print(json.dumps(_round(step, workload)), file=answers)
     for _ in sys.stdin:
         print(json.dumps(_round(step, workload)), file=answers)
 
 
-def _workload(device: str, compile: bool, batch_size: int, steps: int) -> Workload:
+def _workload(device: str, precision: str, flags: str, batch_size: int, steps: int) -> Workload:
     torch.manual_seed(0)
     waveform = 0.1 * torch.randn(batch_size, CLIP_SAMPLES)
     captions = []
     for _ in range(steps):
-        lengths = torch.empty(batch_size, 1).log_normal_(LOG_TOKENS_MEAN, LOG_TOKENS_STD)
-        lengths = lengths.round().clamp(3, 77).long()
+        lengths = caption_lengths(batch_size)[:, None]
         ids = torch.randint(3, 50_000, (batch_size, int(lengths.max())))
         ids[:, 0] = START
         ids.scatter_(1, lengths - 1, END).masked_fill_(torch.arange(ids.shape[1]) >= lengths, PAD)
         captions.append(ids.to(device))
-    return Workload(torch.device(device), compile, waveform.to(device), captions)
+    return Workload(torch.device(device), precision, flags, waveform.to(device), captions)
 
 
 def _round(step: Step, workload: Workload) -> dict[str, float]:
@@ -82,7 +82,7 @@ def _round(step: Step, workload: Workload) -> dict[str, float]:
     if not all(math.isfinite(loss) for loss in losses):
         raise RuntimeError("a loss is not finite, so the timing means nothing")
     if workload.device.type == "cuda":
-        peak_bytes = torch.cuda.max_memory_allocated()
+        peak_bytes = torch.cuda.max_memory_reserved()
     else:
         peak_bytes = peak_mb() * 10**6
     return {

@@ -5,6 +5,7 @@ Whatever mode the model is in, they use no dropout, and leave its statistics alo
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
+from open_clap.audio.ahead import read_ahead
 from open_clap.audio.arrays import Audio, open_audio, split_audio
 from open_clap.audio.fit import Clip, covering_clips, filled, stack_clips
 from open_clap.audio.recording import Recording
@@ -61,9 +63,8 @@ def embed_audio(
         (recordings, dim), also for a single one, each row of unit length.
     """
     items, _ = split_audio(audio)
-    rate = model.config.front_end.sample_rate
-    recordings = (open_audio(item, sample_rate, rate) for item in bar(items, "clip", progress))
     with inferring(model, gradients=_needs_gradients(items)):
+        recordings = open_recordings(model, items, sample_rate, progress)
         embedded = embed_recordings(model, enumerate(recordings), batch_size)
         return stack_rows(model, (row for _, row in embedded))
 
@@ -187,6 +188,14 @@ def score_labels(
 def best_first(labels: Iterable[str], scores: Tensor) -> dict[str, float]:
     pairs = zip(labels, scores.tolist(), strict=True)
     return dict(sorted(pairs, key=itemgetter(1), reverse=True))
+
+
+def open_recordings(
+    model: "CLAP", items: Sequence[Audio], sample_rate: float | None, progress: bool | None
+) -> Iterator[Recording]:
+    rate = model.config.front_end.sample_rate
+    opened = partial(open_audio, sample_rate=sample_rate, model_rate=rate)
+    return (get() for get in read_ahead(opened, bar(items, "clip", progress), model.device))
 
 
 def embed_recordings(

@@ -56,10 +56,12 @@ class CLAP(nn.Module):
         stripes: Tensor | None,
         ids: Tensor,
         mask: Tensor,
+        layout: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return what the loss needs: both embeddings (batch, dim), and the scale (batch, 1)."""
         embeddings = self.encode_clips(audio, lengths, views, stripes)
-        return embeddings, self.encode_text(ids, mask), self.logit_scale_a.exp().repeat(len(ids), 1)
+        scale = self.logit_scale_a.exp().repeat(len(ids), 1)
+        return embeddings, self.encode_text(ids, mask, layout), scale
 
     def encode_clips(
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
@@ -140,13 +142,16 @@ class CLAP(nn.Module):
         longer = framing.frames(lengths) > framing.clip_frames if self.config.fusion else None
         return AudioInput(log_mels.float(), lengths, stripes, longer)
 
-    def encode_text(self, ids: Tensor, mask: Tensor) -> Tensor:
+    def encode_text(self, ids: Tensor, mask: Tensor, layout: Tensor | None = None) -> Tensor:
         """Embed captions, given as the two (batch, tokens) tensors that `self.tokenizer` returns.
+
+        Args:
+            layout: for a tower that `packs`, how to run the captions without their padding.
 
         Returns:
             (batch, dim), float32, each row of unit length.
         """
-        pooled = self.text_tower(ids, mask).pooled
+        pooled = self.text_tower(ids, mask, *([] if layout is None else [layout])).pooled
         return F.normalize(self.text_projection(pooled).float(), dim=1)
 
     @torch.no_grad()

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from open_clap.audio.arrays import Audio, open_audio, split_audio
+from open_clap.audio.arrays import Audio, split_audio
 from open_clap.audio.recording import Recording
 from open_clap.config import Activation, ProbeLoss
-from open_clap.inference import Key, bar, best_first, inferring, mean_over_clips
+from open_clap.inference import Key, best_first, inferring, mean_over_clips, open_recordings
 from open_clap.model import CLAP
 
 MLP_DROPOUT = 0.1
@@ -94,8 +94,8 @@ class Probe(nn.Module):
         Returns:
             A dict from class to probability, best first; for several recordings, a list of them.
         """
-        (items, single), rate = split_audio(audio), self.model.config.front_end.sample_rate
-        recordings = (open_audio(item, sample_rate, rate) for item in bar(items, "clip", progress))
+        items, single = split_audio(audio)
+        recordings = open_recordings(self.model, items, sample_rate, progress)
         results = [scores for _, scores in self.score(enumerate(recordings), batch_size)]
         return results[0] if single else results
 

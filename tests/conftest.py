@@ -19,6 +19,11 @@ PROCESSOR_FILES = (
 )
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 def absent(reason):
     """CI has everything but a GPU, so there a skip would hide a fault."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
@@ -85,6 +90,11 @@ def fused(published):
 def horovod():
     if not find_spec("horovod"):
         absent("needs Horovod, which slurm/build_horovod.sh installs")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
 
 
 @pytest.fixture(params=["ddp", "fsdp", "horovod"])

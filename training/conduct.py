@@ -20,6 +20,8 @@ from training.run.console import log_file, logging_to
 from training.run.folder import RunFolder
 from training.run.health import Health
 from training.run.identity import Identity
+from training.run.pace import Pace
+from training.run.profiling import profiling
 from training.run.reporter import Reporter
 from training.run.resolve import output_folder, resolve
 from training.run.restore import fork_point, newest_intact, restore
@@ -105,7 +107,11 @@ class _Attempt:
             batches = stack.enter_context(closing(experiment.batches(steps)))
             health = Health(state.world, self._settings.data)
             shares = Shares(experiment.data.source_names, state.world)
-            run = Run(timeline, saver, reporter, world, health, shares, results)
+            pace, after_step = Pace(self._settings.data, state), []
+            if self._settings.run.profile:
+                traces = profiling(folder.path / "profile", world, len(steps))
+                after_step.append(stack.enter_context(traces))
+            run = Run(timeline, saver, reporter, world, health, shares, pace, results, after_step)
             finished = fit(state, batches, experiment.data.validation, run)
         if not finished:
             world.stop.leave_marker()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from open_clap.losses import info_nce
 from open_clap.model import CLAP
+from open_clap.towers.packing import lay_out
 from open_clap.weights.folder import describe
 from training.data.batch import Batch
 from training.distributed.gather import gather_rows
@@ -19,6 +20,7 @@ from training.evaluation.outcome import flat_metrics
 from training.evaluation.validation_set import ValidationSet
 from training.optim.groups import module_groups
 from training.optim.optimizers import Optimizers
+from training.run.flops import ModelFlops
 from training.settings.sections import OptimConfig
 
 
@@ -41,6 +43,9 @@ class Task(Protocol):
     def scalars(self) -> dict[str, float]:
         """Values to log beside the loss. Called on every rank."""
 
+    def flops(self, batch: Batch) -> float | None:
+        """The arithmetic of a step on this rank's batch, if it is known."""
+
     def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
         """The metrics of the whole model, by `<set>/<metric>`, the same on every rank."""
 
@@ -62,9 +67,11 @@ class ContrastiveTask:
         model.logit_scale_t.requires_grad_(False)
         self.model = model
         self._config, self._world = config, world
+        self._flops = ModelFlops(model)
 
     def inputs(self, batch: Batch) -> tuple[Any, ...]:
-        return batch.audio, batch.lengths, batch.views, batch.stripes, batch.ids, batch.mask
+        audio = batch.audio, batch.lengths, batch.views, batch.stripes
+        return *audio, batch.ids, batch.mask, self._layout(batch)
 
     def losses(self, outputs: Sequence[Tensor], batch: Batch) -> Tensor:
         audio, text, scale = outputs
@@ -82,6 +89,9 @@ class ContrastiveTask:
     def scalars(self) -> dict[str, float]:
         return {"logit_scale": unsharded(self.model.logit_scale_a.detach()).exp().item()}
 
+    def flops(self, batch: Batch) -> float | None:
+        return self._flops.of_step(batch)
+
     def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
         return flat_metrics(score_sets(model, sets))
 
@@ -93,3 +103,12 @@ class ContrastiveTask:
 
     def describe(self, folder: Path) -> None:
         describe(self.model, folder)
+
+    def _layout(self, batch: Batch) -> Tensor | None:
+        model = self.model
+        if not (model.text_tower.packs and batch.caption_lengths):
+            return None
+        layout = lay_out(batch.caption_lengths, model.config.text_max_length)
+        if layout is None or batch.audio.is_cpu:
+            return layout
+        return layout.pin_memory().to(batch.audio.device, non_blocking=True)

@@ -22,22 +22,24 @@ def run(
     output: str,
     window: float | None,
     hop: float | None,
+    precision: str = "fp32",
+    kernels: bool = False,
 ) -> dict[str, Any]:
     paths, target = find_audio(files), _writable(Path(output))
-    model = load(pretrained, device=choose_device(device))
+    model = load(pretrained, device=choose_device(device), kernels=kernels)
     skipped: list[str] = []
     arrays: dict[str, Any] = {}
-    if window is None and hop is None:
-        found = [(p, row[None].cpu()) for p, row in embed_files(model, paths, batch_size, skipped)]
-    else:
-        over_time = partial(
-            model.embed_windows, window_seconds=window, hop_seconds=hop, batch_size=batch_size
-        )
-        windows = list(each_usable(paths, over_time, skipped))
-        found = [(path, some.embeddings.cpu()) for path, some in windows]
-        arrays["starts"] = np.array(
-            [start for _, some in windows for start in some.starts.tolist()]
-        )
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):
+        if window is None and hop is None:
+            embedded = embed_files(model, paths, batch_size, skipped)
+            found = [(path, row[None].cpu()) for path, row in embedded]
+        else:
+            over_time = partial(
+                model.embed_windows, window_seconds=window, hop_seconds=hop, batch_size=batch_size
+            )
+            windows = list(each_usable(paths, (partial(over_time, p) for p in paths), skipped))
+            found = [(path, some.embeddings.cpu()) for path, some in windows]
+            arrays["starts"] = np.array([at for _, some in windows for at in some.starts.tolist()])
     require_some_usable(paths, skipped)
 
     arrays["embeddings"] = torch.cat([rows for _, rows in found]).numpy()

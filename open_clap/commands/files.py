@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from torch import Tensor
 
+from open_clap.audio.ahead import read_ahead
 from open_clap.audio.excerpt import AUDIO_SUFFIXES
 from open_clap.audio.recording import Recording
 from open_clap.errors import AudioError, InputError
@@ -37,12 +38,12 @@ def has_audio_suffix(name: str) -> bool:
 
 
 def each_usable(
-    paths: Sequence[str], read: Callable[[str], Result], skipped: list[str]
+    paths: Sequence[str], reads: Iterable[Callable[[], Result]], skipped: list[str]
 ) -> Iterator[tuple[str, Result]]:
-    """Yield each path with what `read` makes of it; name bad ones, and add them to `skipped`."""
-    for path in bar(paths, "file"):
+    """Yield each path with what its read returns; name bad ones, and add them to `skipped`."""
+    for path, read in zip(bar(paths, "file"), reads, strict=True):
         try:
-            yield path, read(path)
+            yield path, read()
         except AudioError as error:
             log.warning("skipped %s", error)
             skipped.append(path)
@@ -52,7 +53,8 @@ def open_files(
     model: CLAP, paths: Sequence[str], skipped: list[str]
 ) -> Iterator[tuple[str, Recording]]:
     rate = model.config.front_end.sample_rate
-    return each_usable(paths, lambda path: Recording.open(path, rate), skipped)
+    reads = read_ahead(lambda path: Recording.open(path, rate), paths, model.device)
+    return each_usable(paths, reads, skipped)
 
 
 def embed_files(

@@ -53,6 +53,15 @@ def _parser() -> Parser:
     embed.add_argument("--output", required=True, help="gets the arrays `embeddings` and `paths`")
     embed.add_argument("--window", type=float, help="embed windows of these seconds; adds `starts`")
     embed.add_argument("--hop", type=float, help="seconds between the windows' starts [a window]")
+    embed.add_argument(
+        "--precision",
+        choices=["fp32", "bf16"],
+        default="fp32",
+        help="bf16 is faster where the hardware has it, and slightly less exact [fp32]",
+    )
+    embed.add_argument(
+        "--kernels", action="store_true", help="run HTS-AT on our own kernels, as in training"
+    )
 
     classify = command("classify", "Score labels for audio files: any, or those of a probe.")
     classify.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)

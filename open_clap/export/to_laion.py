@@ -136,8 +136,8 @@ def _unused_layers(model: CLAP, tensors: dict[str, Tensor]) -> dict[str, Tensor]
         if isinstance(module, WindowAttention):
             block = laion_name(name, config.amodel, None).removesuffix(".attention")
             unused[f"{block}.attn.relative_position_index"] = module.offset_index
-            if module.shift:
-                unused[f"{block}.attn_mask"] = module.seam_mask
+            if module.regions.any():
+                unused[f"{block}.attn_mask"] = module.windows.seam_mask()[:, 0]
     return unused
 
 

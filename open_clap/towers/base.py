@@ -36,6 +36,8 @@ class Tower(nn.Module):
     """Channels of the output."""
     fixed_length: bool = False
     """Whether every input is padded to the full length. If not, padding must change nothing."""
+    packs: bool = False
+    """Whether a text tower also takes a layout from `packing.lay_out`, as its third argument."""
 
     def blocks(self) -> list[nn.Module]:
         """The repeated layers, which are the units of compiling."""

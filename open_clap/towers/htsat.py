@@ -10,10 +10,11 @@ from open_clap.audio.logmel import LogMel
 from open_clap.audio.views import CROPS
 from open_clap.config import FrontEndConfig, ModelConfig
 from open_clap.errors import InputError
+from open_clap.kernels.windows import WINDOW
 from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, without_padding
 from open_clap.towers.fusion import Fusion
 from open_clap.towers.mel_input import MelInput
-from open_clap.towers.swin import WINDOW, PatchMerging, SwinBlock
+from open_clap.towers.swin import PatchMerging, SwinBlock
 
 IMAGE = 256
 PATCH = 4
@@ -77,10 +78,13 @@ class HTSAT(AudioTower):
         if self.fusion and audio.longer is not None:
             patches = self.fusion(patches, images[:, 1:, None], audio.longer)
         x = self.patch_norm(patches.permute(0, 2, 3, 1).float())
+        if patches.dtype == torch.bfloat16:
+            # The residual stream too, which halves the traffic of the first, narrow stages.
+            x = x.bfloat16()
         branch_scales = iter(self._drop_path(x.shape[0]))
         for stage in self.layers:
             x = stage(x, branch_scales)
-        tokens = self.norm(x).flatten(1, 2)
+        tokens = self.norm(x.float()).flatten(1, 2)
         return without_padding(tokens, tokens.mean(1))
 
     def _fold(self, views: Tensor) -> Tensor:

@@ -10,11 +10,14 @@ from open_clap.config import ModelConfig
 from open_clap.errors import InputError
 from open_clap.huggingface import ALIASES, Location, load_encoder, longest_stack, read_architecture
 from open_clap.towers.base import Tower, TowerOutput, pool
+from open_clap.towers.packing import pack, unpack
 
 POOLER_BY_DEFAULT = {ALIASES["roberta"], ALIASES["bert"]}
 # Given a plain padding mask, transformers reads it on the host to see if it can be left out.
 # These families take a ready-made one instead, so the host does not wait for the device.
 TAKE_ATTENTION_MASK = {"bart", "bert", "distilbert", "roberta", "xlm-roberta"}
+# These add positions before their layers, which so can be run on packed captions.
+TAKE_PACKED = {"bert", "roberta", "xlm-roberta"}
 # What the text side of a transformers CLAP model has in common with RoBERTa.
 ROBERTA_SETTINGS = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "hidden_act"),
@@ -34,6 +37,7 @@ class HuggingFaceText(Tower):
         self.dim = model.config.hidden_size
         self.max_length = config.text_max_length
         self.pooling = _pooling(config, model.config)
+        self.packs = model.config.model_type in TAKE_PACKED and self.pooling != "padded_mean"
 
         has_pooler = getattr(self.encoder, "pooler", None) is not None
         if self.pooling == "pooler" and not has_pooler:
@@ -67,7 +71,9 @@ class HuggingFaceText(Tower):
     def blocks(self) -> list[nn.Module]:
         return longest_stack(self.encoder)
 
-    def forward(self, ids: Tensor, mask: Tensor) -> TowerOutput:
+    def forward(self, ids: Tensor, mask: Tensor, layout: Tensor | None = None) -> TowerOutput:
+        if layout is not None:
+            return self._packed(ids, mask, layout)
         if self.pooling == "padded_mean":
             padding = (0, self.max_length - ids.shape[1])
             ids = F.pad(ids, padding, value=self.architecture.pad_token_id or 0)
@@ -80,6 +86,14 @@ class HuggingFaceText(Tower):
             return TowerOutput(tokens, mask, output.pooler_output)
         if self.pooling == "padded_mean":
             return TowerOutput(tokens, mask, tokens.mean(1))
+        return TowerOutput(tokens, mask, pool(tokens, mask, self.pooling))
+
+    def _packed(self, ids: Tensor, mask: Tensor, layout: Tensor) -> TowerOutput:
+        rows, visible = pack(self.encoder.embeddings(input_ids=ids), layout)
+        encoded = self.encoder.encoder(rows, attention_mask=visible).last_hidden_state
+        tokens = unpack(encoded, layout, *ids.shape)
+        if self.pooling == "pooler":
+            return TowerOutput(tokens, mask, self.encoder.pooler(tokens))
         return TowerOutput(tokens, mask, pool(tokens, mask, self.pooling))
 
 

@@ -3,18 +3,23 @@
 Tokens stay on their square grid throughout, as (batch, rows, columns, dim).
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from open_clap.towers.attention import attend
+from open_clap.errors import InputError
+from open_clap.kernels.fused_windows import attend_fused
+from open_clap.kernels.gelu import biased_gelu
+from open_clap.kernels.windows import WINDOW, Windows, attend_in_windows, lay_out_windows
 from open_clap.towers.transformer import mlp
-
-WINDOW = 8
-# Published weights were trained with this in place of minus infinity.
-MASKED = -100.0
 
 
 class SwinBlock(nn.Module):
+    kernels = False
+    """Whether to run our own kernels in place of PyTorch's."""
+
     def __init__(self, width: int, heads: int, grid: int, shift: int) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width)
@@ -24,41 +29,50 @@ class SwinBlock(nn.Module):
 
     def forward(self, x: Tensor, branch_scales: Tensor) -> Tensor:
         """Apply both branches, each scaled per clip by its row of `branch_scales` (2, batch)."""
-        attention_scale, mlp_scale = branch_scales[..., None, None, None]
-        x = torch.addcmul(x, attention_scale, self.attention(self.attention_norm(x)))
-        return torch.addcmul(x, mlp_scale, self.mlp(self.mlp_norm(x)))
+        x = _add_branch(x, self._attend, branch_scales[0])
+        return _add_branch(x, self._feed_forward, branch_scales[1])
+
+    def _attend(self, x: Tensor) -> Tensor:
+        return self.attention(self.attention_norm(x), self.kernels)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        x = self.mlp_norm(x)
+        if not (self.kernels and x.is_cpu):
+            return self.mlp(x)
+        weight, bias = self.mlp[0].parameters()
+        return self.mlp[2](biased_gelu(F.linear(x, weight), bias))
 
 
 class WindowAttention(nn.Module):
     offset_index: Tensor
-    seam_mask: Tensor
+    members: Tensor
+    places: Tensor
+    regions: Tensor
 
     def __init__(self, width: int, heads: int, grid: int, shift: int) -> None:
         super().__init__()
         self.heads = heads
-        self.shift = shift
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
         self.position_bias = nn.Parameter(torch.empty((2 * WINDOW - 1) ** 2, heads))
         nn.init.trunc_normal_(self.position_bias, std=0.02)
         self.register_buffer("offset_index", _offset_index(), persistent=False)
-        self.register_buffer("seam_mask", _seam_mask(grid, shift), persistent=False)
+        for name, index in lay_out_windows(grid, shift)._asdict().items():
+            self.register_buffer(name, index, persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        batch, grid = x.shape[:2]
-        if self.shift:
-            x = x.roll((-self.shift, -self.shift), (1, 2))
-        qkv = self.qkv(_to_windows(x)).unflatten(3, (3, self.heads, -1))
-        # Windows count as further heads, so that one bias serves the whole batch:
-        # each of the three is (batch, windows * heads, tokens, head_dim).
-        query, key, value = (part.transpose(2, 3).flatten(1, 2) for part in qkv.unbind(3))
-        bias = self.position_bias[self.offset_index].permute(2, 0, 1) + self.seam_mask[:, None]
-        attended = attend(query, key, value, bias.flatten(0, 1)[None].contiguous())
-        attended = attended.unflatten(1, (-1, self.heads)).transpose(2, 3)
-        side = grid // WINDOW
-        windows = attended.reshape(batch, side, side, WINDOW, WINDOW, -1)
-        x = self.out(windows.transpose(2, 3).reshape(x.shape))
-        return x.roll((self.shift, self.shift), (1, 2)) if self.shift else x
+    @property
+    def windows(self) -> Windows:
+        return Windows(self.members, self.places, self.regions)
+
+    def forward(self, x: Tensor, fused: bool = False) -> Tensor:
+        qkv = self.qkv(x.flatten(1, 2)).unflatten(2, (3, self.heads, -1))
+        bias = self.position_bias.T.index_select(1, self.offset_index.flatten())
+        bias = bias.unflatten(1, self.offset_index.shape)
+        if fused:
+            attended = attend_fused(qkv, bias, self.members, self.regions)
+        else:
+            attended = attend_in_windows(qkv, bias, self.windows)
+        return self.out(attended.reshape(x.shape))
 
 
 class PatchMerging(nn.Module):
@@ -77,12 +91,24 @@ class PatchMerging(nn.Module):
         return self.reduction(self.norm(joined)).to(x.dtype)
 
 
-def _to_windows(x: Tensor) -> Tensor:
-    """(batch, rows, columns, dim) to (batch, windows, tokens, dim)."""
-    batch, grid, _, dim = x.shape
-    side = grid // WINDOW
-    split = x.reshape(batch, side, WINDOW, side, WINDOW, dim)
-    return split.transpose(2, 3).reshape(batch, side * side, WINDOW * WINDOW, dim)
+def use_kernels(model: nn.Module) -> None:
+    """Run a model's Swin blocks on our own kernels: Triton's on a GPU, or C++ on a CPU."""
+    blocks = [module for module in model.modules() if isinstance(module, SwinBlock)]
+    if not blocks:
+        raise InputError("--kernels has no effect on this audio tower: it is for HTS-AT")
+    for block in blocks:
+        block.kernels = True
+
+
+def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], scales: Tensor) -> Tensor:
+    """Add `branch(x)` times `scales` (batch,), which are all the same or else 0."""
+    # Only a CPU can see which clips drop the branch, and leave them out, without waiting.
+    if not x.is_cpu or torch.compiler.is_compiling() or not scales.any():
+        return torch.addcmul(x, scales.to(x.dtype)[:, None, None, None], branch(x))
+    (kept,), scale = scales.nonzero(as_tuple=True), scales.max().item()
+    if len(kept) == len(x):
+        return x.add(branch(x), alpha=scale)
+    return x.index_add(0, kept, branch(x.index_select(0, kept)).to(x.dtype), alpha=scale)
 
 
 def _offset_index() -> Tensor:
@@ -90,10 +116,3 @@ def _offset_index() -> Tensor:
     places = torch.cartesian_prod(torch.arange(WINDOW), torch.arange(WINDOW))
     rows, columns = (places[:, None] - places[None] + WINDOW - 1).unbind(2)
     return rows * (2 * WINDOW - 1) + columns
-
-
-def _seam_mask(grid: int, shift: int) -> Tensor:
-    """Keep apart tokens that only the roll made neighbours: (windows, tokens, tokens)."""
-    wrapped = torch.arange(grid) >= grid - shift
-    regions = _to_windows((2 * wrapped[:, None] + wrapped)[None, :, :, None])[0]
-    return (regions != regions.transpose(1, 2)) * MASKED

@@ -13,6 +13,7 @@ from open_clap.errors import InputError, flag
 from open_clap.huggingface import ALIASES, Location
 from open_clap.model import CLAP, create_model
 from open_clap.presets import FRONT_END_SETTINGS, flat_settings, model_config, with_implied
+from open_clap.towers.swin import use_kernels
 from open_clap.weights.locate import open_pretrained
 from open_clap.weights.pretrained import OWN_LAYOUT, Part, Pretrained
 
@@ -35,6 +36,7 @@ def load(
     *,
     device: torch.device | str = "cpu",
     skip_mismatch: bool = False,
+    kernels: bool = False,
     **settings: Any,
 ) -> CLAP:
     """Load a trained model, in evaluation mode. Its architecture and front end are inferred.
@@ -43,11 +45,15 @@ def load(
         source: a run folder, one of its checkpoints, a model folder, a transformers CLAP name or
             folder, or a LAION-CLAP checkpoint file.
         skip_mismatch: load the tensors whose names and shapes fit, and list the others.
+        kernels: run HTS-AT on our own kernels, which on a CPU takes a C++ compiler.
         settings: model settings to use in place of the inferred ones, such as `data_filling`.
     """
     pretrained = open_pretrained(source)
     config = model_config(**{**pretrained.settings, **with_implied(settings)})
-    return assemble(config, whole=pretrained, skip_mismatch=skip_mismatch).to(device).eval()
+    model = assemble(config, whole=pretrained, skip_mismatch=skip_mismatch)
+    if kernels:
+        use_kernels(model)
+    return model.to(device).eval()
 
 
 def tower_settings(source: Pretrained, part: Part) -> dict[str, Any]:

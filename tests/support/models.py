@@ -39,14 +39,16 @@ def unsettle(model):
     return model.eval()
 
 
-def tiny_encoder(folder, family):
+def tiny_encoder(folder, family, **changes):
     """Save a random Hugging Face encoder of a family whose published ones are large."""
     import transformers
 
-    size = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    size = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, **changes}
     if family == "roberta":
         size |= {"vocab_size": 50265, "max_position_embeddings": 514, "type_vocab_size": 1}
         transformers.AutoTokenizer.from_pretrained("roberta-base").save_pretrained(folder)
+    elif family == "bert":
+        transformers.AutoTokenizer.from_pretrained("bert-base-uncased").save_pretrained(folder)
     elif family == "audio-spectrogram-transformer":
         size |= {"max_length": 128}
         transformers.ASTFeatureExtractor(max_length=128).save_pretrained(folder)

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from open_clap import create_model
 from tests.support.models import TINY_FLAGS
 from training.data.data import Data
 from training.distributed.world import World
 from training.pretrain import pretrain
 from training.run.resolve import resolve
 from training.settings.flags import parse_settings
+from training.starting_model import starting_model
 from training.state import create_state
 from training.task import ContrastiveTask
 
@@ -56,12 +56,7 @@ def prepare(arguments, world=None):
     """Return the state, batches and data that the trainer would start with."""
     world = world or World(device=torch.device("cpu"))
     settings = resolve(parse_settings(arguments), Path("unused"), world, None)
-    torch.manual_seed(0)
-    model, data, steps = (
-        create_model(settings.model),
-        Data(settings, world),
-        settings.loop.max_steps,
-    )
+    model, data, steps = starting_model(settings), Data(settings, world), settings.loop.max_steps
     state = create_state(ContrastiveTask(model, settings.optim, world), settings, steps, world)
     return state, data.training_batches(model, range(steps)), data
 

@@ -8,6 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+FULL_SCALE = 2**15
+
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
@@ -28,6 +30,8 @@ class Batch:
     """(batch, tokens), padded to the longest caption. Evaluation embeds captions apart."""
     mask: Tensor | None = None
     """(batch, tokens), False at padding."""
+    caption_lengths: tuple[int, ...] = ()
+    """What the mask says, for the host."""
     targets: Tensor | None = None
     """(batch, classes), for a probe, in place of captions."""
     stripes: Tensor | None = None
@@ -54,13 +58,32 @@ class Batch:
     def to(self, device: torch.device) -> Self:
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
 
+    def in_16_bits(self) -> Self:
+        """For transport. Log-mels stay as they are."""
+        if self.audio.ndim > 2:
+            return self
+        return self._map_audio(
+            lambda x: (x * FULL_SCALE).round_().clamp_(-FULL_SCALE, FULL_SCALE - 1).short()
+        )
+
+    def in_floats(self) -> Self:
+        """Undo `in_16_bits`, if that was done."""
+        return (
+            self._map_audio(lambda x: x / FULL_SCALE) if self.audio.dtype == torch.int16 else self
+        )
+
+    def _map_audio(self, function: Callable[[Tensor], Tensor]) -> Self:
+        views = None if self.views is None else function(self.views)
+        return replace(self, audio=function(self.audio), views=views)
+
     def _rows(self, rows: slice) -> Self:
         first, has_views = sum(self.has_views[: rows.start]), self.has_views[rows]
         views = None
         if self.views is not None and any(has_views):
             views = self.views[first : first + sum(has_views)]
         part = self._map(lambda tensor: tensor[rows])
-        return replace(part, views=views, has_views=has_views, clips=self.clips[rows])
+        on_host: dict = {name: getattr(self, name)[rows] for name in ("clips", "caption_lengths")}
+        return replace(part, views=views, has_views=has_views, **on_host)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         changed: dict = {name: function(tensor) for name, tensor in self.tensors().items()}

@@ -120,6 +120,7 @@ class Data:
             fixed_length=model.audio_tower.fixed_length,
             spec_augment=settings.spec_augment,
             seed=settings.loop.seed,
+            int16_audio=settings.data.int16_audio,
         )
         plans = self.order.batches(steps, world.rank, world.size)
         return load_batches(training_set.make_batch, plans, settings.data, world.device)

@@ -26,7 +26,8 @@ def load_batches(
         prefetch_factor=config.prefetch_factor if config.workers else None,
         pin_memory=device.type == "cuda",
     )
-    yield from _copy_ahead(batches, device) if device.type == "cuda" else batches
+    for batch in _copy_ahead(batches, device) if device.type == "cuda" else batches:
+        yield batch.in_floats()
 
 
 def _copy_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

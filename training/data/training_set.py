@@ -54,6 +54,7 @@ class TrainingSet:
     """Whether the tower sees a short clip's padding, so that stripes fall there too."""
     spec_augment: SpecAugmentConfig
     seed: int
+    int16_audio: bool = False
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -70,7 +71,7 @@ class TrainingSet:
         weights = [slot.weight for slot in slots]
         audio = [*map(self._mix, samples, partners, weights)] or [one.audio for one in samples]
         stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
-        return Batch(
+        batch = Batch(
             **self.reader.stack(audio),
             **self._answers(samples, partners, weights),
             sources=torch.tensor([sample.source for sample in samples]),
@@ -78,6 +79,7 @@ class TrainingSet:
             stripes=stripes if stripes.numel() else None,
             problems=tuple(problems),
         )
+        return batch.in_16_bits() if self.int16_audio else batch
 
     def _mix(self, one: Sample, other: Sample, weight: float) -> Clip:
         return self.reader.mix((one.item, one.audio), (other.item, other.audio), weight, one.places)
@@ -88,7 +90,7 @@ class TrainingSet:
         """The fields of a `Batch` that say what its clips are."""
         if not self.targets:
             ids, mask = self.tokenizer([sample.caption for sample in samples])
-            return {"ids": ids, "mask": mask}
+            return {"ids": ids, "mask": mask, "caption_lengths": tuple(mask.sum(1).tolist())}
         own = self.targets([sample.item.annotations.labels for sample in samples])
         if not partners:
             return {"targets": own}

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from open_clap.towers.base import Tower
+from open_clap.towers.fusion import Fusion
 
 # HTS-AT's blocks share their code and have seven shapes, close to Dynamo's default limit of 8.
 GRAPHS_PER_FUNCTION = 32
@@ -24,7 +25,8 @@ def compile_blocks(model: nn.Module) -> None:
     # Splitting graphs at DDP's buckets is for whole-model graphs.
     torch._dynamo.config.optimize_ddp = False
     for tower in towers_of(model):
-        for block in tower.blocks():
+        fusions = [module for module in tower.modules() if isinstance(module, Fusion)]
+        for block in [*tower.blocks(), *fusions]:
             block.compile(dynamic=not tower.fixed_length)
 
 

@@ -26,6 +26,7 @@ from training.distributed.stopping import StopRequest
 from training.distributed.torch_collectives import TorchCollectives, choose_backend
 from training.distributed.watchdog import watched
 from training.distributed.world import World
+from training.settings.data import usable_cores
 from training.settings.sections import HardwareConfig
 
 POLL_SECONDS = 0.05
@@ -41,7 +42,7 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
         require_horovod(device)
     elif place.launcher == "horovodrun":
         raise InputError("horovodrun started this process: add --parallel horovod, or use torchrun")
-    _set_up(device, config)
+    _set_up(device, config, place)
     # One rank of each node looks for the file, since others may see it late on a shared disk.
     stop = StopRequest(watches_file=place.local_rank == 0)
     world = World(device=device, rank=place.rank, size=place.size, stop=stop)
@@ -73,11 +74,18 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
     collectives.close()
 
 
-def _set_up(device: torch.device, config: HardwareConfig) -> None:
+def _set_up(device: torch.device, config: HardwareConfig, place: Placement) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif config.cuda_graphs:
+        raise InputError("--cuda-graphs needs a GPU")
     else:
         keep_freed_memory()
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    elif device.type == "cpu" and place.launcher == "torchrun" and place.local_size > 1:
+        # torchrun gives each rank one thread, however many cores there are.
+        torch.set_num_threads(max(torch.get_num_threads(), usable_cores() // place.local_size))
     if config.deterministic:
         # cuBLAS reads this when it is first used.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

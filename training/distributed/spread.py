@@ -4,8 +4,10 @@ from copy import deepcopy
 
 from torch import nn
 
+from open_clap.towers.swin import use_kernels
 from training.distributed.batch_norm import share_batch_norms
 from training.distributed.blocks import compile_blocks, recompute_blocks
+from training.distributed.graphs import graph_towers
 from training.distributed.horovod_parallel import HorovodReplicated
 from training.distributed.parallel import Parallel, Replicated
 from training.distributed.sharded import Sharded
@@ -20,10 +22,14 @@ def spread(model: nn.Module, config: HardwareConfig, world: World) -> Parallel:
     model.to(world.device)
     if several and config.use_bn_sync:
         share_batch_norms(model, world)
+    if config.kernels:
+        use_kernels(model)
     if config.grad_checkpointing:
         recompute_blocks(model)
     if config.compile:
         compile_blocks(model)
+    if config.cuda_graphs:
+        graph_towers(model)
     if not several:
         return Parallel(model)
     if plain is not None:

@@ -50,6 +50,9 @@ class ProbeTask(ABC):
     def scalars(self) -> dict[str, float]:
         return {}
 
+    def flops(self, batch: Batch) -> float | None:
+        return None
+
     def metric_keys(self, sets: Sequence[ValidationSet]) -> list[str]:
         names = (*self._settings.probe.metrics, "loss")
         return [f"{data.name}/{name}" for data in sets for name in names]

@@ -1,6 +1,6 @@
 """What the loop calls on to keep time, keep watch, log and save."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 
 from training.data.batch import Batch
@@ -8,9 +8,9 @@ from training.distributed.world import World
 from training.evaluation.validation_set import ValidationSet
 from training.run.checkpoints import Checkpoints
 from training.run.health import Health
+from training.run.pace import Pace
 from training.run.reporter import Reporter
 from training.run.shares import Shares
-from training.run.stopwatch import Stopwatch
 from training.run.timeline import Timeline
 from training.state import StepResult, TrainState
 
@@ -26,11 +26,14 @@ class Run:
         world: World,
         health: Health,
         shares: Shares,
+        pace: Pace,
         results: Mapping[int, Mapping[str, float]],
+        after_step: Sequence[Callable[[], None]] = (),
     ) -> None:
         """`results` has the evaluation of the step that the run resumes from, if that was done."""
         self.timeline = timeline
-        self.stopwatch = Stopwatch(world.device)
+        self.stopwatch = pace.stopwatch
+        self._pace, self._after_step = pace, after_step
         self._checkpoints = checkpoints
         self._reporter = reporter
         self._world = world
@@ -42,14 +45,16 @@ class Run:
 
     def record(self, batch: Batch, result: StepResult) -> None:
         """Take note of a step, reading nothing from the device."""
-        self._latest, self._batch_size = result, len(batch.clips)
+        self._latest, self._batch = result, batch
         self._health.record(batch, result)
         self._shares.record(batch.sources, result.losses)
         if self._reporter:
             self._reporter.progress.advance()
+        for call in self._after_step:
+            call()
 
     def log_training(self, state: TrainState) -> None:
-        batch_time, data_time = self.stopwatch.lap()
+        pace = self._pace.report(self._batch)
         rates = state.optimizers.rates(state.step - 1)
         scalars = {
             "loss": self._latest.loss.item(),
@@ -58,9 +63,7 @@ class Run:
             "lr": next(iter(rates.values())),
             **{f"lr/{group}": rate for group, rate in rates.items()},
             **state.task.scalars(),
-            "samples_per_second": self._batch_size * state.world.size / batch_time,
-            "data_time": data_time,
-            "batch_time": batch_time,
+            **pace,
             **self._shares.report(),
             **self._health.report(state.step),
         }

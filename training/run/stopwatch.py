@@ -29,9 +29,9 @@ class Stopwatch:
         yield
         self._start += self._now() - paused_at
 
-    def lap(self) -> tuple[float, float]:
-        """Seconds per step since the last lap: in all, and waiting for data."""
-        times = (self._now() - self._start) / self._steps, self._waiting / self._steps
+    def lap(self) -> tuple[int, float, float]:
+        """Steps since the last lap, their seconds, and those of them spent waiting for data."""
+        times = self._steps, self._now() - self._start, self._waiting
         self._restart()
         return times
 

@@ -107,6 +107,9 @@ class DataConfig:
     """Loader processes for each rank; with 0 the rank decodes its own clips."""
     prefetch_factor: int = 4
     """Batches that each loader process prepares ahead."""
+    int16_audio: bool = False
+    """Send training audio to the device in 16 bits, which halves the traffic. That changes nothing
+    for 16-bit mono files at the model's rate, and rounds and clips the others."""
     reading: ReadingConfig = field(default_factory=ReadingConfig)
     layout: LayoutConfig = field(default_factory=LayoutConfig)
 

@@ -132,6 +132,13 @@ class HardwareConfig:
     hardware has it, else fp32. Weights, spectrograms and the loss are always float32."""
     compile: bool | None = False
     """Compile the towers' blocks. In YAML, null compiles on CUDA only."""
+    kernels: bool = False
+    """Run HTS-AT on our own kernels: Triton's on a GPU, and on a CPU C++ that is built at the
+    start."""
+    cuda_graphs: bool = False
+    """Record the towers' passes once for each shape, and replay them with one launch."""
+    threads: int | None = None
+    """CPU threads of each rank. By default, the ranks that torchrun starts share the cores."""
     dist_backend: Literal["auto", "nccl", "gloo"] = "auto"
     """auto is nccl where each rank has its own GPU, else gloo."""
     parallel: Literal["ddp", "fsdp", "horovod"] = "ddp"
@@ -149,7 +156,14 @@ class HardwareConfig:
     """Seconds to wait for the other ranks at the start."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "hang_timeout", "join_timeout")
+        require_positive(self, "threads", "hang_timeout", "join_timeout")
+        if self.cuda_graphs and (
+            self.parallel == "fsdp" or self.use_bn_sync or self.grad_checkpointing
+        ):
+            raise InputError(
+                "--cuda-graphs does not go with --parallel fsdp, --use-bn-sync or "
+                "--grad-checkpointing"
+            )
         if self.parallel == "horovod" and self.dist_backend != "auto":
             raise InputError("--dist-backend has no effect on Horovod, whose build decides")
 
@@ -199,6 +213,8 @@ class RunConfig:
     settings."""
     report_to: str = ""
     """Trackers besides the JSONL files: tensorboard, wandb, both with a comma, or all."""
+    profile: bool = False
+    """Trace three steps, after the first ten, into the run folder's profile/."""
 
     def __post_init__(self) -> None:
         if self.skip_mismatch and not any(getattr(self, name) for name in PRETRAINED):

@@ -16,6 +16,7 @@ def test_compiled_steps_match_eager_ones_and_never_recompile(table, monkeypatch)
     losses = {}
     for switch in ("--no-compile", "--compile"):
         extra = f"--amodel HTSAT-nano --global-batch-size 4 --val-data {table} {switch}"
+        extra += " --enable-fusion --clip-seconds 0.5 --kernels"
         state, batches, data = prepare(flags(table, "unused", extra))
         counters.clear()
         losses[switch] = [train_step(state, next(batches)).loss]

@@ -1,0 +1,78 @@
+"""A trainer in a process of its own, which times a round of steps when asked."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from benchmarks.peers import KEEP_FREED_MEMORY
+from training.optim.precision import resolve_precision
+
+ROOT = Path(__file__).parent.parent
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BATCH_SIZE, STEPS = (128, 20) if DEVICE == "cuda" else (16, 4)
+OUR_FLAGS = "--compile" if DEVICE == "cuda" else "--kernels"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    python: Path
+    flags: str = ""
+    batch_size: int = BATCH_SIZE
+    steps: int = STEPS
+    """In a round."""
+
+
+class Contender:
+    def __init__(self, entry: Entry, process: "subprocess.Popen[str]") -> None:
+        """Wait until the process has warmed up."""
+        self.entry, self._process = entry, process
+        started = time.perf_counter()
+        self._answer()
+        self.startup_seconds = time.perf_counter() - started
+
+    def time_round(self) -> float:
+        """Pairs per second."""
+        print(file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> float:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            sys.exit(f"{self.entry.name} ended with exit code {self._process.wait()}")
+        answer = json.loads(line)
+        self.peak_gb: float = answer["peak_gb"]
+        return answer["pairs_per_second"]
+
+
+@contextmanager
+def started(entry: Entry, cold: bool = True) -> Iterator[Contender]:
+    """With `cold`, the compilers' caches are empty, so start-up is that of a first run."""
+    print(f"Starting {entry.name} {entry.flags}", file=sys.stderr)
+    workload: dict[str, Any] = {
+        **{name: getattr(entry, name) for name in ("flags", "batch_size", "steps")},
+        "device": DEVICE,
+        "precision": resolve_precision("auto", torch.device(DEVICE)),
+    }
+    with TemporaryDirectory() as cache:
+        caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+        env: dict[str, str] = {**os.environ, **(caches if cold else {})}
+        with subprocess.Popen(
+            [entry.python, "-m", f"benchmarks.step_{entry.name}", json.dumps(workload)],
+            cwd=ROOT,
+            env={**env, **(KEEP_FREED_MEMORY if entry.name == "open_clip" else {})},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process:
+            yield Contender(entry, process)

@@ -1,0 +1,1 @@
+"""Faster forms of the model's costliest steps, each beside its plain PyTorch reference."""

@@ -1,0 +1,68 @@
+"""Count a model's arithmetic, and measure how much of it a device can do."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from open_clap.inference import inferring
+from open_clap.model import CLAP
+from training.data.batch import Batch
+
+TYPICAL_TOKENS = 16
+# Matrices that keep the device busy, yet take no time to speak of.
+MATRIX_SIZES = {"cpu": 768, "cuda": 8192}
+TRIES = 4
+
+
+class ModelFlops:
+    """The matrix products and convolutions of the towers. Padding and recomputing do not count."""
+
+    def __init__(self, model: CLAP) -> None:
+        """Runs the model once, so call this before it is compiled or sharded."""
+        self._model, config = model, model.config
+        clip = torch.zeros(1, config.front_end.clip_samples, device=model.device)
+        ids = clip.new_zeros(1, min(TYPICAL_TOKENS, config.text_max_length), dtype=torch.long)
+        with inferring(model, gradients=False):
+            self._per_clip = _count(lambda: model.encode_audio(clip))
+            mask = torch.ones_like(ids, dtype=torch.bool)
+            self._per_token = _count(lambda: model.encode_text(ids, mask)) / ids.shape[1]
+
+    def of_step(self, batch: Batch) -> float:
+        model, clips = self._model, float(len(batch.clips))
+        if not model.audio_tower.fixed_length:
+            whole = model.config.front_end.clip_samples
+            clips = batch.lengths.clamp(max=whole).sum().item() / whole
+        audio = self._per_clip * clips * _passes(model.audio_tower)
+        return audio + self._per_token * sum(batch.caption_lengths) * _passes(model.text_tower)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Per second, in a large matrix product: what the device reaches, not what its maker says."""
+    # A CPU only emulates float16.
+    size = MATRIX_SIZES[device.type] // (4 if (device.type, dtype) == ("cpu", torch.half) else 1)
+    matrix = torch.randn(size, size, generator=torch.Generator(device), device=device, dtype=dtype)
+    seconds = []
+    for _ in range(TRIES):
+        started = perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def _count(work: Callable[[], Any]) -> int:
+    # PyTorch has no formula for its attention on a CPU.
+    with (
+        nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
+        work()
+    return counter.get_total_flops()
+
+
+def _passes(tower: nn.Module) -> int:
+    """A backward pass takes two products for each of the forward pass."""
+    return 3 if any(parameter.requires_grad for parameter in tower.parameters()) else 1
