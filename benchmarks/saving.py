@@ -14,14 +14,15 @@ import torch
 
 from open_clap.devices import choose_device
 from training.allocator import keep_freed_memory
+from training.contrastive_task import ContrastiveTask
 from training.data.batch import Batch
 from training.distributed.world import World
 from training.run.checkpoints import Checkpoints
 from training.run.retention import Retention
+from training.run.score import Score
 from training.settings.flags import parse_settings
 from training.starting_model import starting_model
 from training.state import create_state
-from training.task import ContrastiveTask
 from training.train import train_step
 
 
@@ -36,7 +37,7 @@ def main() -> None:
     keep_freed_memory()
     settings = parse_settings(["--keep-checkpoints=1"])
     world, model = World(device=choose_device("auto")), starting_model(settings)
-    state = create_state(ContrastiveTask(model, settings.optim, world), settings, 10**6, world)
+    state = create_state(ContrastiveTask(model, settings, world), settings, 10**6, world)
     size, samples = options.batch_size, settings.model.front_end.clip_samples
     ids, mask = model.tokenizer([f"a dog barks {n} times, far away" for n in range(size)])
     batch = Batch(
@@ -50,7 +51,7 @@ def main() -> None:
 
     times: dict[str, list[float]] = {"plain": [], "saving": [], "pause": [], "write": []}
     with TemporaryDirectory(dir=options.folder) as name:
-        retention = Retention(Path(name), settings.keeping, [])
+        retention = Retention(Path(name), settings.keeping, Score(settings.keeping, []))
         checkpoints = Checkpoints(Path(name), retention, {}, "benchmark", world, sharded=False)
         for kind in ["plain", "saving"] * options.rounds:
             started, clock = time.perf_counter(), time.time()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from open_clap.model import CLAP, create_model
     from open_clap.probe import Probe
     from open_clap.weights.folder import save
+    from open_clap.weights.interpolation import interpolate
     from open_clap.weights.loading import load
     from open_clap.weights.probe_folder import load_probe
 
@@ -27,6 +28,7 @@ __all__ = [
     "Probe",
     "create_model",
     "export_model",
+    "interpolate",
     "load",
     "load_probe",
     "model_config",
@@ -40,6 +42,7 @@ _LAZY = {
     "Probe": "probe",
     "create_model": "model",
     "export_model": "export.formats",
+    "interpolate": "weights.interpolation",
     "load": "weights.loading",
     "load_probe": "weights.probe_folder",
     "save": "weights.folder",

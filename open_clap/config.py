@@ -132,6 +132,9 @@ class ModelConfig:
     and bert, last for models that read left to right, else mean."""
     embed_dim: int = 512
     """Size of the shared embedding."""
+    clap_mlploss: bool = False
+    """Give each side an MLP and a scale of its own, and compare it with the other side's MLP: four
+    terms in the loss, and the mean of two matrices in evaluation."""
     front_end: FrontEndConfig = field(default_factory=FrontEndConfig)
 
     def __post_init__(self) -> None:

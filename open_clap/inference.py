@@ -179,10 +179,16 @@ def embed_labels(
 def score_labels(
     model: "CLAP", embeddings: Tensor, classes: dict[str, Tensor], cosines: bool
 ) -> list[dict[str, float]]:
-    scores = embeddings @ torch.stack(list(classes.values())).T
+    scores = similarities(model, embeddings, torch.stack(list(classes.values())))
     if not cosines:
         scores = (model.logit_scale_a.exp() * scores).softmax(1)
     return [best_first(classes, row) for row in scores]
+
+
+def similarities(model: "CLAP", audio: Tensor, text: Tensor) -> Tensor:
+    """(clips, texts), from their embeddings: cosines, except under `clap_mlploss`."""
+    with inferring(model, gradients=torch.is_grad_enabled()):
+        return model.audio_for_scoring(audio) @ model.text_for_scoring(text).T
 
 
 def best_first(labels: Iterable[str], scores: Tensor) -> dict[str, float]:

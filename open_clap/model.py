@@ -1,6 +1,7 @@
 """The CLAP model: two towers projected into one space."""
 
 import math
+import re
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,9 @@ from open_clap.towers.registry import create_audio_tower, create_text_tower
 
 INITIAL_LOG_SCALE = math.log(1 / 0.07)
 MAX_LOG_SCALE = math.log(100)
+TRANSFORM_DROPOUT = 0.1
+FOR_A_LOSS = r"(audio|text)_transform\.|logit_bias"
+"""How the names of the tensors begin that only some losses add."""
 
 
 class CLAP(nn.Module):
@@ -28,6 +32,7 @@ class CLAP(nn.Module):
     embed_windows = inference.embed_windows
     embed_text = inference.embed_text
     classify = inference.classify
+    similarities = inference.similarities
 
     def __init__(
         self, config: ModelConfig, audio_tower: AudioTower, text_tower: Tower, tokenizer: Tokenizer
@@ -40,9 +45,13 @@ class CLAP(nn.Module):
         self.audio_projection = _projection(audio_tower.dim, config.embed_dim)
         self.text_tower = text_tower
         self.text_projection = _projection(text_tower.dim, config.embed_dim)
+        if config.clap_mlploss:
+            self.audio_transform = _transform(config.embed_dim)
+            self.text_transform = _transform(config.embed_dim)
         # Logarithms. Their shape is (1,) because FSDP cannot shard a scalar.
         self.logit_scale_a = nn.Parameter(torch.full((1,), INITIAL_LOG_SCALE))
         self.logit_scale_t = nn.Parameter(torch.full((1,), INITIAL_LOG_SCALE))
+        self.logit_bias: nn.Parameter | None = None
 
     @property
     def device(self) -> torch.device:
@@ -57,11 +66,20 @@ class CLAP(nn.Module):
         ids: Tensor,
         mask: Tensor,
         layout: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return what the loss needs: both embeddings (batch, dim), and the scale (batch, 1)."""
-        embeddings = self.encode_clips(audio, lengths, views, stripes)
-        scale = self.logit_scale_a.exp().repeat(len(ids), 1)
-        return embeddings, self.encode_text(ids, mask, layout), scale
+    ) -> tuple[Tensor, ...]:
+        """Return what the loss needs: both embeddings (batch, dim), and the scale (batch, 1).
+
+        After them come the MLPs' outputs and the second scale, or a bias that is being trained.
+        """
+        heard = self.encode_clips(audio, lengths, views, stripes)
+        read, rows = self.encode_text(ids, mask, layout), (len(ids), 1)
+        outputs = heard, read, self.logit_scale_a.exp().repeat(rows)
+        if self.config.clap_mlploss:
+            transformed = self.audio_transform(heard).float(), self.text_transform(read).float()
+            return *outputs, *transformed, self.logit_scale_t.exp().repeat(rows)
+        if self.logit_bias is not None and self.logit_bias.requires_grad:
+            return *outputs, self.logit_bias.repeat(rows)
+        return outputs
 
     def encode_clips(
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
@@ -154,6 +172,29 @@ class CLAP(nn.Module):
         pooled = self.text_tower(ids, mask, *([] if layout is None else [layout])).pooled
         return F.normalize(self.text_projection(pooled).float(), dim=1)
 
+    def audio_for_scoring(self, embeddings: Tensor) -> Tensor:
+        """Rows whose dot products with those of `text_for_scoring` say how well the two match.
+
+        They are the embeddings (batch, dim) themselves, except under `clap_mlploss`.
+        """
+        if not self.config.clap_mlploss:
+            return embeddings
+        return torch.cat([embeddings, self.audio_transform(embeddings).float()], 1)
+
+    def text_for_scoring(self, embeddings: Tensor) -> Tensor:
+        if not self.config.clap_mlploss:
+            return embeddings
+        ratio = (self.logit_scale_t - self.logit_scale_a).exp()
+        return torch.cat([self.text_transform(embeddings).float(), ratio * embeddings], 1) / 2
+
+    def set_logit_bias(self, value: float) -> None:
+        """Only a model that was trained with SigLIP has one."""
+        self.logit_bias = nn.Parameter(torch.full((1,), float(value), device=self.device))
+
+    @staticmethod
+    def is_for_a_loss(name: str) -> bool:
+        return bool(re.match(FOR_A_LOSS, name))
+
     @torch.no_grad()
     def clamp_logit_scales(self) -> None:
         self.logit_scale_a.clamp_(0, MAX_LOG_SCALE)
@@ -173,6 +214,11 @@ def create_model(
     tokenizer = create_tokenizer(config, text_files)
     text_tower = create_text_tower(config, tokenizer.vocabulary_size, text_files)
     return CLAP(config, audio_tower, text_tower, tokenizer)
+
+
+def _transform(dim: int) -> nn.Sequential:
+    first, activation, last = _projection(dim, dim)
+    return nn.Sequential(first, activation, nn.Dropout(TRANSFORM_DROPOUT), last)
 
 
 def _projection(width: int, dim: int) -> nn.Sequential:

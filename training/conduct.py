@@ -13,13 +13,16 @@ from open_clap.weights.checkpoint import checkpoints_in, read_state
 from training.command import STOPPED
 from training.distributed.sharded import Sharded
 from training.distributed.world import World
+from training.evaluation.outcome import of_the_average
 from training.evaluation.reports.tables import results_table
 from training.experiment import Experiment
+from training.run.callbacks import Callbacks
 from training.run.checkpoints import Checkpoints
 from training.run.console import log_file, logging_to
 from training.run.folder import RunFolder
 from training.run.health import Health
 from training.run.identity import Identity
+from training.run.jsonl import read_records
 from training.run.pace import Pace
 from training.run.profiling import profiling
 from training.run.reporter import Reporter
@@ -27,6 +30,7 @@ from training.run.resolve import output_folder, resolve
 from training.run.restore import fork_point, newest_intact, restore
 from training.run.retention import Retention
 from training.run.run import Run
+from training.run.score import EarlyStopping, Score
 from training.run.shares import Shares
 from training.run.timeline import Timeline
 from training.settings.sections import Settings, flatten
@@ -82,7 +86,10 @@ class _Attempt:
         self._world, self._stack = world, stack
         self._task = world.together(experiment.create_task)
         keys = self._task.metric_keys(experiment.data.validation)
-        self._retention = Retention(folder.checkpoints, settings.keeping, keys)
+        if settings.tuning.ema_decay and settings.keeping.top_k_checkpoint_select_dataset != "all":
+            keys += map(of_the_average, [*keys])
+        self._score = Score(settings.keeping, keys)
+        self._callbacks = world.together(lambda: Callbacks(settings.run.callbacks))
 
     def run(self, identity: Identity) -> dict[str, int] | None:
         """Train to the end, or return the step at which that was stopped."""
@@ -100,18 +107,8 @@ class _Attempt:
 
         self._stack.enter_context(world.stop.listening())
         with world.stop.heeded(), ExitStack() as stack:
-            run_id, sharded = identity.run_id, isinstance(state.parallel, Sharded)
-            saver = Checkpoints(folder.checkpoints, self._retention, files, run_id, world, sharded)
-            stack.callback(saver.close)
-            reporter = world.together(lambda: self._reporter(run_id, steps, bool(results), stack))
+            run = self._open_run(state, identity.run_id, files, results, stack)
             batches = stack.enter_context(closing(experiment.batches(steps)))
-            health = Health(state.world, self._settings.data)
-            shares = Shares(experiment.data.source_names, state.world)
-            pace, after_step = Pace(self._settings.data, state), []
-            if self._settings.run.profile:
-                traces = profiling(folder.path / "profile", world, len(steps))
-                after_step.append(stack.enter_context(traces))
-            run = Run(timeline, saver, reporter, world, health, shares, pace, results, after_step)
             finished = fit(state, batches, experiment.data.validation, run)
         if not finished:
             world.stop.leave_marker()
@@ -119,6 +116,49 @@ class _Attempt:
             return {STOPPED: state.step}
         experiment.finish(state, folder)
         return None
+
+    def _open_run(
+        self,
+        state: TrainState,
+        run_id: str,
+        files: dict[Path, bytes],
+        results: dict[int, Any],
+        stack: ExitStack,
+    ) -> Run:
+        settings, world, folder, timeline = (
+            self._settings,
+            self._world,
+            self._folder,
+            self._timeline(),
+        )
+        steps, sharded = (
+            range(state.step, timeline.total_steps),
+            isinstance(state.parallel, Sharded),
+        )
+        retention = Retention(folder.checkpoints, settings.keeping, self._score)
+        saver = Checkpoints(
+            folder.checkpoints, retention, files, run_id, world, sharded, self._callbacks
+        )
+        stack.callback(saver.close)
+        reporter = world.together(lambda: self._reporter(run_id, steps, bool(results), stack))
+        early_stopping = EarlyStopping(settings.keeping, self._score)
+        for record in world.on_main(lambda: read_records(folder.results)):
+            early_stopping.see(record)
+        if settings.run.profile:
+            advance = stack.enter_context(profiling(folder.path / "profile", world, len(steps)))
+            self._callbacks.listen("on_step", lambda *_: advance())
+        return Run(
+            timeline=timeline,
+            checkpoints=saver,
+            reporter=reporter,
+            world=world,
+            health=Health(state.world, settings.data, settings.optim.on_non_finite == "stop"),
+            shares=Shares(self._experiment.data.source_names, state.world),
+            pace=Pace(settings.data, state),
+            callbacks=self._callbacks,
+            early_stopping=early_stopping,
+            results=results,
+        )
 
     def _restore(self, state: TrainState, own: Path | None, fork: Path | None) -> dict[int, Any]:
         """Load a checkpoint, if any. Return its step's evaluation, unless that is still owed."""

@@ -16,10 +16,13 @@ def main() -> dict[str, str]:
     settings = parse_settings(sys.argv[1:], "open-clap download", description=__doc__)
     from huggingface_hub.constants import HF_HUB_CACHE
 
+    from open_clap import load
     from training.starting_model import starting_model
 
     # Whatever building the model fetches is just what training will ask for.
     config = starting_model(settings).config
+    if settings.loss.teacher:
+        load(settings.loss.teacher)
     return {"amodel": config.amodel, "tmodel": config.tmodel, "cache": HF_HUB_CACHE}
 
 

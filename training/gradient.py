@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from training.data.batch import Batch
+from training.optim.noise import noisy_weights
 from training.optim.running_statistics import as_one_update
 from training.seeding import Use, torch_seed_for
 from training.state import TrainState
@@ -15,7 +16,10 @@ from training.state import TrainState
 def compute_gradient(state: TrainState, batch: Batch) -> Tensor:
     """Leave the global batch's gradient on the parameters. Return this rank's losses (batch,)."""
     parts = batch.split(state.micro_batch_size)
-    losses, statistics = _at_once(state, batch) if len(parts) == 1 else _cached(state, batch, parts)
+    noise = state.task.model, state.weight_noise, state.seed, state.step
+    with noisy_weights(*noise) if state.weight_noise else nullcontext():
+        whole = len(parts) == 1
+        losses, statistics = _at_once(state, batch) if whole else _cached(state, batch, parts)
     state.parallel.await_gradients()
     # A pass that is run again, replayed or recomputed, must not count twice in batch norm.
     state.statistics.restore(statistics)

@@ -3,8 +3,8 @@
     python -m training.linear_probe --pretrained laion/clap-htsat-fused --lp-freeze \\
         --lp-loss ce --train-data train.csv --val-data test.csv --output runs/probe
 
-The defaults shown are for fine-tuning. With --lp-freeze and no --mixup each clip is embedded once,
-and the head takes 1500 steps of 240 clips. `open-clap classify` labels new files with the result.
+The defaults shown are for fine-tuning. With --lp-freeze and no augmentation each clip is embedded
+once, and the head takes 1500 steps of 240 clips. `open-clap classify` labels new files with it.
 """
 
 from typing import Any
@@ -12,13 +12,17 @@ from typing import Any
 from training.command import run_command
 from training.settings.evaluation_flags import DEFAULTS, parse_evaluation
 from training.settings.flags import Layer
-from training.settings.schema import TYPES
+from training.settings.methods import LossConfig, TuningConfig
+from training.settings.schema import TYPES, names_in
 
-# These are about captions, or would put the head on a projection that was never trained.
+# These are for pretraining, or would put the head on a projection that was never trained.
 NOT_FOR_A_PROBE = {
     *("prompt", "text_augment_selection", "class_descriptions", "train_num_samples"),
-    *("pretrained_text", "skip_mismatch"),
+    *("pretrained_text", "skip_mismatch", "clap_mlploss"),
+    *names_in(LossConfig, TuningConfig),
 }
+# Whatever a config that was written for pretraining says.
+FOR_A_PROBE = {**vars(LossConfig()), **vars(TuningConfig()), "groups": {}}
 # Both batch sizes can be split over 1, 2, 3, 4, 6 or 8 processes.
 ON_AUDIO = {"global_batch_size": 24, "epochs": 10, "lr": 3e-5, "warmup": 20, "log_every": 10}
 ON_FEATURES = {"global_batch_size": 240, "max_steps": 1500, "val_frequency": 0, "save_frequency": 0}
@@ -26,11 +30,12 @@ ON_FEATURES = {"global_batch_size": 240, "max_steps": 1500, "val_frequency": 0, 
 
 def defaults(given: Layer) -> Layer:
     frozen = given.get("lp_freeze")
-    chosen: dict[str, Any] = ON_FEATURES if frozen and not given.get("mixup") else ON_AUDIO
+    augmented = any(given.get(name) for name in ("mixup", "gain_db", "noise_snr_db"))
+    chosen: dict[str, Any] = ON_FEATURES if frozen and not augmented else ON_AUDIO
     return {
         **DEFAULTS,
         **chosen,
-        **({"warmup": 0} if frozen else {}),
+        **({"warmup": 0, "schedule": "constant"} if frozen else {}),
         "lp_lr": given.get("lr", 3e-3),
         "keep_checkpoints": 1,
         "top_k_checkpoint_select_metric": "acc" if given.get("lp_loss") == "ce" else "map",
@@ -39,7 +44,9 @@ def defaults(given: Layer) -> Layer:
 
 def main() -> dict[str, Any]:
     names = TYPES.keys() - NOT_FOR_A_PROBE
-    settings, every_checkpoint = parse_evaluation("linear_probe", __doc__, names, defaults)
+    settings, every_checkpoint = parse_evaluation(
+        "linear_probe", __doc__, names, defaults, FOR_A_PROBE
+    )
     from training.probe.job import run_probes
 
     return run_probes(settings, every_checkpoint)

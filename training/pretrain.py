@@ -1,15 +1,20 @@
 """Contrastive pretraining, as an experiment."""
 
+import shutil
 from collections.abc import Generator
 from typing import Any
 
 import open_clap
 from open_clap.errors import InputError, flag
+from open_clap.weights.folder import EMA_FOLDER
 from training.conduct import conduct
+from training.contrastive_task import ContrastiveTask
 from training.data.batch import Batch
 from training.data.data import Data
 from training.distributed.join import join_world
 from training.distributed.world import World
+from training.losses.teacher import Teacher
+from training.optim.precision import Precision
 from training.run.console import console
 from training.run.folder import RunFolder
 from training.run.jsonl import read_records
@@ -17,7 +22,6 @@ from training.settings.evaluation import ProbeConfig
 from training.settings.sections import Settings
 from training.starting_model import starting_model
 from training.state import TrainState
-from training.task import ContrastiveTask
 
 
 def pretrain(settings: Settings) -> dict[str, Any]:
@@ -40,17 +44,30 @@ class Pretraining:
         return self.data.fingerprints()
 
     def create_task(self) -> ContrastiveTask:
-        self._model = starting_model(self._settings)
-        self.data.require_fit(self._model)
-        return ContrastiveTask(self._model, self._settings.optim, self.learners)
+        settings, world = self._settings, self.learners
+        self._teacher = open_clap.load(settings.loss.teacher) if settings.loss.teacher else None
+        self._model, teacher = starting_model(settings), None
+        self.data.require_fit(self._model, self._teacher)
+        if self._teacher:
+            precision = Precision(settings.hardware.precision, world.device)
+            teacher = Teacher(self._teacher, precision, settings.loop.micro_batch_size)
+        return ContrastiveTask(
+            self._model, settings, world, self.data.order.steps_per_epoch, teacher
+        )
 
     def prepare(self) -> None:
         """The loader does all that there is."""
 
     def batches(self, steps: range) -> Generator[Batch, None, None]:
-        return self.data.training_batches(self._model, steps)
+        return self.data.training_batches(self._model, steps, teacher=self._teacher)
 
     def finish(self, state: TrainState, folder: RunFolder) -> None:
+        if state.ema:
+            averaged = folder.path / EMA_FOLDER
+            # An earlier attempt may have got this far.
+            state.world.on_main(lambda: shutil.rmtree(averaged, ignore_errors=True))
+            with state.ema.applied(), state.parallel.whole() as model:
+                state.world.on_main(lambda: open_clap.save(model, averaged))
         with state.parallel.whole() as model:
             state.world.on_main(lambda: open_clap.save(model, folder.model))
 

@@ -18,6 +18,9 @@ class Use(IntEnum):
     STREAM = 7
     MIXUP = 8
     BOOTSTRAP = 9
+    AUGMENT = 10
+    WEIGHT_NOISE = 11
+    GRADIENT_NOISE = 12
 
 
 def random_for(seed: int, use: Use, *place: int) -> np.random.RandomState:

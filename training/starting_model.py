@@ -1,6 +1,7 @@
 """The model that a run starts from, and the settings that its weights bring with them."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from open_clap.weights.loading import assemble, tower_settings
 from open_clap.weights.locate import open_pretrained
 from training.seeding import Use, torch_seed_for
 from training.settings.sections import Settings
+from training.tuning.initialisers import initialise
 
 
 def starting_model(settings: Settings) -> CLAP:
@@ -24,7 +26,12 @@ def starting_model(settings: Settings) -> CLAP:
     )
     torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS))
     return assemble(
-        settings.model, whole=whole, audio=audio, text=text, skip_mismatch=run.skip_mismatch
+        settings.model,
+        whole=whole,
+        audio=audio,
+        text=text,
+        skip_mismatch=run.skip_mismatch,
+        initialise=partial(initialise, name=name) if (name := settings.tuning.init) else None,
     )
 
 

@@ -8,9 +8,11 @@ from torch import Tensor
 from training.distributed.parallel import Parallel
 from training.distributed.spread import spread
 from training.distributed.world import World
+from training.optim.ema import MovingAverage
 from training.optim.optimizers import Optimizers
 from training.optim.precision import Precision
 from training.optim.running_statistics import RunningStatistics
+from training.settings.optim import OptimConfig
 from training.settings.sections import Settings
 from training.task import Task
 
@@ -26,6 +28,9 @@ class TrainState:
     """The ranks that share each batch."""
     seed: int
     micro_batch_size: int | None
+    optim: OptimConfig
+    weight_noise: float = 0.0
+    ema: MovingAverage | None = None
     step: int = 0
     """Batches consumed. This is also the position in the data and in the schedules."""
 
@@ -33,6 +38,7 @@ class TrainState:
         """What a checkpoint holds. Writing to them changes the state."""
         parts = {name: module.state_dict() for name, module in self.task.parts().items()}
         parts["optimizer"] = self.optimizers.tensors()
+        parts["ema"] = self.ema.tensors if self.ema else {}
         return {f"{part}.{name}": one for part in parts for name, one in parts[part].items()}
 
 
@@ -44,18 +50,24 @@ class StepResult(NamedTuple):
     skipped: Tensor
     losses: Tensor
     """(batch,), of this rank's samples."""
+    group_norms: dict[str, Tensor]
+    """The gradient's norm within each of the optimizers' groups."""
 
 
 def create_state(task: Task, settings: Settings, total_steps: int, world: World) -> TrainState:
     """Make a task ready for training on this rank's device."""
     parallel = spread(task.model, settings.hardware, world)
+    optimizers, decay = task.optimizers(total_steps), settings.tuning.ema_decay
     return TrainState(
         task=task,
         parallel=parallel,
-        optimizers=task.optimizers(total_steps),
+        optimizers=optimizers,
         precision=Precision(settings.hardware.precision, world.device),
         statistics=RunningStatistics(task.model),
         world=world,
         seed=settings.loop.seed,
         micro_batch_size=settings.loop.micro_batch_size,
+        optim=settings.optim,
+        weight_noise=settings.tuning.weight_noise,
+        ema=MovingAverage(optimizers.parameters(), decay) if decay else None,
     )

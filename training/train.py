@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import torch
+from torch import Tensor
 
 from open_clap.inference import inferring
 from training.data.batch import Batch
 from training.distributed.stopping import StoppedError
+from training.evaluation.outcome import of_the_average
 from training.evaluation.validation_set import ValidationSet
 from training.gradient import compute_gradient
+from training.optim.noise import add_gradient_noise
 from training.run.run import Run
 from training.state import StepResult, TrainState
 
@@ -24,7 +27,7 @@ def fit(
     try:
         # A run can be stopped before or during an evaluation, which it then owes.
         evaluate_and_save(state, validation, run)
-        while state.step < run.timeline.total_steps:
+        while not run.is_over(state.step):
             train_one_epoch(state, batches, validation, run)
         finished = True
     except StoppedError:
@@ -40,38 +43,62 @@ def train_one_epoch(
     """Train for what is left of the epoch, logging, evaluating and saving on the way."""
     state.task.model.train()
     for batch in run.stopwatch.timed(islice(batches, run.timeline.left_in_epoch(state.step))):
-        run.record(batch, train_step(state, batch))
+        run.record(state, batch, train_step(state, batch))
         if run.timeline.log_due(state.step):
             run.log_training(state)
         run.confer()
         evaluate_and_save(state, validation, run)
+        if run.is_over(state.step):
+            break
 
 
 def train_step(state: TrainState, batch: Batch) -> StepResult:
     """Take one optimizer step, without making the host wait for the device."""
+    if state.task.before_step(state.step):
+        state.parallel.drop_frozen()
     statistics = state.statistics.snapshot()
-    losses = compute_gradient(state, batch)
+    losses, norms = compute_gradient(state, batch), state.optimizers.grad_norms()
     # Both numbers are global, so all ranks skip or update together.
-    loss, grad_norm = state.world.mean(losses.mean()), state.optimizers.grad_norm()
+    loss, grad_norm = state.world.mean(losses.mean()), torch.stack([*norms.values()]).norm()
     skip = ~(loss.isfinite() & grad_norm.isfinite())
-    state.optimizers.step(state.step, grad_norm, skip)
+    _update(state, grad_norm, skip)
     state.statistics.restore_if(skip, statistics)
-    state.task.after_update()
     state.step += 1
-    return StepResult(loss, grad_norm, skip, losses)
+    return StepResult(loss, grad_norm, skip, losses, norms)
+
+
+def _update(state: TrainState, grad_norm: Tensor, skip: Tensor) -> None:
+    limit, noise = state.optim.grad_clip_norm, state.optim.gradient_noise
+    excess = (grad_norm / limit).clamp(min=1) if limit else None
+    if noise:
+        # Clipping comes later, and is not to shrink the noise.
+        variance = noise if excess is None else noise * excess**2
+        add_gradient_noise(state.task.model, variance, state.seed, state.step)
+    state.optimizers.step(state.step, excess, skip)
+    state.task.after_update()
+    if state.ema:
+        state.ema.update(state.step)
 
 
 def evaluate_and_save(state: TrainState, validation: Sequence[ValidationSet], run: Run) -> None:
     """Whichever of the two is due. A checkpoint holds the scores of its step."""
     if due := run.sets_due(state.step, validation):
         with run.stopwatch.paused():
-            run.log_results(state.step, evaluate(state, due))
+            run.log_results(state, evaluate(state, due))
     run.save_if_due(state)
 
 
 def evaluate(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, float]:
     """Score each set, with the work split over the ranks; keys are `<set>/<metric>`."""
     state.statistics.share(state.world)
+    metrics = _score(state, validation)
+    if state.ema:
+        with state.ema.applied():
+            metrics |= {of_the_average(k): v for k, v in _score(state, validation).items()}
+    return metrics
+
+
+def _score(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, float]:
     with (
         state.parallel.whole() as model,
         inferring(model, gradients=False),

@@ -66,5 +66,6 @@ def blank_stripes(features: "Tensor", stripes: "Tensor | None") -> "Tensor":
     first_frame, end_frame, first_mel, end_mel = stripes[..., None].unbind(2)
     in_time = (frame >= first_frame) & (frame < end_frame)
     in_mels = (mel >= first_mel) & (mel < end_mel)
-    hidden = (in_time[..., None] & in_mels[:, :, None]).any(1, keepdim=features.ndim == 4)
-    return features.masked_fill(hidden, 0)
+    # A product counts the stripes over each cell, many times faster than logic would.
+    hidden = in_time.float().mT @ in_mels.float() > 0
+    return features.masked_fill(hidden[:, None] if features.ndim == 4 else hidden, 0)

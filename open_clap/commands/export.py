@@ -3,11 +3,25 @@
 from pathlib import Path
 from typing import Any
 
+from open_clap.errors import InputError
 from open_clap.export.formats import export_model
+from open_clap.weights import interpolation
 from open_clap.weights.loading import load
 
 
-def run(pretrained: str, format: str, output: str) -> dict[str, Any]:
-    export_model(load(pretrained), output, format, source=pretrained)
+def run(
+    pretrained: str,
+    format: str,
+    output: str,
+    ema: bool = False,
+    interpolate: float | None = None,
+    start: str | None = None,
+) -> dict[str, Any]:
+    if (interpolate is None) != (start is None):
+        raise InputError("--interpolate and --start go together")
+    model = load(pretrained, ema=ema)
+    if start and interpolate is not None:
+        interpolation.interpolate(model, load(start), interpolate)
+    export_model(model, output, format, source=pretrained)
     files = sorted(path.name for path in Path(output).expanduser().iterdir())
     return {"output": output, "format": format, "files": files}

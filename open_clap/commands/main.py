@@ -85,6 +85,11 @@ def _parser() -> Parser:
         "--format", required=True, choices=["transformers", "laion", "onnx", "open_clap"]
     )
     export.add_argument("--output", required=True, help="a new folder")
+    export.add_argument("--ema", action="store_true", help="take a run's moving average")
+    export.add_argument(
+        "--interpolate", type=float, help="keep this share of the model; the rest is --start's"
+    )
+    export.add_argument("--start", metavar="MODEL", help="the weights that it was fine-tuned from")
 
     commands.add_parser("download", help="Fetch all that a training command needs from the Hub.")
     return parser

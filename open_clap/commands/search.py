@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from open_clap.commands.embedding_cache import open_cache
 from open_clap.commands.files import (
@@ -29,7 +30,8 @@ def run(
 ) -> dict[str, Any]:
     paths = find_audio([folder])
     model = load(pretrained, device=choose_device(device))
-    wanted = model.embed_audio(query) if has_audio_suffix(query) else model.embed_text(query)
+    by_sound = has_audio_suffix(query)
+    wanted = model.embed_audio(query) if by_sound else model.embed_text(query)
 
     skipped: list[str] = []
     with open_cache(model, Path(cache) if cache else None, paths) as stored:
@@ -41,7 +43,9 @@ def run(
     require_some_usable(paths, skipped)
 
     usable = sorted(rows)
-    scores = np.stack([rows[path] for path in usable]) @ wanted[0].cpu().numpy()
+    found = torch.from_numpy(np.stack([rows[path] for path in usable])).to(wanted)
+    matrix = found @ wanted.T if by_sound else model.similarities(found, wanted)
+    scores = matrix[:, 0].numpy(force=True)
     best = [(usable[i], float(scores[i])) for i in np.argsort(-scores, kind="stable")[:top]]
     for path, score in best:
         print(f"{score:6.3f}  {printable(path)}", file=sys.stderr)

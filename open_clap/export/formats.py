@@ -36,6 +36,8 @@ def export_model(model: CLAP, folder: str | Path, format: str, source: str | Non
     """
     if format not in WRITERS:
         raise InputError(f"--format must be one of {', '.join(WRITERS)}, got {format!r}")
+    if model.config.clap_mlploss and format in ("transformers", "onnx"):
+        raise InputError(f"the {format} format cannot hold the MLPs of --clap-mlploss")
     with new_folder(Path(folder)) as partial, inferring(model, gradients=False):
         card = model_card(model, partial, WRITERS[format](model, partial), source)
         (partial / "README.md").write_text(card, encoding="utf-8")

@@ -23,7 +23,7 @@ POOLING = {"roberta": "pooler", "bert": "pooler", "bart": "padded_mean", CLIP_TE
 # transformers no longer stores this, but laion-clap 1.1.7 deletes it unasked, whatever the tower.
 POSITION_IDS, POSITIONS = "text_branch.embeddings.position_ids", {"roberta": 514, "bert": 512}
 # These leave no trace in the weights, and are flags or training settings in LAION-CLAP.
-KEPT_SETTINGS = ("data_filling", "force_quick_gelu", "tokenizer", "drop_path")
+KEPT_SETTINGS = ("data_filling", "force_quick_gelu", "tokenizer", "drop_path", "clap_mlploss")
 # These are checked on their own, or belong to towers that the format does not have.
 OTHER_SETTINGS = ("tmodel", "text_pooling", "audio_width", "audio_depth", "audio_heads")
 
@@ -37,7 +37,8 @@ model = laion_clap.CLAP_Module(enable_fusion={fused}, amodel="{amodel}", tmodel=
 model.load_ckpt("model.pt")
 ```
 
-The tagging heads and the `*_transform` layers, which no embedding depends on, are zeros.
+No embedding depends on the tagging heads, which are zeros, or on the `*_transform` layers, which
+are zeros unless the model was trained with `--clap-mlploss`.
 """
 
 
@@ -48,8 +49,9 @@ def write_laion(model: CLAP, folder: Path) -> str:
     tensors = {
         laion_name(name, config.amodel, tmodel): value.squeeze() if "logit_scale" in name else value
         for name, value in model.state_dict().items()
+        if name != "logit_bias"
     }
-    tensors |= _front_end(config.front_end) | _unused_layers(model, tensors)
+    tensors = _front_end(config.front_end) | _unused_layers(model, tensors) | tensors
     if tmodel == "bart":
         tensors |= _bart_decoder(model)
     tensors[POSITION_IDS] = torch.arange(POSITIONS.get(tmodel, 0))[None]

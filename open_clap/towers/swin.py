@@ -37,7 +37,8 @@ class SwinBlock(nn.Module):
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         x = self.mlp_norm(x)
-        if not (self.kernels and x.is_cpu):
+        # LoRA puts a layer of its own in the first one's place.
+        if not (self.kernels and x.is_cpu and isinstance(self.mlp[0], nn.Linear)):
             return self.mlp(x)
         weight, bias = self.mlp[0].parameters()
         return self.mlp[2](biased_gelu(F.linear(x, weight), bias))

@@ -95,7 +95,8 @@ def read_checkpoint(folder: Path, part: str) -> dict[str, Tensor]:
     read_state(folder, verify=True)
     stored = stored_tensors(folder).items()
     tensors = {n: torch.empty_like(t, device="cpu") for n, t in stored if n.startswith(f"{part}.")}
-    fill_from_checkpoint(tensors, folder)
+    if tensors:
+        fill_from_checkpoint(tensors, folder)
     return {name.removeprefix(f"{part}."): tensor for name, tensor in tensors.items()}
 
 

@@ -6,12 +6,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from open_clap.atomic import new_folder
 from open_clap.config import FrontEndConfig, ModelConfig
+from open_clap.errors import InputError
 from open_clap.formats import require_known_format
 from open_clap.model import CLAP
 from open_clap.presets import flat_settings
 from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint
+from open_clap.weights.lora import merge_lora
 from open_clap.weights.pretrained import OWN_LAYOUT, Pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 
@@ -19,6 +23,8 @@ FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 AUDIO_FOLDER, TEXT_FOLDER = "audio", "text"
+EMA_FOLDER = "model-ema"
+"""In a run folder, beside `model`."""
 
 
 def save(model: CLAP, folder: str | Path) -> None:
@@ -29,7 +35,7 @@ def save(model: CLAP, folder: str | Path) -> None:
 
 def write_folder(model: CLAP, folder: Path) -> None:
     describe(model, folder)
-    write_safetensors(model.state_dict(), folder / WEIGHTS_FILE)
+    write_safetensors(merge_lora(model.state_dict()), folder / WEIGHTS_FILE)
 
 
 def describe(model: CLAP, folder: Path) -> None:
@@ -42,7 +48,11 @@ def describe(model: CLAP, folder: Path) -> None:
 
 
 def open_folder(
-    name: str, folder: Path, description: dict[str, Any], fetch: Callable[[str], Path]
+    name: str,
+    folder: Path,
+    description: dict[str, Any],
+    fetch: Callable[[str], Path],
+    ema: bool = False,
 ) -> Pretrained:
     """`description` is the folder's config, and `fetch` gives the path of a large file in it."""
     require_known_format(description.pop("format_version"), FORMAT_VERSION, folder)
@@ -52,10 +62,17 @@ def open_folder(
         settings=flat_settings(config),
         layout=OWN_LAYOUT,
         read=lambda: (
-            read_checkpoint(folder, "model")
+            _from_checkpoint(folder, ema)
             if is_checkpoint(folder)
             else read_tensor_file(fetch(WEIGHTS_FILE))
         ),
         audio_files=folder / AUDIO_FOLDER if (folder / AUDIO_FOLDER).is_dir() else None,
         text_files=folder / TEXT_FOLDER,
     )
+
+
+def _from_checkpoint(folder: Path, ema: bool) -> dict[str, Tensor]:
+    averaged = read_checkpoint(folder, "ema") if ema else {}
+    if ema and not averaged:
+        raise InputError(f"{folder} has no moving average: its run had no --ema-decay")
+    return merge_lora(read_checkpoint(folder, "model") | averaged)

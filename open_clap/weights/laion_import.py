@@ -125,4 +125,5 @@ def _run_settings(path: Path, tmodel: str | None) -> dict[str, Any]:
     return {
         "data_filling": values.get("data_filling", "repeatpad"),
         "force_quick_gelu": tmodel == CLIP_TEXT and values.get("force_quick_gelu") == "True",
+        "clap_mlploss": values.get("clap_mlploss") == "True",
     }

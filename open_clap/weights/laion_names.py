@@ -73,7 +73,7 @@ def laion_name(name: str, amodel: str, tmodel: str | None) -> str:
         return "audio_branch." + renamed(within, PANN if amodel.startswith("PANN") else HTSAT)
     if tower == "text_tower":
         return renamed(within, BART if tmodel == "bart" else TEXT)
-    return name
+    return name.replace("_transform.", "_transform.sequential.")
 
 
 def laion_layout(amodel: str, tmodel: str | None) -> Layout:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ def load(
     *,
     device: torch.device | str = "cpu",
     skip_mismatch: bool = False,
+    ema: bool = False,
     kernels: bool = False,
     **settings: Any,
 ) -> CLAP:
@@ -45,10 +46,11 @@ def load(
         source: a run folder, one of its checkpoints, a model folder, a transformers CLAP name or
             folder, or a LAION-CLAP checkpoint file.
         skip_mismatch: load the tensors whose names and shapes fit, and list the others.
+        ema: take the moving average of a run that had `--ema-decay`, or of its checkpoint.
         kernels: run HTS-AT on our own kernels, which on a CPU takes a C++ compiler.
         settings: model settings to use in place of the inferred ones, such as `data_filling`.
     """
-    pretrained = open_pretrained(source)
+    pretrained = open_pretrained(source, ema)
     config = model_config(**{**pretrained.settings, **with_implied(settings)})
     model = assemble(config, whole=pretrained, skip_mismatch=skip_mismatch)
     if kernels:
@@ -71,10 +73,11 @@ def assemble(
     audio: Pretrained | None = None,
     text: Pretrained | None = None,
     skip_mismatch: bool = False,
+    initialise: Callable[[CLAP], None] | None = None,
 ) -> CLAP:
     """Build a model whose towers come from `audio` and `text`, and the rest from `whole`.
 
-    What has no source starts as `create_model` makes it.
+    What has no source starts as `create_model` makes it, or as `initialise` leaves it.
     """
     given: dict[Part, Pretrained | None] = {
         "audio": audio or whole,
@@ -95,8 +98,13 @@ def assemble(
         audio_files=sources["audio"].audio_files if "audio" in sources else None,
         text_files=sources["text"].text_files if "text" in sources else None,
     )
-    state, read = model.state_dict(), {id(source): source.read for source in sources.values()}
+    if initialise:
+        initialise(model)
+    read = {id(source): source.read for source in sources.values()}
     tensors = {key: function() for key, function in read.items()}
+    if whole and "logit_bias" in tensors[id(whole)]:
+        model.set_logit_bias(0)
+    state = model.state_dict()
     for part, source in sources.items():
         needed = {name: value for name, value in state.items() if OWN_LAYOUT.part_of(name) == part}
         if source is audio and not source.settings.get("enable_fusion"):
@@ -132,6 +140,8 @@ def _copy(
     for our_name, whole in needed.items():
         for name, target in layout.split(our_name, whole).items():
             left.discard(name)
+            if name not in tensors and CLAP.is_for_a_loss(our_name):
+                continue
             if name not in tensors:
                 problems.append(f"{name} is missing")
             # Other formats keep the logit scales as scalars.

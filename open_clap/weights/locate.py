@@ -10,7 +10,8 @@ from types import ModuleType
 
 from open_clap.errors import InputError
 from open_clap.huggingface import Location, first_line
-from open_clap.weights.folder import CONFIG_FILE, open_folder
+from open_clap.weights.checkpoint import is_checkpoint
+from open_clap.weights.folder import CONFIG_FILE, EMA_FOLDER, open_folder
 from open_clap.weights.laion_import import open_laion
 from open_clap.weights.pretrained import Pretrained
 from open_clap.weights.transformers_import import open_transformers
@@ -20,20 +21,26 @@ WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 SMALL_FILES = ["*.json", "*.txt", "*.model"]
 
 
-def open_pretrained(source: Location) -> Pretrained:
+def open_pretrained(source: Location, ema: bool = False) -> Pretrained:
     """Open a run, model or checkpoint folder, a LAION file or a name on the Hugging Face Hub."""
     name, path = str(source), Path(source).expanduser()
+    if ema and not is_checkpoint(path):
+        if not (path / EMA_FOLDER).is_dir():
+            raise InputError(f"{name} is no checkpoint, nor a finished run that had --ema-decay")
+        return open_pretrained(path / EMA_FOLDER)
     if path.is_file():
         return open_laion(name, path)
     if path.is_dir():
         folder = path / "model" if (path / "model" / CONFIG_FILE).is_file() else path
-        return _open_folder(name, folder, folder.joinpath)
+        return _open_folder(name, folder, folder.joinpath, ema)
     if not re.fullmatch(HUB_NAME, name) or path.suffix in WEIGHTS_SUFFIXES:
         raise InputError(f"cannot load a model from {name}: no such file or folder")
     return _open_folder(name, None, partial(_file_from_hub, name))
 
 
-def _open_folder(name: str, folder: Path | None, fetch: Callable[[str], Path]) -> Pretrained:
+def _open_folder(
+    name: str, folder: Path | None, fetch: Callable[[str], Path], ema: bool = False
+) -> Pretrained:
     """Without a `folder`, the files are on the Hub."""
     path = fetch(CONFIG_FILE)
     if not path.is_file():
@@ -45,7 +52,7 @@ def _open_folder(name: str, folder: Path | None, fetch: Callable[[str], Path]) -
     try:
         description = json.loads(path.read_bytes())
         if (family := description.get("model_type")) is None:
-            return open_folder(name, folder or _small_files_from_hub(name), description, fetch)
+            return open_folder(name, folder or _small_files_from_hub(name), description, fetch, ema)
     except InputError:
         raise
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from open_clap.huggingface import Location
+from open_clap.model import FOR_A_LOSS
 
 Part = Literal["audio", "text", "shared"]
 """A tower, or the projections and logit scales."""
@@ -36,7 +37,9 @@ class Layout:
         return "text" if re.match(self.text, name) else "shared"
 
 
-OWN_LAYOUT = Layout(names=lambda name: [name], audio=r"audio_tower\.", text=r"text_tower\.")
+OWN_LAYOUT = Layout(
+    names=lambda name: [name], audio=r"audio_tower\.", text=r"text_tower\.", unused=FOR_A_LOSS
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,9 +17,9 @@ import torch
 import tests.support.models  # noqa: F401
 from training import train
 from training.command import run_command
+from training.contrastive_task import ContrastiveTask
 from training.distributed.launcher import find_placement
 from training.run import checkpoints
-from training.task import ContrastiveTask
 
 FAULT, _, AT = os.environ.get("FAULT", "").partition("@")
 if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":

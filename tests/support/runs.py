@@ -10,14 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.models import TINY_FLAGS
-from training.data.data import Data
 from training.distributed.world import World
-from training.pretrain import pretrain
+from training.pretrain import Pretraining, pretrain
 from training.run.resolve import resolve
 from training.settings.flags import parse_settings
-from training.starting_model import starting_model
 from training.state import create_state
-from training.task import ContrastiveTask
 
 ROOT = Path(__file__).parents[2]
 QUICK = "--global-batch-size 12 --max-steps 6 --warmup 2 --log-every 1 --workers 0"
@@ -56,9 +53,9 @@ def prepare(arguments, world=None):
     """Return the state, batches and data that the trainer would start with."""
     world = world or World(device=torch.device("cpu"))
     settings = resolve(parse_settings(arguments), Path("unused"), world, None)
-    model, data, steps = starting_model(settings), Data(settings, world), settings.loop.max_steps
-    state = create_state(ContrastiveTask(model, settings.optim, world), settings, steps, world)
-    return state, data.training_batches(model, range(steps)), data
+    experiment, steps = Pretraining(settings, world), settings.loop.max_steps
+    state = create_state(experiment.create_task(), settings, steps, world)
+    return state, experiment.batches(range(steps)), experiment.data
 
 
 def records(run, name="train"):

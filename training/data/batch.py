@@ -36,6 +36,14 @@ class Batch:
     """(batch, classes), for a probe, in place of captions."""
     stripes: Tensor | None = None
     """(batch, stripes, 4), for SpecAugment."""
+    identities: Tensor | None = None
+    """(batch, 2): numbers that are equal for equal clips, and for equal captions."""
+    partner_offsets: Tensor | None = None
+    """(batch,), under mixup: how many rows on in the global batch the other clip's caption is."""
+    weights: Tensor | None = None
+    """(batch,), under mixup: the share of each row's own clip."""
+    teacher: "Batch | None" = None
+    """The same pairs, as a teacher takes them. Micro-batches do not have it."""
     problems: tuple[str, ...] = ()
     """Why each clip that was replaced or left out could not be used."""
 
@@ -81,10 +89,10 @@ class Batch:
         views = None
         if self.views is not None and any(has_views):
             views = self.views[first : first + sum(has_views)]
-        part = self._map(lambda tensor: tensor[rows])
+        part = replace(self, teacher=None)._map(lambda tensor: tensor[rows])
         on_host: dict = {name: getattr(self, name)[rows] for name in ("clips", "caption_lengths")}
         return replace(part, views=views, has_views=has_views, **on_host)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         changed: dict = {name: function(tensor) for name, tensor in self.tensors().items()}
-        return replace(self, **changed)
+        return replace(self, **changed, teacher=self.teacher and self.teacher._map(function))

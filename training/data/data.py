@@ -19,7 +19,7 @@ from training.data.selection import Exclusions, keep_share
 from training.data.source import Source
 from training.data.sources.indexed import Subset
 from training.data.sources.stream import Stream
-from training.data.training_set import Targets, TrainingSet
+from training.data.training_set import Listener, Targets, TrainingSet
 from training.distributed.world import World
 from training.evaluation.validation_set import open_validation
 from training.settings.sections import Settings
@@ -86,12 +86,20 @@ class Data:
             "val_data": [f"{data.name}={data.source.fingerprint}" for data in self.validation],
         }
 
-    def require_fit(self, model: CLAP) -> None:
+    def require_fit(self, model: CLAP, teacher: CLAP | None = None) -> None:
         """Find out now, not after hours of training, if the model cannot take this data."""
         config = self._settings.data
         if config.group_by_length and model.audio_tower.fixed_length:
             raise InputError(f"--group-by-length has no effect on {model.config.amodel}")
-        ClipReader.create(model, self.sources, config.read_timeout)
+        augment = self._settings.augment
+        if self._listener(model).reader.as_log_mels and augment.noise_snr_db:
+            raise InputError("--noise-snr-db needs the audio, but a source holds log-mels")
+        if augment.mixup and any(isinstance(source, Stream) for source in self.sources):
+            raise InputError(
+                "--mixup reads its partners by index, which streamed shards have none of"
+            )
+        if teacher:
+            self._listener(teacher)
         for data in self.validation:
             data.require_usable_clip(model)
 
@@ -104,7 +112,7 @@ class Data:
             data.warn_of_strays()
 
     def training_batches(
-        self, model: CLAP, steps: range, targets: Targets | None = None
+        self, model: CLAP, steps: range, targets: Targets | None = None, teacher: CLAP | None = None
     ) -> Generator[Batch, None, None]:
         """This rank's batch for each of these steps, which count from 0."""
         settings, world = self._settings, self._world
@@ -114,16 +122,22 @@ class Data:
         training_set = TrainingSet(
             sources=self.sources,
             prompts=settings.data.prompt,
-            tokenizer=model.tokenizer,
+            listeners=[self._listener(one) for one in (model, teacher) if one],
             targets=targets,
-            reader=ClipReader.create(model, self.sources, settings.data.read_timeout, epochs=True),
             fixed_length=model.audio_tower.fixed_length,
             spec_augment=settings.spec_augment,
+            augment=settings.augment,
             seed=settings.loop.seed,
             int16_audio=settings.data.int16_audio,
         )
         plans = self.order.batches(steps, world.rank, world.size)
         return load_batches(training_set.make_batch, plans, settings.data, world.device)
+
+    def _listener(self, model: CLAP) -> Listener:
+        timeout = self._settings.data.read_timeout
+        return Listener(
+            ClipReader.create(model, self.sources, timeout, epochs=True), model.tokenizer
+        )
 
     def _order(self) -> Order:
         config, loop, weights = self._settings.data, self._settings.loop, self._weights
@@ -147,5 +161,5 @@ class Data:
             weights=[weight or 1 for weight in weights] if any(weights) else None,
             classes=[*map(classes_of, self.sources)] if config.class_balanced else None,
             seconds=seconds,
-            mixup=self._settings.probe.mixup,
+            mixup=self._settings.augment.mixup,
         )

@@ -41,7 +41,8 @@ def _copy_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batc
             moved = batch.to(device)
         computing = torch.cuda.current_stream(device)
         computing.wait_stream(copying)
-        for tensor in moved.tensors().values():
+        parts = filter(None, [moved, moved.teacher])
+        for tensor in (tensor for part in parts for tensor in part.tensors().values()):
             # Or the next copy could reuse this memory while the step still reads it.
             tensor.record_stream(computing)
         yield moved

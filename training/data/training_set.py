@@ -2,35 +2,47 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from hashlib import blake2b
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.fit import Clip
 from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
 from open_clap.audio.views import CROPS
 from open_clap.errors import AudioError
 from open_clap.tokenizer import Tokenizer
+from training.data.augment import augmented
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
 from training.data.order import Slot
 from training.data.source import Item, Source
 from training.seeding import Use, random_for
+from training.settings.methods import AugmentConfig
 
 MAX_ATTEMPTS = 100
 # The first replacements come from the same source, which so keeps its share.
 ATTEMPTS_IN_SOURCE = 3
 
 
+class Listener(NamedTuple):
+    """How a model takes its clips and captions."""
+
+    reader: ClipReader
+    tokenizer: Tokenizer
+
+
 class Sample(NamedTuple):
     source: int
     clip: int
     item: Item
-    audio: Clip
+    audio: list[Clip]
+    """As each listener hears it."""
     places: list[float]
     caption: str
     stripes: list[Stripe]
@@ -46,13 +58,14 @@ class TrainingSet:
 
     sources: Sequence[Source]
     prompts: Sequence[str]
-    tokenizer: Tokenizer
+    listeners: Sequence[Listener]
+    """The model that is trained, and then its teacher, if it has one."""
     targets: Targets | None = None
     """For a probe, whose batches have these in place of captions."""
-    reader: ClipReader
     fixed_length: bool
     """Whether the tower sees a short clip's padding, so that stripes fall there too."""
     spec_augment: SpecAugmentConfig
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
     seed: int
     int16_audio: bool = False
 
@@ -68,34 +81,55 @@ class TrainingSet:
         samples = [self._usable_sample(slot, problems) for slot in slots]
         # A partner's problems are reported in its own slot.
         partners = [self._usable_sample(slot.partner, []) for slot in slots if slot.partner]
-        weights = [slot.weight for slot in slots]
-        audio = [*map(self._mix, samples, partners, weights)] or [one.audio for one in samples]
+        batch, *taught = (
+            self._for_listener(number, slots, samples, partners)
+            for number in range(len(self.listeners))
+        )
         stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
-        batch = Batch(
-            **self.reader.stack(audio),
-            **self._answers(samples, partners, weights),
+        batch = replace(
+            batch,
+            **self._answers(slots, samples, partners),
             sources=torch.tensor([sample.source for sample in samples]),
-            clips=tuple(sample.clip for sample in samples),
             stripes=stripes if stripes.numel() else None,
             problems=tuple(problems),
+            teacher=next(iter(taught), None),
         )
         return batch.in_16_bits() if self.int16_audio else batch
 
-    def _mix(self, one: Sample, other: Sample, weight: float) -> Clip:
-        return self.reader.mix((one.item, one.audio), (other.item, other.audio), weight, one.places)
+    def _for_listener(
+        self, number: int, slots: Sequence[Slot], samples: list[Sample], partners: list[Sample]
+    ) -> Batch:
+        """A teacher hears the same crops and mixtures, but no gain, noise or stripes."""
+        reader, tokenizer = self.listeners[number]
+        clips = [sample.audio[number] for sample in samples]
+        for row, (one, other) in enumerate(zip(samples, partners, strict=False)):
+            both = (one.item, clips[row]), (other.item, other.audio[number])
+            clips[row] = reader.mix(*both, slots[row].weight, one.places)
+        if number == 0 and (self.augment.gain_db or self.augment.noise_snr_db):
+            randoms = (random_for(self.seed, Use.AUGMENT, one.epoch, one.position) for one in slots)
+            clips = [augmented(clip, self.augment, next(randoms)) for clip in clips]
+        batch = Batch(**reader.stack(clips), clips=tuple(sample.clip for sample in samples))
+        if self.targets:
+            return batch
+        ids, mask = tokenizer([sample.caption for sample in samples])
+        return replace(batch, ids=ids, mask=mask, caption_lengths=tuple(mask.sum(1).tolist()))
 
     def _answers(
-        self, samples: list[Sample], partners: list[Sample], weights: list[float]
+        self, slots: Sequence[Slot], samples: list[Sample], partners: list[Sample]
     ) -> dict[str, Any]:
-        """The fields of a `Batch` that say what its clips are."""
+        """The fields of a `Batch` that say what goes with its clips."""
+        weights = torch.tensor([slot.weight for slot in slots])
         if not self.targets:
-            ids, mask = self.tokenizer([sample.caption for sample in samples])
-            return {"ids": ids, "mask": mask, "caption_lengths": tuple(mask.sum(1).tolist())}
+            offsets = [slot.partner.position - slot.position for slot in slots if slot.partner]
+            mixed = (
+                {"partner_offsets": torch.tensor(offsets), "weights": weights} if offsets else {}
+            )
+            return {"identities": torch.tensor([*map(_identity, samples)]), **mixed}
         own = self.targets([sample.item.annotations.labels for sample in samples])
         if not partners:
             return {"targets": own}
         others = self.targets([partner.item.annotations.labels for partner in partners])
-        return {"targets": others.lerp(own, torch.tensor(weights)[:, None])}
+        return {"targets": others.lerp(own, weights[:, None])}
 
     def _usable_sample(self, slot: Slot, problems: list[str]) -> Sample:
         """The slot's sample or, noting why in `problems`, a replacement for it."""
@@ -113,13 +147,23 @@ class TrainingSet:
         if 0 < attempt <= ATTEMPTS_IN_SOURCE:
             clip = random.randint(self._starts[which], self._starts[which + 1])
         item = self.sources[which].item(clip - self._starts[which])
-        front_end = self.reader.front_end
+        front_end = self.listeners[0].reader.front_end
 
-        crops = CROPS if front_end.data_truncating == "fusion" else 1
-        places = random.rand(crops).tolist()
-        audio = self.reader.read(item, places)
+        fused = front_end.data_truncating == "fusion"
+        places = random.rand(CROPS).tolist() if fused else [random.rand()] * CROPS
+        audio = [listener.reader.read(item, places) for listener in self.listeners]
         captions = item.annotations.texts(self.prompts)
         caption = captions[random.randint(len(captions))]
-        frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio.length)
+        frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio[0].length)
         stripes = draw_stripes(self.spec_augment, frames, front_end.mels, random)
         return Sample(which, clip, item, audio, places, caption, stripes)
+
+
+def _identity(sample: Sample) -> list[int]:
+    """Numbers for the clip and the caption. A file that two sources list is one clip."""
+    audio, clip = sample.item.audio, repr((sample.source, sample.item.id))
+    if isinstance(audio, Excerpt):
+        where = audio.name if isinstance(audio.file, bytes) else (str(audio.file), audio.place)
+        clip = repr((where, audio.start, audio.end))
+    digests = (blake2b(text.encode(), digest_size=8).digest() for text in (clip, sample.caption))
+    return [int.from_bytes(digest, signed=True) for digest in digests]

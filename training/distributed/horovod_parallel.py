@@ -23,19 +23,25 @@ class HorovodReplicated(Parallel):
         super().__init__(model)
         self._hvd = import_horovod()
         world.copy_from_main(list(model.state_dict().values()))
+        self._hooks: list[Any] = []
+        self._handles: list[Any] = []
+        self._holding = False
+        self.drop_frozen()
+
+    def drop_frozen(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
         self._buckets: list[list[nn.Parameter]] = [[]]
         filled = 0
-        for parameter in reversed([one for one in model.parameters() if one.requires_grad]):
+        for parameter in reversed([one for one in self.model.parameters() if one.requires_grad]):
             if filled >= BUCKET_BYTES:
                 self._buckets.append([])
                 filled = 0
             self._buckets[-1].append(parameter)
             filled += parameter.nbytes
             hook = partial(self._gradient_ready, len(self._buckets) - 1)
-            parameter.register_post_accumulate_grad_hook(hook)
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
         self._ready = [0] * len(self._buckets)
-        self._handles: list[Any] = []
-        self._holding = False
 
     @contextmanager
     def holding_gradients(self) -> Iterator[None]:
@@ -58,6 +64,8 @@ class HorovodReplicated(Parallel):
         self._ready[number] += 1
         if self._ready[number] == len(self._buckets[number]):
             gradients = [parameter.grad for parameter in self._buckets[number]]
+            # Horovod remembers a name's shapes, which freezing changes.
+            name = f"gradients.{number}.of.{len(self._hooks)}"
             # Horovod divides the sum by the number of ranks.
-            handle = self._hvd.grouped_allreduce_async_(gradients, name=f"gradients.{number}")
+            handle = self._hvd.grouped_allreduce_async_(gradients, name=name)
             self._handles.append(handle)

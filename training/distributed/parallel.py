@@ -26,6 +26,9 @@ class Parallel:
     def await_gradients(self) -> None:
         """Call after a step's last backward pass."""
 
+    def drop_frozen(self) -> None:
+        """Call on every rank when parameters have been frozen, whose gradients will not come."""
+
     @contextmanager
     def whole(self) -> Iterator[Any]:
         """The model in a form that one rank can run, or save, on its own. Called on every rank."""
@@ -41,6 +44,14 @@ class Replicated(Parallel):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
+        self._wrap()
+
+    def drop_frozen(self) -> None:
+        self._ddp._remove_autograd_hooks()
+        self._wrap()
+
+    def _wrap(self) -> None:
+        model = self.model
         # Training never reads batch norm's running statistics, so they are shared only when needed.
         # The option's name depends on the version of torch.
         renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters

@@ -54,5 +54,16 @@ def unsharded(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
+def shard_like(whole: Tensor, like: Any) -> Tensor:
+    """This rank's part of a tensor, if `like` is sharded. Needs no word to the other ranks."""
+    if not is_sharded(like):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(
+        whole, like.device_mesh, like.placements, src_data_rank=None
+    ).to_local()
+
+
 def own_shard(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor

@@ -80,8 +80,9 @@ def _retrieve(
 
 
 def _retrieval(model: CLAP, sets: Sequence[Pairs]) -> Retrieval:
-    audio = torch.cat([one.audio for one in sets]).to(model.device)
-    text = torch.cat([one.text for one in sets]).to(model.device)
+    audio, text = _for_scoring(
+        model, torch.cat([one.audio for one in sets]), torch.cat([one.text for one in sets])
+    )
     counts = (count for one in sets for count in one.counts)
     clip_of = [clip for clip, count in enumerate(counts) for _ in range(count)]
     return Retrieval(audio, text, clip_of, _scale(model))
@@ -92,11 +93,22 @@ def _classify(model: CLAP, data: ValidationSet, embedded: Embedded, outcome: Out
     rows = data.embedder.texts(model, [text for some in texts for text in some])
     if not can_be_ranked(data.name, embedded.rows, rows):
         return
-    cosines = zero_shot.class_cosines(embedded.rows, rows, [*map(len, texts)])
+    means = zero_shot.class_means(rows, [*map(len, texts)])
+    cosines = zero_shot.class_cosines(*(x.cpu() for x in _for_scoring(model, embedded.rows, means)))
     probabilities = (_scale(model) * cosines).softmax(1)
     if found := outcome.add_classes(data, embedded.clips, data.classes, cosines, probabilities):
         metrics = found.metrics(zero_shot.METRICS, data.resamples)
         outcome.metrics |= {f"zero_shot_{name}": value for name, value in metrics.items()}
+
+
+def _for_scoring(model: CLAP, audio: Tensor, text: Tensor) -> list[Tensor]:
+    """On the model's device. Equal rows stay exactly equal."""
+    sides = [audio.to(model.device), text.to(model.device)]
+    if model.config.clap_mlploss:
+        for side, function in enumerate([model.audio_for_scoring, model.text_for_scoring]):
+            distinct, places = sides[side].float().unique(dim=0, return_inverse=True)
+            sides[side] = function(distinct)[places]
+    return sides
 
 
 def _scale(model: CLAP) -> float:

@@ -64,6 +64,11 @@ def flat_metrics(outcomes: Mapping[str, Outcome]) -> dict[str, float]:
     return {f"{name}/{key}": v for name, one in outcomes.items() for key, v in one.metrics.items()}
 
 
+def of_the_average(key: str) -> str:
+    """The key under which the moving average's `<set>/<metric>` is reported."""
+    return "-ema/".join(key.rsplit("/", 1))
+
+
 def can_be_ranked(name: str, *scores: Tensor) -> bool:
     """A NaN compares as false with everything, which would rank it first."""
     if not (usable := all(len(some) and some.isfinite().all() for some in scores)):

@@ -37,17 +37,14 @@ def class_texts(
     }
 
 
-def class_cosines(audio: Tensor, texts: Tensor, counts: Sequence[int]) -> Tensor:
-    """(clips, classes), with each class the normalised mean of its texts.
+def class_means(texts: Tensor, counts: Sequence[int]) -> Tensor:
+    """(classes, dim), from the (texts, dim) of class after class, which have `counts` each."""
+    return F.normalize(torch.stack([some.double().mean(0) for some in texts.split(list(counts))]))
 
-    Args:
-        audio: (clips, dim).
-        texts: (texts, dim), class after class.
-        counts: how many of them each class has.
-    """
-    means = F.normalize(torch.stack([some.double().mean(0) for some in texts.split(list(counts))]))
-    # Equal embeddings are scored once, so that they tie exactly.
+
+def class_cosines(audio: Tensor, means: Tensor) -> Tensor:
+    """(clips, classes). Equal embeddings are scored once, so that they tie exactly."""
     (clips, rows), (classes, columns) = (
-        x.unique(dim=0, return_inverse=True) for x in (audio, means)
+        x.double().unique(dim=0, return_inverse=True) for x in (audio, means)
     )
-    return (clips.double() @ classes.T)[rows][:, columns]
+    return (clips @ classes.T)[rows][:, columns]

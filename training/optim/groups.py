@@ -1,24 +1,62 @@
-"""Which optimizer each parameter belongs to, and whether it decays."""
+"""Which optimizer each parameter belongs to, whether it decays, and its share of the rate."""
+
+from typing import Any, NamedTuple
 
 from torch import nn
+
+from training.distributed.blocks import towers_of
+from training.settings.optim import GROUPS, OptimConfig
+from training.tuning.layers import count_layers, depths
 
 NamedParameters = dict[str, nn.Parameter]
 
 
-def module_groups(model: nn.Module, split: bool) -> dict[str, NamedParameters]:
-    """Trainable parameters: `all`, or the text tower's as `pretrained` and the rest as `new`."""
-    groups: dict[str, NamedParameters] = {}
+class Group(NamedTuple):
+    parameters: NamedParameters
+    config: OptimConfig
+
+
+def module_groups(model: nn.Module, config: OptimConfig) -> dict[str, Group]:
+    """`all`; or the text tower as `pretrained` and the rest as `new`; or else those of `GROUPS`."""
+    names = GROUPS if config.groups else ("new", "pretrained") if config.split_opt else ("all",)
+    groups = {name: Group({}, config.of_group(name)) for name in names}
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            side = "pretrained" if name.startswith("text_tower.") else "new"
-            groups.setdefault(side if split else "all", {})[name] = parameter
+        side, _, part = name.partition(".")[0].partition("_")
+        if config.groups:
+            group = side if part == "tower" else "scales" if side == "logit" else "projections"
+        else:
+            group = names[-1] if (side, part) == ("text", "tower") else names[0]
+        groups[group].parameters[name] = parameter
     return groups
 
 
-def decay_groups(parameters: NamedParameters, weight_decay: float) -> list[dict[str, object]]:
-    """An optimizer's parameter groups: weights decay; norms, scales and biases of any shape not."""
-    by_decay: dict[float, list[nn.Parameter]] = {}
+def parameter_groups(
+    parameters: NamedParameters, config: OptimConfig, model: nn.Module
+) -> list[dict[str, Any]]:
+    """For an optimizer. Weights decay; norms, scales and biases of any shape do not."""
+    below_top = {
+        parameter: count_layers(tower) + 1 - depth
+        for tower in (towers_of(model) if config.layer_decay < 1 else [])
+        for parameter, depth in depths(tower).items()
+    }
+    alike: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
-        decays = parameter.ndim >= 2 and "bias" not in name
-        by_decay.setdefault(weight_decay if decays else 0.0, []).append(parameter)
-    return [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
+        decays = parameter.ndim >= 2 and "bias" not in name and config.optimizer != "adam"
+        share = config.layer_decay ** below_top.get(parameter, 0)
+        alike.setdefault((config.wd if decays else 0.0, share), []).append(parameter)
+    return [
+        {"params": members, "weight_decay": decay, "rate_share": share}
+        for (decay, share), members in alike.items()
+    ]
+
+
+def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
+    """The 2-D weights within the towers' blocks, and of the projections' first layers."""
+    parts = [block for tower in towers_of(model) for block in tower.blocks()]
+    parts += [one for name, one in model.named_modules() if name.endswith("_projection.0")]
+    return {
+        parameter
+        for part in parts
+        for name, parameter in part.named_parameters()
+        if parameter.ndim == 2 and name.endswith("weight") and "embed" not in name
+    }

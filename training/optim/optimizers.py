@@ -1,43 +1,36 @@
 """A dict of optimizers, one for each module group, that step as one."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
+from open_clap.errors import InputError
 from training.distributed.sharded import unsharded
-from training.optim.groups import NamedParameters, decay_groups
-from training.optim.schedule import WarmupCosine
+from training.optim.groups import Group, NamedParameters, hidden_matrices, parameter_groups
+from training.optim.muon import Muon
+from training.optim.schedule import learning_rate
 from training.optim.sgd import ShardwiseSGD
-from training.settings.sections import OptimConfig
+from training.settings.optim import OptimConfig
+
+# A group that Muon trains has AdamW for its other parameters, and this second entry.
+MUON = "/muon"
 
 
 class Optimizers(Mapping[str, Optimizer]):
-    def __init__(
-        self,
-        groups: Mapping[str, NamedParameters],
-        config: OptimConfig,
-        total_steps: int | None,
-        peaks: Mapping[str, float] | None = None,
-    ) -> None:
-        """Optimize each group's trainable parameters. `peaks` replace the config's rates."""
-        trainable = {
-            name: {key: parameter for key, parameter in group.items() if parameter.requires_grad}
-            for name, group in groups.items()
-        }
-        self._groups = {name: group for name, group in trainable.items() if group}
-        self._clip_norm = config.grad_clip_norm
-        self._optimizers = {name: _create(config, name, one) for name, one in self._groups.items()}
-        self._schedules = {
-            name: WarmupCosine(
-                peak=(peaks or {}).get(name, config.of_group(name, "lr")),
-                warmup_steps=config.warmup,
-                total_steps=total_steps,
-            )
-            for name in self._groups
-        }
+    def __init__(self, model: nn.Module, groups: Mapping[str, Group], total_steps: int) -> None:
+        """Optimize each group's trainable parameters."""
+        self._groups, self._total_steps = {}, total_steps
+        self._optimizers: dict[str, Optimizer] = {}
+        for name, (parameters, config) in groups.items():
+            if trainable := {key: one for key, one in parameters.items() if one.requires_grad}:
+                self._groups[name] = Group(trainable, config)
+                self._add(name, trainable, config, model)
+        wants_muon = any(config.optimizer == "muon" for _, config in self._groups.values())
+        if wants_muon and not any(name.endswith(MUON) for name in self):
+            raise InputError("muon takes hidden 2-D weights, and none of them is trained by it")
 
     def __getitem__(self, name: str) -> Optimizer:
         return self._optimizers[name]
@@ -50,55 +43,69 @@ class Optimizers(Mapping[str, Optimizer]):
 
     def rates(self, step: int) -> dict[str, float]:
         """Each group's learning rate in the update that follows `step` earlier ones."""
-        return {name: schedule(step) for name, schedule in self._schedules.items()}
+        groups = self._groups.items()
+        return {name: learning_rate(one.config, step, self._total_steps) for name, one in groups}
 
-    def grad_norm(self) -> Tensor:
-        """The norm of the whole gradient, over all groups."""
-        gradients = (p.grad for group in self._groups.values() for p in group.values())
-        return unsharded(nn.utils.get_total_norm([one for one in gradients if one is not None]))
+    def parameters(self) -> NamedParameters:
+        """All that were trainable at the start."""
+        return {name: one for group in self._groups.values() for name, one in group[0].items()}
+
+    def grad_norms(self) -> dict[str, Tensor]:
+        """Of each group that is still trained."""
+        norms = {}
+        for name, (parameters, _) in self._groups.items():
+            if gradients := [one.grad for one in parameters.values() if one.grad is not None]:
+                norms[name] = unsharded(nn.utils.get_total_norm(gradients))
+        return norms
 
     def tensors(self) -> dict[str, Tensor]:
         """All their state, by `<parameter>.<kind>`. Rates and the like follow from the settings."""
+        states = {key: state for one in self.values() for key, state in one.state.items()}
         return {
             f"{name}.{kind}": tensor
-            for group, parameters in self._groups.items()
-            for name, parameter in parameters.items()
-            for kind, tensor in self[group].state[parameter].items()
+            for name, parameter in self.parameters().items()
+            for kind, tensor in states.get(parameter, {}).items()
         }
 
-    def step(self, step: int, grad_norm: Tensor, skip: Tensor) -> None:
-        """Clip, update and clear the gradients; where the boolean `skip` is true, only clear them.
+    def step(self, step: int, excess: Tensor | None, skip: Tensor) -> None:
+        """Update by the gradients over `excess`, and clear them. Where `skip` is true, only clear.
 
         Fused optimizers divide the gradient by their `grad_scale`, and leave weights and state
         alone if `found_inf` is 1. Both are read on the device, so the host never waits, and
         clipping costs no pass of its own.
         """
-        excess = (grad_norm / self._clip_norm).clamp(min=1) if self._clip_norm else None
-        for name, rate in self.rates(step).items():
-            optimizer = self[name]
+        rates = self.rates(step)
+        for name, optimizer in self.items():
             for group in optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = rates[name.removesuffix(MUON)] * group["rate_share"]
             vars(optimizer).update(grad_scale=excess, found_inf=skip.float())
             optimizer.step()
             optimizer.zero_grad()
 
+    def _add(
+        self, name: str, parameters: NamedParameters, config: OptimConfig, model: nn.Module
+    ) -> None:
+        matrices = hidden_matrices(model) if config.optimizer == "muon" else set()
+        for key, hidden in ((name, False), (name + MUON, True)):
+            if some := {n: one for n, one in parameters.items() if (one in matrices) == hidden}:
+                groups = parameter_groups(some, config, model)
+                self._optimizers[key] = _create(groups, config, hidden)
 
-def _create(config: OptimConfig, group: str, parameters: NamedParameters) -> Optimizer:
-    value = partial(config.of_group, group)
-    groups = decay_groups(parameters, 0.0 if config.optimizer == "adam" else value("wd"))
+
+def _create(groups: list[dict[str, Any]], config: OptimConfig, hidden: bool) -> Optimizer:
     optimizer: Optimizer
-    if config.optimizer == "sgd":
-        optimizer = ShardwiseSGD(groups, momentum=value("momentum"), fused=True)
-        moments = ["momentum_buffer"] if value("momentum") else []
+    if hidden:
+        optimizer, moments = Muon(groups, config.muon_momentum), ["momentum_buffer"]
+    elif config.optimizer == "sgd":
+        optimizer = ShardwiseSGD(groups, momentum=config.momentum, fused=True)
+        moments = ["momentum_buffer"] if config.momentum else []
     else:
-        optimizer = AdamW(
-            groups, betas=(value("beta1"), value("beta2")), eps=value("eps"), fused=True
-        )
+        optimizer = AdamW(groups, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
         moments = ["exp_avg", "exp_avg_sq"]
     # Made now and not in the first step, for a checkpoint to fill; and SGD would leave its own
     # uninitialised if that step were skipped.
-    for parameter in parameters.values():
+    for parameter in (one for group in groups for one in group["params"]):
         optimizer.state[parameter].update({name: torch.zeros_like(parameter) for name in moments})
-        if config.optimizer != "sgd":
+        if isinstance(optimizer, AdamW):
             optimizer.state[parameter]["step"] = torch.zeros((), device=parameter.device)
     return optimizer

@@ -59,7 +59,7 @@ class Probing:
         self._settings, self._world = settings, world
         self._frozen_model, self._copy_model = frozen_model, copy_model
         # Stored features take so little work that each rank trains the same head on all of them.
-        self.learners = World(device=world.device) if settings.probe.embeds_once else world
+        self.learners = World(device=world.device) if settings.embeds_once else world
         self.data = Data(settings, world, streaming=False, shrink_to=self.learners.size)
         if not self.data.validation:
             raise InputError("a probe needs --val-data to be scored on, or --fold-column")
@@ -98,7 +98,7 @@ class Probing:
     def prepare(self) -> None:
         settings, world = self._settings, self._world
         self._task.probe.to(world.device)
-        if not settings.probe.embeds_once:
+        if not settings.embeds_once:
             return
         log.info("Embedding %d training clips", self.data.order.clips)
         embedder = Embedder(world, settings.evaluation.eval_batch_size, settings.data)
@@ -116,7 +116,7 @@ class Probing:
 
     def batches(self, steps: range) -> Generator[Batch, None, None]:
         targets = partial(_targets, self._classes, self._settings.probe.lp_loss)
-        if not self._settings.probe.embeds_once:
+        if not self._settings.embeds_once:
             yield from self.data.training_batches(self._task.probe.model, steps, targets)
             return
         device, sizes = self._world.device, torch.tensor([*map(len, self._labels)])
@@ -141,6 +141,7 @@ class Probing:
         record = provenance(self._weights, settings, sets, texts=False)
         record["probe"] = {
             **flatten(settings.probe),
+            **flatten(settings.augment),
             "train_data": list(settings.data.train_data),
             "where": list(settings.data.train_where),
             "num_samples": self.data.order.clips,

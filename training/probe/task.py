@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from training.data.classes import Classes
 from training.evaluation.embed import Embedded
 from training.evaluation.outcome import Outcome, can_be_ranked, flat_metrics
 from training.evaluation.validation_set import ValidationSet
+from training.optim.groups import Group
 from training.optim.optimizers import Optimizers
 from training.probe.features import Features
 from training.settings.sections import Settings
@@ -42,6 +44,9 @@ class ProbeTask(ABC):
         self.probe, self._settings = probe, settings
         self.outcomes: dict[str, Outcome] = {}
         """Of the latest evaluation."""
+
+    def before_step(self, step: int) -> bool:
+        return False
 
     def losses(self, outputs: Sequence[Tensor], batch: Batch) -> Tensor:
         assert batch.targets is not None
@@ -78,13 +83,17 @@ class ProbeTask(ABC):
             }
         return outcome
 
-    def _optimizers(self, encoder: dict[str, nn.Parameter], steps: int | None) -> Optimizers:
+    def _optimizers(self, encoder: dict[str, nn.Parameter], steps: int) -> Optimizers:
         """Under `--split-opt` the groups take LAION-CLAP's names, and with them its flags."""
         config = self._settings.optim
         new, old = ("new", "pretrained") if config.split_opt else ("head", "encoder")
-        groups = {new: dict(self.probe.head.named_parameters(prefix="head")), old: encoder}
         rate = self._settings.probe.lp_lr if config.lr_new is None else config.lr_new
-        return Optimizers(groups, config, steps, peaks={new: rate})
+        head = dict(self.probe.head.named_parameters(prefix="head"))
+        groups = {
+            new: Group(head, replace(config.of_group(new), lr=rate)),
+            old: Group(encoder, config.of_group(old)),
+        }
+        return Optimizers(self.probe, groups, steps)
 
 
 class FrozenProbeTask(ProbeTask):
@@ -95,13 +104,13 @@ class FrozenProbeTask(ProbeTask):
         self.model, self._features = head, features
 
     def inputs(self, batch: Batch) -> tuple[Any, ...]:
-        if self._settings.probe.embeds_once:
+        if self._settings.embeds_once:
             return (batch.audio,)
         with torch.no_grad():
             return (self.probe.model.project_clips(batch.audio, batch.lengths, batch.views),)
 
     def optimizers(self, total_steps: int) -> Optimizers:
-        return self._optimizers({}, steps=None)
+        return self._optimizers({}, total_steps)
 
     def after_update(self) -> None:
         """The head has no limits."""

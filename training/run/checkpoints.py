@@ -25,7 +25,9 @@ from training.command import DivergedError
 from training.distributed.sharded import own_shard
 from training.distributed.torch_collectives import new_host_group
 from training.distributed.world import World
-from training.run.retention import Results, Retention
+from training.run.callbacks import Callbacks
+from training.run.retention import Retention
+from training.run.score import Results
 from training.state import TrainState
 
 
@@ -40,10 +42,12 @@ class Checkpoints:
         run_id: str,
         world: World,
         sharded: bool,
+        callbacks: Callbacks | None = None,
     ) -> None:
         """`files` go into every checkpoint, and make it a model that can be loaded or forked."""
         self._folder, self._retention, self._files = folder, retention, files
         self._run_id, self._world = run_id, world
+        self._callbacks = callbacks or Callbacks()
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         # Unless the state is sharded, rank 0 has all of it, and writes with no word to the others.
@@ -114,6 +118,8 @@ class Checkpoints:
                 f"cannot write {path}: {_cause(error)}. The earlier checkpoints are whole: mend "
                 "that, and run the same command again"
             ) from None
+        if self._world.is_main:
+            self._callbacks.call("on_save", notes["step"], path)
 
     def _publish(self, path: Path, notes: dict[str, Any]) -> None:
         partial = partial_path(path)

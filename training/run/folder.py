@@ -14,7 +14,9 @@ from torch import nn
 from open_clap.atomic import write_text
 from open_clap.errors import InputError
 from open_clap.weights.checkpoint import checkpoints_in
+from open_clap.weights.folder import EMA_FOLDER
 from training.run.identity import Identity
+from training.run.summary import summarise
 from training.run.versions import versions
 from training.settings.config_file import CONFIG_FILE, PROVENANCE
 from training.settings.sections import Settings, flatten
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 
 WRITTEN_BY_A_RUN = (
     *(CONFIG_FILE, "struct.txt", "train.jsonl", "results.jsonl"),
-    *("checkpoints", "model", "tensorboard"),
+    *("checkpoints", "model", EMA_FOLDER, "tensorboard"),
 )
 
 
@@ -91,4 +93,4 @@ class RunFolder:
         config[PROVENANCE] = versions()
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         write_text(self.config, text)
-        write_text(self.path / "struct.txt", f"{model}\n")
+        write_text(self.path / "struct.txt", summarise(model))

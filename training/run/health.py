@@ -19,16 +19,21 @@ MAX_SKIPPED_IN_A_ROW = 50
 
 
 class Health:
-    def __init__(self, world: World, config: DataConfig) -> None:
+    def __init__(self, world: World, config: DataConfig, stops_at_once: bool = False) -> None:
         self._world = world
-        self._config = config
+        self._config, self._stops_at_once = config, stops_at_once
         self._skipped = torch.zeros((), dtype=torch.long, device=world.device)
         self._skipped_in_a_row = torch.zeros_like(self._skipped)
         self._new_problems: list[str] = []
         self._known_problems: set[str] = set()
         self._good_reads = self._bad_reads = 0
 
-    def record(self, batch: Batch, result: StepResult) -> None:
+    def record(self, step: int, batch: Batch, result: StepResult) -> None:
+        if self._stops_at_once and result.skipped:
+            raise DivergedError(
+                f"step {step} had a loss of {result.loss:g} and a gradient norm of "
+                f"{result.grad_norm:g}, and --on-non-finite is stop"
+            )
         self._skipped += result.skipped
         self._skipped_in_a_row = (self._skipped_in_a_row + 1) * result.skipped
         self._new_problems += batch.problems

@@ -17,7 +17,8 @@ FORMAT_VERSION = 1
 
 # These change how or where the work is done, but not what is learned.
 MAY_CHANGE = {
-    *("output", "logs", "name", "report_to", "profile", *names_in(KeepingConfig, EvaluationConfig)),
+    *("output", "logs", "name", "report_to", "profile", "callbacks", "on_non_finite"),
+    *names_in(KeepingConfig, EvaluationConfig),
     *("workers", "prefetch_factor", "max_bad_fraction", "read_timeout", "index_folder"),
     *("log_every", "val_every", "val_frequency", "val_at_start", "lp_metrics"),
     *("save_every", "save_frequency", "save_minutes"),

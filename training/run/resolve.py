@@ -9,6 +9,7 @@ from open_clap.errors import InputError
 from training.data.spec import Spec
 from training.distributed.world import World
 from training.optim.precision import resolve_precision
+from training.plugins import pinned_plugin
 from training.run.identity import Identity
 from training.settings.data import DataConfig
 from training.settings.sections import PRETRAINED, Settings, default_run_name
@@ -27,7 +28,7 @@ def output_folder(settings: Settings) -> Path:
 def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | None) -> Settings:
     """Return settings that describe the same run from any folder and on any number of ranks."""
     run, hardware, fork = settings.run, settings.hardware, settings.run.fork_from
-    precision = hardware.precision
+    loss, precision = settings.loss, hardware.precision
     if precision == "auto" and earlier:
         precision = earlier.settings["precision"]
     global_batch_size = _global_batch_size(settings, world, earlier)
@@ -38,8 +39,10 @@ def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | 
             run,
             output=str(folder),
             fork_from=fork and str(Path(fork).expanduser().absolute()),
+            callbacks=[{**one, "class": pinned_plugin(one["class"])} for one in run.callbacks],
             **sources,
         ),
+        loss=replace(loss, loss=pinned_plugin(loss.loss), teacher=pinned(loss.teacher)),
         evaluation=replace(
             settings.evaluation,
             class_label_path=_absolute(settings.evaluation.class_label_path),
@@ -81,7 +84,7 @@ def _global_batch_size(settings: Settings, world: World, earlier: Identity | Non
         size = earlier.settings["global_batch_size"]
     if size < 2:
         raise InputError("a batch size of 1 leaves a pair nothing to be told apart from")
-    if size % world.size and not settings.probe.embeds_once:
+    if size % world.size and not settings.embeds_once:
         raise InputError(
             f"a global batch size of {size} cannot be split evenly over {world.size} processes"
         )

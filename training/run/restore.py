@@ -43,7 +43,9 @@ def fork_point(source: str, task: Task) -> Path:
     """The checkpoint that `--fork-from` names, or a run folder's newest, once it is seen to fit."""
     path = [Path(source), *checkpoints_in(Path(source, "checkpoints"))][-1].resolve()
     read_state(path, verify=True)
-    stored = {n: t.shape for n, t in stored_tensors(path).items() if not n.startswith("optimizer.")}
+    stored = {
+        n: t.shape for n, t in stored_tensors(path).items() if n.split(".")[0] in task.parts()
+    }
     ours = {
         f"{part}.{name}": tensor.shape
         for part, module in task.parts().items()
@@ -58,9 +60,12 @@ def restore(state: TrainState, path: Path) -> dict[str, Any]:
     """Load a checkpoint into this rank's state, and return its `state.json`."""
     notes, stored, tensors = read_state(path), stored_tensors(path), state.tensors()
     # A fork may use another optimizer, or another precision.
-    if fresh := sorted(tensors.keys() - stored.keys()):
+    lacking = sorted(tensors.keys() - stored.keys())
+    if fresh := [name for name in lacking if name.startswith("optimizer.")]:
         log.warning("%s has no %s or its like, which start from zero", path, fresh[0])
     fill_from_checkpoint({name: one for name, one in tensors.items() if name in stored}, path)
+    if state.ema and len(fresh) < len(lacking):
+        state.ema.restart()
     if notes["scaler"]:
         state.precision.scaler.load_state_dict(notes["scaler"])
     state.step = notes["step"]

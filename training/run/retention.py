@@ -1,37 +1,26 @@
 """Which checkpoints stay: the newest, and those with the best scores."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from open_clap.atomic import partial_path
 from open_clap.errors import InputError
 from open_clap.weights.checkpoint import checkpoints_in, read_state
+from training.run.score import Results, Score
 from training.settings.sections import KeepingConfig
 
 BEST_LINK = "best"
-LOWER_IS_BETTER = ("loss", "_rank")
-
-Results = Mapping[str, float] | None
 
 
 class Retention:
     """Each checkpoint holds its own evaluation, so the folder alone says which are the best."""
 
-    def __init__(self, folder: Path, config: KeepingConfig, keys: Sequence[str]) -> None:
-        """`keys` are the metrics that the run will report, as `<set>/<metric>`."""
-        self._folder, self._config = folder, config
-        self._keys = _select(config, keys) if config.save_top_performance else []
-        mode = config.top_k_checkpoint_select_mode
-        lowest = all(key.endswith(LOWER_IS_BETTER) for key in self._keys)
-        self._sign = -1 if mode == "min" or (mode == "auto" and lowest) else 1
-
-    @property
-    def keeps_best(self) -> bool:
-        return bool(self._keys)
+    def __init__(self, folder: Path, config: KeepingConfig, score: Score) -> None:
+        self._folder, self._config, self._score = folder, config, score
+        self.keeps_best = config.save_top_performance > 0
 
     def is_among_best(self, results: Results) -> bool:
         new = Path()
@@ -63,32 +52,8 @@ class Retention:
     def _best(self, states: Mapping[Path, Mapping[str, Any]]) -> list[Path]:
         """Of equals, the earlier is the better."""
         scores = {
-            path: self._sign * fmean(results[key] for key in self._keys)
+            path: score
             for path, state in states.items()
-            if self._keys and (results := state["results"]) and results.keys() >= {*self._keys}
+            if (score := self._score(state["results"])) is not None
         }
         return sorted(scores, key=lambda path: -scores[path])[: self._config.save_top_performance]
-
-
-def _select(config: KeepingConfig, keys: Sequence[str]) -> list[str]:
-    """The keys whose mean is the score."""
-    name, wanted = config.top_k_checkpoint_select_dataset, config.top_k_checkpoint_select_metric
-    pairs = [(one[0], one[2]) for one in (key.rpartition("/") for key in keys)]
-    if not pairs:
-        raise InputError("--save-top-performance needs --val-data to score the checkpoints on")
-    sets = list(dict.fromkeys(of for of, _ in pairs))
-    if name != "all" and name not in sets:
-        raise InputError(
-            f"--top-k-checkpoint-select-dataset {name} is not all, nor one of {', '.join(sets)}"
-        )
-    own = [pair for pair in pairs if name in ("all", pair[0])]
-    ending = "_" + wanted.lstrip("_")
-    found = [pair for pair in own if pair[1] == wanted] or [p for p in own if p[1].endswith(ending)]
-    if not found:
-        raise InputError(
-            f"--top-k-checkpoint-select-metric {wanted} is none of the metrics of {name}, nor how "
-            f"one ends: {', '.join(dict.fromkeys(metric for _, metric in own))}"
-        )
-    # Retrieval has a figure for all sets pooled; other metrics are averaged over the sets.
-    pooled = [pair for pair in found if pair[0] == name]
-    return [f"{of}/{metric}" for of, metric in pooled or found]

@@ -1,102 +1,108 @@
 """What the loop calls on to keep time, keep watch, log and save."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from time import monotonic
 
 from training.data.batch import Batch
 from training.distributed.world import World
 from training.evaluation.validation_set import ValidationSet
+from training.run.callbacks import Callbacks
 from training.run.checkpoints import Checkpoints
 from training.run.health import Health
 from training.run.pace import Pace
 from training.run.reporter import Reporter
+from training.run.score import EarlyStopping
 from training.run.shares import Shares
 from training.run.timeline import Timeline
 from training.state import StepResult, TrainState
 
+log = logging.getLogger(__name__)
 
+
+@dataclass(kw_only=True)
 class Run:
     """Every rank has one and makes the same calls; only that of rank 0 has a reporter."""
 
-    def __init__(
-        self,
-        timeline: Timeline,
-        checkpoints: Checkpoints,
-        reporter: Reporter | None,
-        world: World,
-        health: Health,
-        shares: Shares,
-        pace: Pace,
-        results: Mapping[int, Mapping[str, float]],
-        after_step: Sequence[Callable[[], None]] = (),
-    ) -> None:
-        """`results` has the evaluation of the step that the run resumes from, if that was done."""
-        self.timeline = timeline
-        self.stopwatch = pace.stopwatch
-        self._pace, self._after_step = pace, after_step
-        self._checkpoints = checkpoints
-        self._reporter = reporter
-        self._world = world
-        self._health = health
-        self._shares = shares
-        self._results = results
-        self._saved_at = monotonic()
-        self._overdue = False
+    timeline: Timeline
+    checkpoints: Checkpoints
+    reporter: Reporter | None
+    world: World
+    health: Health
+    shares: Shares
+    pace: Pace
+    callbacks: Callbacks
+    early_stopping: EarlyStopping
+    results: Mapping[int, Mapping[str, float]]
+    """The latest evaluation by its step; at first that of the step resumed from, if it was done."""
 
-    def record(self, batch: Batch, result: StepResult) -> None:
+    def __post_init__(self) -> None:
+        self.stopwatch = self.pace.stopwatch
+        self._saved_at, self._overdue = monotonic(), False
+
+    def is_over(self, step: int) -> bool:
+        return step >= self.timeline.total_steps or self.early_stopping.is_due
+
+    def record(self, state: TrainState, batch: Batch, result: StepResult) -> None:
         """Take note of a step, reading nothing from the device."""
         self._latest, self._batch = result, batch
-        self._health.record(batch, result)
-        self._shares.record(batch.sources, result.losses)
-        if self._reporter:
-            self._reporter.progress.advance()
-        for call in self._after_step:
-            call()
+        self.health.record(state.step, batch, result)
+        self.shares.record(batch.sources, result.losses)
+        if self.reporter:
+            self.reporter.progress.advance()
+        self.callbacks.call("on_step", state, result)
 
     def log_training(self, state: TrainState) -> None:
-        pace = self._pace.report(self._batch)
+        pace, latest = self.pace.report(self._batch), self._latest
         rates = state.optimizers.rates(state.step - 1)
+        norms = latest.group_norms if len(rates) > 1 else {}
         scalars = {
-            "loss": self._latest.loss.item(),
-            "grad_norm": self._latest.grad_norm.item(),
-            # The first group is the one with the logit scale and the audio tower, or the head.
+            "loss": latest.loss.item(),
+            "grad_norm": latest.grad_norm.item(),
+            # The first group is the one with the audio tower, or the head.
             "lr": next(iter(rates.values())),
             **{f"lr/{group}": rate for group, rate in rates.items()},
+            **{f"grad_norm/{group}": norm.item() for group, norm in norms.items()},
             **state.task.scalars(),
             **pace,
-            **self._shares.report(),
-            **self._health.report(state.step),
+            **self.shares.report(),
+            **self.health.report(state.step),
         }
-        if self._reporter:
-            self._reporter.training(state.step, self.timeline.epoch_of(state.step), scalars)
-        self._health.require_healthy()
+        if self.reporter:
+            self.reporter.training(state.step, self.timeline.epoch_of(state.step), scalars)
+        self.health.require_healthy()
 
     def confer(self) -> None:
         """Agree on what only some ranks can know. Raises `StoppedError` if any is asked to stop."""
         minutes = self.timeline.config.save_minutes
         overdue = minutes is not None and monotonic() - self._saved_at > 60 * minutes
-        self._overdue, failed = self._world.agree(overdue, self._checkpoints.has_failed())
+        self._overdue, failed = self.world.agree(overdue, self.checkpoints.has_failed())
         if failed:
-            self._checkpoints.wait()
+            self.checkpoints.wait()
 
     def sets_due(self, step: int, validation: Sequence[ValidationSet]) -> list[ValidationSet]:
         due = (data for data in validation if self.timeline.validation_due(step, data.intervals))
-        return [] if step in self._results else list(due)
+        return [] if step in self.results else list(due)
 
-    def log_results(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._results = {step: metrics}
-        if self._reporter:
-            self._reporter.results(step, self.timeline.epoch_of(step), metrics)
+    def log_results(self, state: TrainState, metrics: Mapping[str, float]) -> None:
+        self.results = {state.step: metrics}
+        if self.reporter:
+            self.reporter.results(state.step, self.timeline.epoch_of(state.step), metrics)
+        self.callbacks.call("on_evaluation", state, metrics)
+        self.early_stopping.see(metrics)
+        if self.early_stopping.is_due:
+            log.info("Stopping early: --early-stop-patience has run out")
 
     def save_if_due(self, state: TrainState, stopping: bool = False) -> None:
         """Start a checkpoint, which is written while training goes on."""
-        step, results = state.step, self._results.get(state.step)
-        lasting = stopping or self.timeline.save_due(step)
+        step, results = state.step, self.results.get(state.step)
+        lasting = stopping or self.timeline.save_due(step) or self.is_over(step)
         if step and (lasting or self._overdue or results):
             with self.stopwatch.paused():
-                if lasting or self._overdue or self._checkpoints.wants(results):
-                    self._checkpoints.save(state, results, lasting)
+                if lasting or self._overdue or self.checkpoints.wants(results):
+                    self.checkpoints.save(state, results, lasting)
                     self._saved_at, self._overdue = monotonic(), False
 
     def finish_saving(self) -> None:
-        self._checkpoints.wait()
+        self.checkpoints.wait()

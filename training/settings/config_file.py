@@ -1,16 +1,20 @@
 """Read a YAML config, given by its path or by the name of a shipped one."""
 
+import json
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from open_clap.errors import InputError
-from training.settings.schema import TYPES, convert, suggestion
+from training.settings.optim import GROUPS, OF_A_GROUP
+from training.settings.schema import NESTED, TYPES, convert, suggestion
 from training.shipped import shipped_folder
 
 CONFIG_FILE = "config.yaml"
 PROVENANCE = "provenance"
+NULL = "tag:yaml.org,2002:null"
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -31,18 +35,59 @@ def read_config_file(name: str) -> dict[str, Any]:
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} must hold lines of `flag-name: value`")
 
-    values = {}
-    for key, node in root.value:
-        where = f"{path}, line {key.start_mark.line + 1}:"
-        setting = str(key.value).replace("-", "_")
+    return _settings(root, path, TYPES)
+
+
+def _settings(node: yaml.Node, path: Path, names: Container[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in _entries(node, path):
+        where, setting = _where(key, path), str(key.value).replace("-", "_")
         if setting == PROVENANCE:
             continue
-        if setting not in TYPES:
-            raise InputError(f"{where} unknown key {key.value!r}{suggestion(setting)}")
+        if setting not in names:
+            raise InputError(f"{where} unknown key {key.value!r}{suggestion(setting, names)}")
         if setting in values:
             raise InputError(f"{where} {key.value} is given twice")
-        values[setting] = convert(setting, _text(node, where), f"{where} {key.value}")
+        if setting in NESTED:
+            values[setting] = (_groups if setting == "groups" else _callbacks)(value, path)
+        else:
+            values[setting] = convert(setting, _text(value, where), f"{where} {key.value}")
     return values
+
+
+def _groups(node: yaml.Node, path: Path) -> dict[str, dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in _entries(node, path):
+        if key.value not in GROUPS or key.value in groups:
+            raise InputError(f"{_where(key, path)} the groups are {', '.join(GROUPS)}, each once")
+        # As lists, they compare equal to what a run's JSON gives back.
+        own = _settings(value, path, OF_A_GROUP).items()
+        groups[key.value] = {name: [*one] if isinstance(one, tuple) else one for name, one in own}
+    return groups
+
+
+def _callbacks(node: yaml.Node, path: Path) -> list[dict[str, Any]]:
+    try:
+        listed = yaml.SafeLoader("").construct_document(node) or []
+        entries = [{"class": one} if isinstance(one, str) else {**one} for one in listed]
+        if isinstance(listed, list) and all(isinstance(one["class"], str) for one in entries):
+            return json.loads(json.dumps(entries))
+    except (KeyError, TypeError, yaml.YAMLError):
+        pass
+    raise InputError(
+        f"{_where(node, path)} callbacks is a list, each of file.py:Name or of that as `class` "
+        "with plain values as its arguments"
+    )
+
+
+def _entries(node: yaml.Node, path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    if not isinstance(node, yaml.MappingNode) and node.tag != NULL:
+        raise InputError(f"{_where(node, path)} expected lines of `name: value`")
+    return [] if node.tag == NULL else node.value
+
+
+def _where(node: yaml.Node, path: Path) -> str:
+    return f"{path}, line {node.start_mark.line + 1}:"
 
 
 def _find(name: str) -> Path:
@@ -56,7 +101,9 @@ def _find(name: str) -> Path:
 
 def _text(node: yaml.Node, where: str) -> str | list[str] | None:
     if isinstance(node, yaml.ScalarNode):
-        return None if node.tag == "tag:yaml.org,2002:null" else node.value
+        return None if node.tag == NULL else node.value
     if all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
-    raise InputError(f"{where} expected a value or a list of values; settings are not nested")
+    raise InputError(
+        f"{where} expected a value or a list of values; only groups and callbacks are nested"
+    )

@@ -42,8 +42,6 @@ class ProbeConfig:
     """Any of acc, map and mauc, joined by commas."""
     lp_lr: float = 1e-3
     """The head's learning rate, constant with --lp-freeze. If only --lr is given, that."""
-    mixup: bool = False
-    """Mix each training clip and its labels with another's, by a weight from Beta(0.5, 0.5)."""
     fold_column: str | None = None
     """Cross-validate: hold out the rows with each value of this column in turn."""
 
@@ -55,7 +53,3 @@ class ProbeConfig:
     @property
     def metrics(self) -> list[str]:
         return self.lp_metrics.replace(",", " ").split()
-
-    @property
-    def embeds_once(self) -> bool:
-        return self.lp_freeze and not self.mixup

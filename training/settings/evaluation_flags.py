@@ -26,6 +26,7 @@ def parse_evaluation(
     description: str | None,
     names: Container[str],
     defaults: Callable[[Layer], Layer] = lambda _: DEFAULTS,
+    overrides: Layer | None = None,
 ) -> tuple[Settings, bool]:
     """Return the settings, and whether `--every-checkpoint` was given."""
     usage = f"python -m training.{command} --pretrained MODEL [flags]"
@@ -35,7 +36,7 @@ def parse_evaluation(
         action="store_true",
         help="Evaluate each checkpoint of the run folder in --pretrained, for one table.",
     )
-    settings, own = parse_command(sys.argv[1:], parser, names, defaults=defaults)
+    settings, own = parse_command(sys.argv[1:], parser, names, overrides, defaults)
     if not settings.run.pretrained:
         raise InputError("give --pretrained: the weights to evaluate")
     return settings, own["every_checkpoint"]

@@ -14,6 +14,7 @@ from open_clap.presets import with_defaults, with_implied
 from training.settings.config_file import CONFIG_FILE, read_config_file, shipped_configs
 from training.settings.evaluation import ProbeConfig
 from training.settings.schema import (
+    NESTED,
     TYPES,
     build,
     convert,
@@ -33,7 +34,10 @@ ALTERNATIVES = [
 ]
 PRETRAINING = TYPES.keys() - names_in(ProbeConfig)
 # What a fork does not take over from the run that it starts from.
-OWN_TO_A_RUN = ("output", "logs", "name", "fork_from", "device", "dist_backend", "parallel")
+OWN_TO_A_RUN = (
+    *("output", "logs", "name", "fork_from", "callbacks"),
+    *("device", "dist_backend", "parallel"),
+)
 
 Layer = Mapping[str, Any]
 
@@ -125,7 +129,7 @@ def _add_flags(parser: Parser, names: Container[str], defaults: Layer) -> None:
         group = parser.add_argument_group(section.__doc__)
         texts = {doc.arg_name: doc.description for doc in parse_from_object(section).params}
         for setting in fields(section):
-            if setting.name in names:
+            if setting.name in names and setting.name not in NESTED:
                 shown = _default(defaults.get(setting.name, setting.default))
                 text = f"{texts[setting.name]}{shown}".replace("%", "%%")
                 group.add_argument(flag(setting.name), help=text, **_form(setting))

@@ -27,6 +27,9 @@ TYPES: dict[str, Any] = {
     if not is_dataclass(setting.type)
 }
 
+NESTED = {"groups", "callbacks"}
+"""These have no flags."""
+
 
 def names_in(*some: type) -> set[str]:
     """The settings of these sections, and of those within them."""

@@ -1,7 +1,7 @@
 """Every setting of a run. A field is a flag and a YAML key; its docstring is the help."""
 
 import os
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, Literal
 
 from open_clap.audio.specaugment import SpecAugmentConfig
@@ -9,6 +9,8 @@ from open_clap.config import ModelConfig
 from open_clap.errors import InputError, flag, require_positive, require_range
 from training.settings.data import DataConfig
 from training.settings.evaluation import EvaluationConfig, ProbeConfig
+from training.settings.methods import AugmentConfig, LossConfig, TuningConfig, require_unused
+from training.settings.optim import OptimConfig
 
 PrecisionName = Literal["auto", "fp32", "bf16", "amp", "fp16"]
 PRETRAINED = ("pretrained", "pretrained_audio", "pretrained_text")
@@ -52,73 +54,6 @@ class LoopConfig:
         for one, other in (("batch_size", "global_batch_size"), ("epochs", "max_steps")):
             if getattr(self, one) is None and getattr(self, other) is None:
                 raise InputError(f"give {flag(one)} or {flag(other)}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimConfig:
-    """Optimizer"""
-
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
-    """adam is adamw without weight decay."""
-    lr: float = 5e-4
-    """Peak learning rate, reached when warm-up ends; half a cosine then takes it to 0."""
-    warmup: int = 10000
-    """Length of the linear ramp, in steps."""
-    wd: float = 0.2
-    """Weight decay. Biases, norms and the logit scales have none."""
-    beta1: float = 0.9
-    """Adam's decay of the mean gradient."""
-    beta2: float = 0.999
-    """Adam's decay of the mean squared gradient."""
-    eps: float = 1e-8
-    """Adam's guard against division by zero."""
-    momentum: float = 0.0
-    """Momentum of sgd."""
-    grad_clip_norm: float | None = None
-    """Scale the gradient down to this norm, taken over all parameters of all optimizers."""
-    split_opt: bool = False
-    """Use two optimizers: `pretrained` for the text tower and `new` for the rest."""
-    lr_pretrained: float | None = None
-    """--lr of the text tower, if it is to differ."""
-    beta1_pretrained: float | None = None
-    """--beta1 of the text tower, if it is to differ."""
-    beta2_pretrained: float | None = None
-    """--beta2 of the text tower, if it is to differ."""
-    eps_pretrained: float | None = None
-    """--eps of the text tower, if it is to differ."""
-    wd_pretrained: float = 0.2
-    """Replaces --wd for the text tower."""
-    momentum_pretrained: float = 0.9
-    """Replaces --momentum for the text tower."""
-    lr_new: float | None = None
-    """--lr of the rest, if it is to differ."""
-    beta1_new: float | None = None
-    """--beta1 of the rest, if it is to differ."""
-    beta2_new: float | None = None
-    """--beta2 of the rest, if it is to differ."""
-    eps_new: float | None = None
-    """--eps of the rest, if it is to differ."""
-    wd_new: float = 0.2
-    """Replaces --wd for the rest."""
-    momentum_new: float = 0.9
-    """Replaces --momentum for the rest."""
-
-    def __post_init__(self) -> None:
-        require_range(self, "warmup")
-        require_positive(self, "grad_clip_norm")
-        for suffix in ("", "_pretrained", "_new"):
-            require_range(self, f"lr{suffix}", f"wd{suffix}")
-            require_range(self, f"beta1{suffix}", f"beta2{suffix}", f"momentum{suffix}", below=1)
-            require_positive(self, f"eps{suffix}")
-        for setting in fields(self):
-            of_a_group = setting.name.endswith(("_pretrained", "_new"))
-            if of_a_group and not self.split_opt and getattr(self, setting.name) != setting.default:
-                raise InputError(f"{flag(setting.name)} has no effect without --split-opt")
-
-    def of_group(self, group: str, name: str) -> float:
-        """A group's value of `lr`, `wd`, `beta1`, `beta2`, `eps` or `momentum`."""
-        value = getattr(self, f"{name}_{group}", None)
-        return getattr(self, name) if value is None else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,7 +105,7 @@ class HardwareConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class KeepingConfig:
-    """Checkpoints to keep"""
+    """Checkpoints to keep, and stopping early"""
 
     keep_checkpoints: int | None = None
     """Keep only this many of the newest checkpoints, besides the best; by default all."""
@@ -182,10 +117,16 @@ class KeepingConfig:
     """The score: a metric, or how several end, whose mean is then taken."""
     top_k_checkpoint_select_mode: Literal["auto", "max", "min"] = "auto"
     """Whether the highest or the lowest score is best; auto is min for losses and ranks."""
+    early_stop_patience: int | None = None
+    """Finish the run after this many evaluations in a row that do not better that score."""
+    early_stop_min_delta: float = 0.0
+    """A smaller gain than this is none."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "keep_checkpoints")
-        require_range(self, "save_top_performance")
+        require_positive(self, "keep_checkpoints", "early_stop_patience")
+        require_range(self, "save_top_performance", "early_stop_min_delta")
+        if not self.early_stop_patience:
+            require_unused(self, "needs --early-stop-patience", "early_stop_min_delta")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,6 +156,8 @@ class RunConfig:
     """Trackers besides the JSONL files: tensorboard, wandb, both with a comma, or all."""
     profile: bool = False
     """Trace three steps, after the first ten, into the run folder's profile/."""
+    callbacks: list[dict[str, Any]] = field(default_factory=list)
+    """Only in YAML: each has a `class`, as file.py:Name, and that class's arguments."""
 
     def __post_init__(self) -> None:
         if self.skip_mismatch and not any(getattr(self, name) for name in PRETRAINED):
@@ -236,10 +179,28 @@ class Settings:
     keeping: KeepingConfig = field(default_factory=KeepingConfig)
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    tuning: TuningConfig = field(default_factory=TuningConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     spec_augment: SpecAugmentConfig = field(default_factory=SpecAugmentConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+
+    def __post_init__(self) -> None:
+        if self.model.clap_mlploss and self.loss.loss == "siglip":
+            raise InputError("--loss siglip has one scale and one bias: add --no-clap-mlploss")
+        if self.optim.on_non_finite == "stop" and self.hardware.precision in ("amp", "fp16"):
+            raise InputError(
+                "float16 finds its loss scale by overflowing: use --on-non-finite skip"
+            )
+        if self.tuning.init and self.run.pretrained and not self.run.skip_mismatch:
+            raise InputError("--init has no effect, since --pretrained gives all the weights")
+
+    @property
+    def embeds_once(self) -> bool:
+        """Whether a probe's training clips give the same features in every epoch."""
+        return self.probe.lp_freeze and self.augment == AugmentConfig()
 
 
 def default_run_name() -> str | None:

@@ -11,7 +11,7 @@ from tests.support.sounds import write_wav
 from tests.support.sources import open_source, reader
 from training.data.decoded import Decoded
 from training.data.order import Slot
-from training.data.training_set import TrainingSet
+from training.data.training_set import Listener, TrainingSet
 
 
 @pytest.fixture
@@ -26,12 +26,15 @@ def data(tmp_path):
     return TrainingSet(
         sources=[open_source(tmp_path / f"{name}.csv") for name in rows],
         prompts=(),
-        tokenizer=ByteTokenizer(77),
-        reader=reader(),
+        listeners=[Listener(reader(), ByteTokenizer(77))],
         fixed_length=False,
         spec_augment=SpecAugmentConfig(),
         seed=0,
     )
+
+
+def read_by(data, reader):
+    return replace(data, listeners=[data.listeners[0]._replace(reader=reader)])
 
 
 def test_crops_captions_and_stripes_vary_by_position_epoch_and_seed(data):
@@ -56,7 +59,7 @@ def test_a_slot_gives_the_same_sample_in_any_batch(data):
     ("filling", "length"), [("pad", 6000), ("repeatpad", 12000), ("repeat", 16000)]
 )
 def test_short_clips_are_filled_then_padded_with_zeros(data, filling, length):
-    data = replace(data, reader=reader(data_filling=filling))
+    data = read_by(data, reader(data_filling=filling))
     batch = data.make_batch([Slot(0, 0, 0), Slot(0, 1, 1)])
     assert batch.lengths.tolist() == [16000, length]
     assert batch.audio[1].tolist() == [0.5] * length + [0] * (16000 - length)
@@ -73,7 +76,7 @@ def test_a_bad_clip_is_named_and_replaced_along_with_its_caption(data):
 
 def test_remembering_decoded_clips_changes_no_batch(data, tmp_path):
     slots = [Slot(0, position, position % 2) for position in range(8)]
-    remembering = replace(data, reader=replace(data.reader, decoded=Decoded()))
+    remembering = read_by(data, replace(reader(), decoded=Decoded()))
     expected = data.make_batch(slots).tensors()
     assert_identical(remembering.make_batch(slots).tensors(), expected)
     (tmp_path / "short.wav").unlink()

@@ -12,7 +12,7 @@ from sklearn.metrics import accuracy_score, average_precision_score, confusion_m
 from training.evaluation import bootstrap, ranking
 from training.evaluation.classification import Classification
 from training.evaluation.retrieval import Retrieval
-from training.evaluation.zero_shot import class_cosines
+from training.evaluation.zero_shot import class_cosines, class_means
 
 thorough = settings(derandomize=True, deadline=None, max_examples=80)
 
@@ -108,7 +108,7 @@ def test_a_collapsed_model_scores_at_chance():
     metrics = Retrieval(same, same, range(101), 1).metrics()
     assert metrics["text_to_audio_R@10"] == metrics["audio_to_text_R@10"] == pytest.approx(10 / 101)
     assert metrics["text_to_audio_mean_rank"] == 51
-    cosines = class_cosines(same[:100], same[:40], [2] * 20)
+    cosines = class_cosines(same[:100], class_means(same[:40], [2] * 20))
     found = Classification(cosines, torch.eye(20).repeat(5, 1).bool())
     assert found.metrics(["acc", "top5", "map", "mauc"]) == pytest.approx(
         {"acc": 1 / 20, "top5": 5 / 20, "map": 1 / 20, "mauc": 1 / 2}
@@ -160,7 +160,7 @@ def test_with_one_label_and_no_ties_accuracy_and_confusion_are_scikit_learns():
 
 def test_a_class_is_the_normalised_mean_of_its_texts():
     texts = torch.tensor([[1.0, 0], [0, 1], [1, 0]])
-    cosines = class_cosines(torch.eye(2), texts, [2, 1])
+    cosines = class_cosines(torch.eye(2), class_means(texts, [2, 1]))
     assert cosines.flatten().tolist() == pytest.approx([0.5**0.5, 1, 0.5**0.5, 0])
 
 

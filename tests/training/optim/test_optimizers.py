@@ -5,24 +5,16 @@ import pytest
 import torch
 
 from tests.support.models import tiny_model
-from training.optim.groups import decay_groups, module_groups
+from training.optim.groups import module_groups, parameter_groups
 from training.optim.optimizers import Optimizers
-from training.optim.schedule import WarmupCosine
-from training.settings.sections import OptimConfig
-
-
-def test_warm_up_then_half_a_cosine():
-    rate = WarmupCosine(peak=8, warmup_steps=4, total_steps=10)
-    expected = [2, 4, 6, 8, 8, 4 + 2 * math.sqrt(3), 6, 4, 2, 4 - 2 * math.sqrt(3)]
-    assert [rate(step) for step in range(10)] == pytest.approx(expected)
-    assert WarmupCosine(peak=8, warmup_steps=0, total_steps=1)(0) == 8
+from training.settings.optim import OptimConfig
 
 
 def test_only_weights_decay():
-    (named,) = module_groups(tiny_model(amodel="HTSAT-nano"), split=False).values()
-    decay = {
-        id(p): group["weight_decay"] for group in decay_groups(named, 0.3) for p in group["params"]
-    }
+    model, config = tiny_model(amodel="HTSAT-nano"), OptimConfig(wd=0.3)
+    named = dict(model.named_parameters())
+    groups = parameter_groups(named, config, model)
+    decay = {id(p): group["weight_decay"] for group in groups for p in group["params"]}
     for name, parameter in named.items():
         is_weight = name.endswith(".weight") and "norm" not in name
         assert decay[id(parameter)] == (0.3 if is_weight else 0), name
@@ -38,7 +30,7 @@ def test_split_optimizers_match_plain_pytorch_across_skipped_steps(kind, clip):
         **{"lr": 0.1, "lr_pretrained": 0.03, "wd_new": 0.4, "wd_pretrained": 0.1},
         **{"beta1_new": 0.7, "beta2_pretrained": 0.8, "eps_new": 1e-3, "momentum_pretrained": 0.5},
     )
-    optimizers = Optimizers(module_groups(model, config.split_opt), config, total_steps=20)
+    optimizers = Optimizers(model, module_groups(model, config), total_steps=20)
     assert set(optimizers) == {"pretrained", "new"}
 
     text = {"peak": 0.03, "weight_decay": 0.1, "betas": (0.9, 0.8), "momentum": 0.5}
@@ -53,8 +45,8 @@ def test_split_optimizers_match_plain_pytorch_across_skipped_steps(kind, clip):
         for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
             theirs.grad = torch.randn_like(theirs)
             ours.grad = theirs.grad * (torch.nan if skip else 1)
-        norm = optimizers.grad_norm()
-        optimizers.step(step, norm, torch.tensor(skip))
+        norm = torch.stack([*optimizers.grad_norms().values()]).norm()
+        optimizers.step(step, clip and (norm / clip).clamp(min=1), torch.tensor(skip))
         if not skip:
             expected = torch.nn.utils.clip_grad_norm_(twin.parameters(), clip or math.inf)
             torch.testing.assert_close(norm, expected)

@@ -1,0 +1,116 @@
+"""The settings of the loss, of augmentation, and of what is tuned."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from open_clap.errors import InputError, flag, require_positive, require_range
+
+
+def require_unused(config: object, reason: str, *names: str) -> None:
+    """Refuse any of these settings that is not at its default."""
+    for name in names:
+        if getattr(config, name) != getattr(type(config), name):
+            raise InputError(f"{flag(name)} {reason}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig:
+    """Loss"""
+
+    loss: str = "infonce"
+    """infonce, siglip, or a function of your own, as file.py:name or package.module:name."""
+    siglip_bias: float | None = None
+    """Where SigLIP's learned bias starts; by default the model's, or minus ln(global batch)."""
+    kappa: float = 0.0
+    """Weight each pair by exp(its mean cosine with the batch / kappa); with 0 all weigh alike."""
+    multi_positive: bool = False
+    """Pairs with the same caption or the same clip are not each other's negatives."""
+    hard_negatives: float = 0.0
+    """Weight each negative by exp(this times its logit); 0.15 to 0.5 is usual."""
+    teacher: str | None = None
+    """A frozen model whose similarities are soft targets: anything that --pretrained takes."""
+    teacher_weight: float = 0.5
+    """The share of the loss that the soft targets have."""
+    teacher_temperature: float = 1.0
+    """Divides the teacher's logits; above 1, its targets are softer."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "kappa", "hard_negatives")
+        require_positive(self, "teacher_weight", "teacher_temperature")
+        if self.loss not in ("infonce", "siglip") and ":" not in self.loss:
+            raise InputError(f"--loss must be infonce, siglip or file.py:name, got {self.loss!r}")
+        if self.teacher_weight > 1:
+            raise InputError(f"--teacher-weight must be at most 1, got {self.teacher_weight}")
+        if not self.teacher:
+            require_unused(self, "needs --teacher", "teacher_weight", "teacher_temperature")
+        elif self.teacher_weight == 1:
+            reason = "has no effect with --teacher-weight 1"
+            require_unused(self, reason, "multi_positive", "hard_negatives")
+        if self.loss == "siglip":
+            require_unused(self, "is for a softmax, which SigLIP does not have", "kappa", "teacher")
+        else:
+            require_unused(self, "needs --loss siglip", "siglip_bias")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentConfig:
+    """Augmenting the audio"""
+
+    mixup: bool = False
+    """Mix each training clip, and its targets, with another's, by a weight from Beta(0.5, 0.5)."""
+    gain_db: float = 0.0
+    """Make each training clip louder or quieter by up to this many dB."""
+    noise_snr_db: tuple[float, ...] = ()
+    """Add white noise that is this many dB below the clip: one value, or the least and the most."""
+    noise_chance: float = 0.5
+    """The share of the clips that get noise."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "gain_db")
+        if len(self.noise_snr_db) > 2:
+            raise InputError("--noise-snr-db takes one value or two")
+        if not 0 < self.noise_chance <= 1:
+            raise InputError(f"--noise-chance must be in (0, 1], got {self.noise_chance}")
+        if not self.noise_snr_db:
+            require_unused(self, "needs --noise-snr-db", "noise_chance")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningConfig:
+    """What is tuned"""
+
+    init: Literal["xavier", "kaiming", "orthogonal"] | None = None
+    """For linear layers and convolutions that are not pretrained; by default each tower's own."""
+    freeze_text: bool = False
+    """Leave the text tower as it is. Its projection is still trained."""
+    freeze_text_after: int = -1
+    """Freeze it once this many epochs are done; with -1, never."""
+    freeze_audio: bool = False
+    """Leave the audio tower as it is, with the statistics of its batch norms."""
+    freeze_text_layers: int = 0
+    """Freeze this many of the text tower's first layers, and all that comes before them."""
+    freeze_audio_layers: int = 0
+    """The same for the audio tower."""
+    lora_rank: int | None = None
+    """Train low-rank updates to the layers of the towers that are not frozen. Needs peft."""
+    lora_alpha: float | None = None
+    """The updates are scaled by this over the rank; by default by 1."""
+    lora_towers: tuple[Literal["audio", "text"], ...] = ("audio", "text")
+    """A tower that is left out here is trained whole."""
+    ema_decay: float | None = None
+    """Keep a moving average of the weights, which is evaluated too and saved as model-ema/."""
+    weight_noise: float = 0.0
+    """Take each gradient at weights with Gaussian noise of this deviation added."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "freeze_text_layers", "freeze_audio_layers", "weight_noise")
+        require_range(self, "freeze_text_after", low=-1)
+        require_range(self, "ema_decay", below=1)
+        require_positive(self, "lora_rank", "lora_alpha", "ema_decay")
+        if self.freeze_text:
+            require_unused(self, "adds nothing to --freeze-text", "freeze_text_layers")
+            require_unused(self, "adds nothing to --freeze-text", "freeze_text_after")
+        if self.freeze_audio:
+            require_unused(self, "adds nothing to --freeze-audio", "freeze_audio_layers")
+        if not self.lora_rank:
+            require_unused(self, "needs --lora-rank", "lora_alpha", "lora_towers")

@@ -1,0 +1,1 @@
+"""Which weights are trained, and how: initialisers, freezing and LoRA."""

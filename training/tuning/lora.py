@@ -1,0 +1,39 @@
+"""LoRA through peft (Hu et al., 2021). `open_clap.weights.lora` merges what this adds."""
+
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+from open_clap.errors import InputError
+from open_clap.model import CLAP
+from open_clap.towers.base import Tower
+from open_clap.weights.lora import SCALE
+from training.settings.methods import TuningConfig
+
+
+def add_lora(model: CLAP, config: TuningConfig) -> None:
+    """To each linear layer in the towers' blocks that is not frozen. The rest is frozen then."""
+    if not (rank := config.lora_rank):
+        return
+    if not find_spec("peft"):
+        raise InputError("--lora-rank needs the peft package: pip install peft")
+    from peft import LoraConfig, inject_adapter_in_model
+
+    towers = [getattr(model, f"{side}_tower") for side in config.lora_towers]
+    if not (adapted := {tower: names for tower in towers if (names := _linear_layers(tower))}):
+        raise InputError("--lora-rank finds no linear layer to adapt in towers that are not frozen")
+    alpha = config.lora_alpha or rank
+    for tower, names in adapted.items():
+        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=names), tower)  # type: ignore[arg-type]
+        for name in names:
+            tower.get_submodule(name).register_buffer(SCALE, torch.tensor([alpha / rank]))
+
+
+def _linear_layers(tower: Tower) -> list[str]:
+    inside = {module for block in tower.blocks() for module in block.modules()}
+    return [
+        name
+        for name, module in tower.named_modules()
+        if module in inside and isinstance(module, nn.Linear) and module.weight.requires_grad
+    ]
