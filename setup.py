@@ -19,6 +19,7 @@ setup(
         "open_clap": ["py.typed"],
         "open_clap.kernels": ["*.cpp", "*.h"],
         "training.configs": ["*.yaml"],
+        "training.reporting": ["*.html"],
         "training.slurm": ["*.sbatch", "*.sh"],
     },
 )

@@ -16,6 +16,7 @@ from training.distributed.world import World
 from training.evaluation.outcome import of_the_average
 from training.evaluation.reports.tables import results_table
 from training.experiment import Experiment
+from training.reporting.reporter import Reporter
 from training.run.callbacks import Callbacks
 from training.run.checkpoints import Checkpoints
 from training.run.console import log_file, logging_to
@@ -25,7 +26,6 @@ from training.run.identity import Identity
 from training.run.jsonl import read_records
 from training.run.pace import Pace
 from training.run.profiling import profiling
-from training.run.reporter import Reporter
 from training.run.resolve import output_folder, resolve
 from training.run.restore import fork_point, newest_intact, restore
 from training.run.retention import Retention

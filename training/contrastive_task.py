@@ -16,7 +16,7 @@ from training.distributed.gather import gather_rows
 from training.distributed.sharded import unsharded
 from training.distributed.world import World
 from training.evaluation.contrastive import metric_keys, score_sets
-from training.evaluation.outcome import flat_metrics
+from training.evaluation.outcome import Outcome, flat_metrics
 from training.evaluation.validation_set import ValidationSet
 from training.losses.pairs import Embeddings, Pairs
 from training.losses.registry import find_loss
@@ -44,6 +44,7 @@ class ContrastiveTask:
         self._loss, self._flops = find_loss(settings.loss.loss), ModelFlops(model)
         epochs = settings.tuning.freeze_text_after
         self._text_frozen_from = math.inf if epochs < 0 else epochs * steps_per_epoch
+        self.outcomes: dict[str, Outcome] = {}
         self._choose_scalars()
         freeze(model, settings.tuning)
         torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 2))
@@ -98,13 +99,14 @@ class ContrastiveTask:
         }
         if model.logit_bias is not None and model.logit_bias.requires_grad:
             scalars["logit_bias"] = unsharded(model.logit_bias.detach()).item()
-        return scalars
+        return scalars | self._chance()
 
     def flops(self, batch: Batch) -> float | None:
         return self._flops.of_step(batch)
 
     def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
-        return flat_metrics(score_sets(model, sets))
+        self.outcomes = score_sets(model, sets)
+        return flat_metrics(self.outcomes)
 
     def metric_keys(self, sets: Sequence[ValidationSet]) -> list[str]:
         return metric_keys(sets)
@@ -125,6 +127,13 @@ class ContrastiveTask:
             model.set_logit_bias(-math.log(self._settings.loop.global_batch_size or 1))
         if model.logit_bias is not None:
             model.logit_bias.requires_grad_(config.loss == "siglip")
+
+    def _chance(self) -> dict[str, float]:
+        """The loss of the best model that cannot tell a batch's pairs apart."""
+        size = self._settings.loop.global_batch_size or 2
+        of_negatives = {"infonce": 0, "siglip": (1 - size) * math.log(1 - 1 / size)}
+        extra = of_negatives.get(self._settings.loss.loss)
+        return {} if extra is None else {"chance_loss": math.log(size) + extra}
 
     def _gathered(self, audio: Tensor, text: Tensor, scale: Tensor) -> Embeddings:
         both = gather_rows(torch.stack([audio, text], dim=1), self._world)

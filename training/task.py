@@ -7,11 +7,15 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from training.data.batch import Batch
+from training.evaluation.outcome import Outcome
 from training.evaluation.validation_set import ValidationSet
 from training.optim.optimizers import Optimizers
 
 
 class Task(Protocol):
+    outcomes: dict[str, Outcome]
+    """Of the latest evaluation, by set."""
+
     @property
     def model(self) -> nn.Module:
         """The module that is optimized. Each of its outputs has a row for each sample."""

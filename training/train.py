@@ -84,18 +84,19 @@ def evaluate_and_save(state: TrainState, validation: Sequence[ValidationSet], ru
     """Whichever of the two is due. A checkpoint holds the scores of its step."""
     if due := run.sets_due(state.step, validation):
         with run.stopwatch.paused():
-            run.log_results(state, evaluate(state, due))
+            run.log_results(state, due, evaluate(state, due))
     run.save_if_due(state)
 
 
 def evaluate(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, float]:
     """Score each set, with the work split over the ranks; keys are `<set>/<metric>`."""
     state.statistics.share(state.world)
-    metrics = _score(state, validation)
+    averaged = {}
     if state.ema:
         with state.ema.applied():
-            metrics |= {of_the_average(k): v for k, v in _score(state, validation).items()}
-    return metrics
+            averaged = {of_the_average(k): v for k, v in _score(state, validation).items()}
+    # Last, so that the task is left with the outcomes of the model itself.
+    return _score(state, validation) | averaged
 
 
 def _score(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, float]:

@@ -61,7 +61,7 @@ class Data:
             self.sources.append(source)
         self._weights = [spec.weight for spec in specs]
         self.order = self._order()
-        self.validation = open_validation(settings, catalog, world)
+        self.validation = open_validation(settings, catalog, world) if loop.eval else []
 
     def keep(self, rows: Sequence[Sequence[int]]) -> None:
         """Train on just these clips of each source."""

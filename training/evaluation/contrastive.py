@@ -1,6 +1,8 @@
 """Score a CLAP model on sets: by retrieval and, where they have labels, zero-shot."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from training.evaluation.retrieval import Retrieval
 from training.evaluation.validation_set import ValidationSet
 
 PROTOCOLS = ("retrieval", "zero_shot")
+SAMPLE_CLIPS = 40
 
 
 class Pairs(NamedTuple):
@@ -70,8 +73,11 @@ def _retrieve(
         if can_be_ranked(data.name, embedded.rows, text):
             scored.append(Pairs(embedded.rows, text, [*map(len, by_set[number])]))
             found, outcome = _retrieval(model, scored[-1:]), outcomes[data.name]
-            outcome.retrieved = Retrieved(embedded.clips, captions[number], found)
+            sample = _sample(model, scored[-1], captions[number])
+            outcome.retrieved = Retrieved(embedded.clips, captions[number], found, sample)
             outcome.metrics |= {"num_captions": len(text), **found.metrics(data.resamples)}
+            distinct = text[[*{one: row for row, one in enumerate(captions[number])}.values()]]
+            outcome.metrics |= _likeness(embedded.rows, "audio") | _likeness(distinct, "text")
     if len(scored) == sets[0].sets_in_all > 1:
         names = ("num_samples", "num_bad", "num_captions")
         counts = {name: sum(one.metrics[name] for one in outcomes.values()) for name in names}
@@ -99,6 +105,23 @@ def _classify(model: CLAP, data: ValidationSet, embedded: Embedded, outcome: Out
     if found := outcome.add_classes(data, embedded.clips, data.classes, cosines, probabilities):
         metrics = found.metrics(zero_shot.METRICS, data.resamples)
         outcome.metrics |= {f"zero_shot_{name}": value for name, value in metrics.items()}
+
+
+def _sample(model: CLAP, pairs: Pairs, captions: list[str]) -> Tensor:
+    """Of clips spread over the set, with like captions side by side."""
+    firsts = [0, *accumulate(pairs.counts)]
+    spread = range(0, len(pairs.audio), math.ceil(len(pairs.audio) / SAMPLE_CLIPS))
+    clips = sorted(spread, key=lambda clip: captions[firsts[clip]])
+    audio, text = _for_scoring(model, pairs.audio[clips], pairs.text[[firsts[n] for n in clips]])
+    return (audio.double() @ text.double().T).float().cpu()
+
+
+def _likeness(rows: Tensor, side: str) -> dict[str, float]:
+    """The mean cosine between two of the rows, which is 1 for a collapsed model."""
+    if (count := len(rows)) < 2:
+        return {}
+    total = rows.double().sum(0).square().sum().item()
+    return {f"{side}_likeness": (total - count) / (count * (count - 1))}
 
 
 def _for_scoring(model: CLAP, audio: Tensor, text: Tensor) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import uuid
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,8 +25,9 @@ from training.evaluation.reports.tables import results_table, weakest_classes
 from training.evaluation.sweep import sweep
 from training.evaluation.validation_set import ValidationSet, open_validation
 from training.optim.precision import Precision, resolve_precision
+from training.reporting.trackers import Trackers
 from training.run.console import console
-from training.run.resolve import pinned
+from training.run.resolve import output_folder, pinned
 from training.settings.sections import Settings
 from training.starting_model import checkpoints_to_visit, starting_model
 
@@ -37,12 +39,30 @@ def evaluate_weights(settings: Settings, protocol: str, every_checkpoint: bool) 
     with join_world(settings.hardware) as world, console(world.is_main):
         precision = resolve_precision(settings.hardware.precision, world.device)
         settings = replace(settings, hardware=replace(settings.hardware, precision=precision))
+        if settings.run.name or settings.tracking.trackers:
+            output = str(world.on_main(lambda: output_folder(settings)))
+            settings = replace(settings, run=replace(settings.run, output=output))
         sets = world.together(lambda: _open(settings, protocol, world))
         evaluate = partial(_evaluate, protocol=protocol, sets=sets, world=world)
         visit = partial(checkpoints_to_visit, settings.run.pretrained, every_checkpoint)
-        if checkpoints := world.on_main(visit):
-            return sweep(settings, checkpoints, protocol, world, evaluate)
-        return evaluate(settings)
+        checkpoints = world.on_main(visit)
+        result = (
+            sweep(settings, checkpoints, protocol, world, evaluate)
+            if checkpoints
+            else evaluate(settings)
+        )
+        if settings.tracking.trackers:
+            world.on_main(lambda: _track(settings, result))
+        return result
+
+
+def _track(settings: Settings, result: dict[str, Any]) -> None:
+    """Each checkpoint's metrics at its step, or else at its place among them."""
+    with writing_to(folder := Path(settings.run.output or "")):
+        trackers = Trackers(folder, uuid.uuid4().hex, settings, last_step=-1)
+    for place, row in enumerate(result.get("checkpoints", [result])):
+        trackers.log(row.get("step") or place, {key: row[key] for key in row if "/" in key})
+    trackers.close()
 
 
 def _open(settings: Settings, protocol: str, world: World) -> list[ValidationSet]:

@@ -20,6 +20,8 @@ class Retrieved(NamedTuple):
     """Indices in the source."""
     captions: list[str]
     retrieval: Retrieval
+    sample: Tensor
+    """(some clips, some clips): their similarities with the first caption of each."""
 
 
 class Classified(NamedTuple):

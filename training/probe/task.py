@@ -1,5 +1,6 @@
 """The probe's loss, optimizers and metrics, over a model that is frozen or fine-tuned."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,7 +54,8 @@ class ProbeTask(ABC):
         return probe_losses(outputs[0], batch.targets, self._settings.probe.lp_loss)
 
     def scalars(self) -> dict[str, float]:
-        return {}
+        classes = len(self.probe.classes)
+        return {"chance_loss": math.log(classes)} if self._settings.probe.lp_loss == "ce" else {}
 
     def flops(self, batch: Batch) -> float | None:
         return None

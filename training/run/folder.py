@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from pathlib import Path
 import yaml
 from torch import nn
 
+import open_clap
+import training
 from open_clap.atomic import write_text
 from open_clap.errors import InputError
 from open_clap.weights.checkpoint import checkpoints_in
@@ -24,7 +27,7 @@ from training.settings.sections import Settings, flatten
 log = logging.getLogger(__name__)
 
 WRITTEN_BY_A_RUN = (
-    *(CONFIG_FILE, "struct.txt", "train.jsonl", "results.jsonl"),
+    *(CONFIG_FILE, "struct.txt", "train.jsonl", "results.jsonl", "report.html", "examples.json"),
     *("checkpoints", "model", EMA_FOLDER, "tensorboard"),
 )
 
@@ -47,6 +50,19 @@ class RunFolder:
     @property
     def results(self) -> Path:
         return self.path / "results.jsonl"
+
+    @property
+    def train_log(self) -> Path:
+        return self.path / "train.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def examples(self) -> Path:
+        """The clips and pictures that the report shows."""
+        return self.path / "examples.json"
 
     @property
     def config(self) -> Path:
@@ -94,3 +110,9 @@ class RunFolder:
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         write_text(self.config, text)
         write_text(self.path / "struct.txt", summarise(model))
+        if settings.run.copy_codebase:
+            for package in (open_clap, training):
+                source, skipped = Path(package.__path__[0]), shutil.ignore_patterns("__pycache__")
+                shutil.copytree(
+                    source, self.path / "code" / source.name, ignore=skipped, dirs_exist_ok=True
+                )

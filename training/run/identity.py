@@ -12,16 +12,17 @@ from open_clap.formats import require_known_format
 from training.settings.evaluation import EvaluationConfig
 from training.settings.schema import names_in
 from training.settings.sections import KeepingConfig, Settings, flatten
+from training.settings.tracking import TrackingConfig
 
 FORMAT_VERSION = 1
 
 # These change how or where the work is done, but not what is learned.
 MAY_CHANGE = {
-    *("output", "logs", "name", "report_to", "profile", "callbacks", "on_non_finite"),
-    *names_in(KeepingConfig, EvaluationConfig),
+    *("output", "logs", "name", "copy_codebase", "profile", "callbacks", "on_non_finite"),
+    *names_in(KeepingConfig, EvaluationConfig, TrackingConfig),
     *("workers", "prefetch_factor", "max_bad_fraction", "read_timeout", "index_folder"),
     *("log_every", "val_every", "val_frequency", "val_at_start", "lp_metrics"),
-    *("save_every", "save_frequency", "save_minutes"),
+    *("save_every", "save_frequency", "save_minutes", "save_most_recent"),
     *("device", "dist_backend", "parallel", "compile", "deterministic"),
     *("kernels", "cuda_graphs", "threads"),
     *("micro_batch_size", "grad_checkpointing", "hang_timeout", "join_timeout"),

@@ -8,11 +8,11 @@ from time import monotonic
 from training.data.batch import Batch
 from training.distributed.world import World
 from training.evaluation.validation_set import ValidationSet
+from training.reporting.reporter import Reporter
 from training.run.callbacks import Callbacks
 from training.run.checkpoints import Checkpoints
 from training.run.health import Health
 from training.run.pace import Pace
-from training.run.reporter import Reporter
 from training.run.score import EarlyStopping
 from training.run.shares import Shares
 from training.run.timeline import Timeline
@@ -85,10 +85,15 @@ class Run:
         due = (data for data in validation if self.timeline.validation_due(step, data.intervals))
         return [] if step in self.results else list(due)
 
-    def log_results(self, state: TrainState, metrics: Mapping[str, float]) -> None:
+    def log_results(
+        self, state: TrainState, sets: Sequence[ValidationSet], metrics: Mapping[str, float]
+    ) -> None:
         self.results = {state.step: metrics}
         if self.reporter:
             self.reporter.results(state.step, self.timeline.epoch_of(state.step), metrics)
+            self.reporter.examples(
+                state.step, [(one, state.task.outcomes[one.name]) for one in sets]
+            )
         self.callbacks.call("on_evaluation", state, metrics)
         self.early_stopping.see(metrics)
         if self.early_stopping.is_due:
@@ -98,9 +103,10 @@ class Run:
         """Start a checkpoint, which is written while training goes on."""
         step, results = state.step, self.results.get(state.step)
         lasting = stopping or self.timeline.save_due(step) or self.is_over(step)
-        if step and (lasting or self._overdue or results):
+        due = lasting or self._overdue or self.timeline.is_most_recent(step)
+        if step and (due or results):
             with self.stopwatch.paused():
-                if lasting or self._overdue or self.checkpoints.wants(results):
+                if due or self.checkpoints.wants(results):
                     self.checkpoints.save(state, results, lasting)
                     self._saved_at, self._overdue = monotonic(), False
 

@@ -35,6 +35,10 @@ class Timeline:
     def save_due(self, step: int) -> bool:
         return self._due(step, self._in_steps(self.config.save_every, self.config.save_frequency))
 
+    def is_most_recent(self, step: int) -> bool:
+        """Whether the step gets a checkpoint that later ones replace."""
+        return self.config.save_most_recent and step % self.steps_per_epoch == 0
+
     def _in_steps(self, steps: int | None, epochs: int | None) -> int:
         return steps or (epochs or 0) * self.steps_per_epoch
 

@@ -11,13 +11,16 @@ from training.settings.flags import Layer, parse_command
 from training.settings.schema import READING, names_in
 from training.settings.sections import Settings
 
+# A config that was written for training must not make an evaluation log to its trackers.
+UNTRACKED = {"report_to": ""}
 DEFAULTS = {"precision": "fp32", "bootstrap": 1000}
 SCORING = {
     *READING,
     *names_in(LayoutConfig, ModelConfig) - {"datasetinfos", "full_train_dataset", "drop_path"},
     *("pretrained", "output", "val_data", "val_where", "prompt", "eval_batch_size", "bootstrap"),
     *("device", "precision", "dist_backend", "parallel", "hang_timeout", "join_timeout"),
-    "prefetch_factor",
+    *("prefetch_factor", "threads", "logs", "name", "report_to"),
+    *("wandb_project", "wandb_group", "wandb_notes", "wandb_id"),
 }
 
 
@@ -26,7 +29,7 @@ def parse_evaluation(
     description: str | None,
     names: Container[str],
     defaults: Callable[[Layer], Layer] = lambda _: DEFAULTS,
-    overrides: Layer | None = None,
+    overrides: Layer = UNTRACKED,
 ) -> tuple[Settings, bool]:
     """Return the settings, and whether `--every-checkpoint` was given."""
     usage = f"python -m training.{command} --pretrained MODEL [flags]"

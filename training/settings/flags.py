@@ -1,6 +1,7 @@
 """The command line, and the order in which flags, the config and a pretrained model apply."""
 
 import argparse
+import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import Field, fields
 from pathlib import Path
@@ -11,8 +12,10 @@ from docstring_parser import parse_from_object
 from open_clap.commands.parser import Parser
 from open_clap.errors import InputError, choices_of, flag
 from open_clap.presets import with_defaults, with_implied
+from training.distributed.launcher import find_placement
 from training.settings.config_file import CONFIG_FILE, read_config_file, shipped_configs
 from training.settings.evaluation import ProbeConfig
+from training.settings.laion import SETTINGS, add_laion_flags, translate
 from training.settings.schema import (
     NESTED,
     TYPES,
@@ -35,7 +38,7 @@ ALTERNATIVES = [
 PRETRAINING = TYPES.keys() - names_in(ProbeConfig)
 # What a fork does not take over from the run that it starts from.
 OWN_TO_A_RUN = (
-    *("output", "logs", "name", "fork_from", "callbacks"),
+    *("output", "logs", "name", "fork_from", "callbacks", "wandb_id"),
     *("device", "dist_backend", "parallel"),
 )
 
@@ -70,8 +73,13 @@ def parse_command(
         name = unknown[0].partition("=")[0]
         kind = "unknown flag" if name.startswith("-") else "unexpected value"
         raise InputError(f"{kind} {name}{suggestion(name, names)}")
-    own = dict(vars(parsed))
-    given = {name: own.pop(name) for name in vars(parsed) if name in names}
+    own, notes = translate(vars(parsed), names)
+    if unused := [flag(name) for name in own if name in TYPES and name not in names]:
+        notes.append(f"this command has no use for {', '.join(unused)}")
+    for note in notes if find_placement().rank == 0 else []:
+        print(f"note: {note}", file=sys.stderr)
+    given = {name: text for name, text in own.items() if name in TYPES and name in names}
+    own = {name: value for name, value in own.items() if name not in TYPES}
     config = own.pop("config", None)
 
     layers = [{} if config is None else read_config_file(config), dict(overrides or {})]
@@ -133,14 +141,9 @@ def _add_flags(parser: Parser, names: Container[str], defaults: Layer) -> None:
                 shown = _default(defaults.get(setting.name, setting.default))
                 text = f"{texts[setting.name]}{shown}".replace("%", "%%")
                 group.add_argument(flag(setting.name), help=text, **_form(setting))
-    if "parallel" in names:
-        parser.add_argument(
-            "--horovod",
-            dest="parallel",
-            action="store_const",
-            const="horovod",
-            help=argparse.SUPPRESS,
-        )
+            elif setting.name in SETTINGS:
+                group.add_argument(flag(setting.name), help=argparse.SUPPRESS, **_form(setting))
+    add_laion_flags(parser)
 
 
 def _form(setting: Field[Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from training.settings.data import DataConfig
 from training.settings.evaluation import EvaluationConfig, ProbeConfig
 from training.settings.methods import AugmentConfig, LossConfig, TuningConfig, require_unused
 from training.settings.optim import OptimConfig
+from training.settings.tracking import TrackingConfig
 
 PrecisionName = Literal["auto", "fp32", "bf16", "amp", "fp16"]
 PRETRAINED = ("pretrained", "pretrained_audio", "pretrained_text")
@@ -34,6 +35,8 @@ class LoopConfig:
     """Decides the starting weights, the order of the data, crops, masks and dropout."""
     log_every: int = 100
     """Steps between lines of train.jsonl. Only then does the host wait for the device."""
+    eval: bool = True
+    """With --no-eval, the validation data is never opened."""
     val_frequency: int | None = 1
     """Epochs between evaluations; with 0, only the final one runs."""
     val_every: int | None = None
@@ -44,6 +47,8 @@ class LoopConfig:
     """Epochs between checkpoints; with 0, only the final one is written."""
     save_every: int | None = None
     """Steps between checkpoints, in place of --save-frequency."""
+    save_most_recent: bool = False
+    """Also save after each epoch. Later checkpoints replace these."""
     save_minutes: float | None = 30.0
     """Also save when this long has passed since the last checkpoint. Later ones replace these."""
 
@@ -131,7 +136,7 @@ class KeepingConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """Run folder and trackers"""
+    """Run folder and starting weights"""
 
     output: str | None = None
     """The run folder; by default <logs>/<name>."""
@@ -152,8 +157,8 @@ class RunConfig:
     fork_from: str | None = None
     """Start a new run from another's checkpoint: its weights, optimizers, step and, unless given,
     settings."""
-    report_to: str = ""
-    """Trackers besides the JSONL files: tensorboard, wandb, both with a comma, or all."""
+    copy_codebase: bool = False
+    """Copy the source of this library and trainer to the run folder's code/."""
     profile: bool = False
     """Trace three steps, after the first ten, into the run folder's profile/."""
     callbacks: list[dict[str, Any]] = field(default_factory=list)
@@ -162,18 +167,12 @@ class RunConfig:
     def __post_init__(self) -> None:
         if self.skip_mismatch and not any(getattr(self, name) for name in PRETRAINED):
             raise InputError("--skip-mismatch has no effect without pretrained weights")
-        if unknown := self.trackers - {"tensorboard", "wandb"}:
-            raise InputError(f"--report-to takes tensorboard, wandb or all, got {unknown.pop()!r}")
-
-    @property
-    def trackers(self) -> set[str]:
-        names = self.report_to.replace("all", "tensorboard,wandb").replace(",", " ")
-        return set(names.split()) - {"none"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     run: RunConfig = field(default_factory=RunConfig)
+    tracking: TrackingConfig = field(default_factory=TrackingConfig)
     data: DataConfig = field(default_factory=DataConfig)
     loop: LoopConfig = field(default_factory=LoopConfig)
     keeping: KeepingConfig = field(default_factory=KeepingConfig)

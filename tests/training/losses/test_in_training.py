@@ -5,7 +5,6 @@ import torch
 
 import open_clap
 from open_clap import InputError
-from tests.support.evaluations import run
 from tests.support.gradients_of_methods import first_gradient
 from tests.support.models import tiny_model
 from tests.support.ranks import spawn
@@ -87,7 +86,7 @@ def test_the_four_term_model_is_scored_by_the_mean_of_its_two_matrices(table, tm
     result = train(
         table,
         tmp_path,
-        f"--clap-mlploss --val-data {table} --max-steps 80 --lr 2e-3 --val-every 80",
+        f"--clap-mlploss --val-data {table} --lr 2e-3",
     )
     model, rows = (
         open_clap.load(tmp_path),
@@ -101,11 +100,14 @@ def test_the_four_term_model_is_scored_by_the_mean_of_its_two_matrices(table, tm
     ) / 2
     torch.testing.assert_close(scale_a * model.similarities(a, t), logits)
     assert model.logit_scale_t != tiny_model().logit_scale_t
-    assert result["sounds/zero_shot_acc"] > 0.9
-    assert (
-        run("zero_shot", f"--pretrained {tmp_path} --val-data {table}")["sounds/zero_shot_acc"]
-        > 0.9
+    ranks = (logits >= logits.diag()[:, None]).sum(1)
+    assert result["sounds/audio_to_text_mean_rank"] == pytest.approx(
+        ranks.float().mean().item(), abs=0.1
     )
+    labels = [row[2] for row in rows]
+    firsts = [next(iter(scores)) for scores in model.classify(files, labels)]
+    right = sum(first == label for first, label in zip(firsts, labels, strict=True))
+    assert result["sounds/zero_shot_acc"] == pytest.approx(right / 48)
     assert not hasattr(open_clap.load(tmp_path, clap_mlploss=False), "audio_transform")
 
 

@@ -67,13 +67,13 @@ def _predictions(classified: Classified, source: Source) -> tuple[list[str], Ite
             labels = "; ".join(names[number] for number in found.truth[row].nonzero()[:, 0])
             some = zip(guesses[row].tolist(), chances[row], scores[row].tolist(), strict=True)
             cells = [cell for guess, *values in some for cell in (names[guess], *values)]
-            yield [_name(source, clip), labels, found.hits(1)[row].item(), *cells]
+            yield [name_of(source, clip), labels, found.hits(1)[row].item(), *cells]
 
     return header, rows()
 
 
 def _retrievals(retrieved: Retrieved, source: Source) -> Iterator[list[Any]]:
-    clips, captions = [_name(source, clip) for clip in retrieved.clips], retrieved.captions
+    clips, captions = [name_of(source, clip) for clip in retrieved.clips], retrieved.captions
     clip_of = retrieved.retrieval.clip_of.tolist()
     for way, figures in retrieved.retrieval.queries.items():
         columns = (figures[name].tolist() for name in ("rank", "best", "best_score"))
@@ -84,6 +84,6 @@ def _retrievals(retrieved: Retrieved, source: Source) -> Iterator[list[Any]]:
                 yield [way, clips[query], "", rank, captions[best], cosine]
 
 
-def _name(source: Source, clip: int) -> str:
+def name_of(source: Source, clip: int) -> str:
     item = source.item(clip)
     return item.audio.name if isinstance(item.audio, Excerpt) else item.id

@@ -1,0 +1,1 @@
+"""`report.html` and the trackers: what a run shows to people."""

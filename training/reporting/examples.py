@@ -1,0 +1,120 @@
+"""The clips that an evaluation got most right and most wrong, and a picture of its similarities."""
+
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from open_clap.atomic import write_text
+from open_clap.audio.logmel import LogMel
+from open_clap.config import FrontEndConfig
+from open_clap.errors import AudioError
+from training.data.clip_reader import ClipReader
+from training.data.deadline import Deadline
+from training.evaluation.outcome import Retrieved
+from training.evaluation.reports.details import name_of
+from training.evaluation.validation_set import ValidationSet
+from training.reporting.media import Picture, as_mp3, as_png, as_text, coloured
+
+log = logging.getLogger(__name__)
+
+EACH_END, CAPTIONS_SHOWN = 3, 5
+DB_SHOWN, PIXELS_PER_CELL = 80, 10
+
+
+class Example(NamedTuple):
+    """A clip, as a query for its captions."""
+
+    title: str
+    file: str
+    captions: list[str]
+    rank: float
+    first: str
+    """The caption that scored highest."""
+    spectrogram: Picture
+    waveform: Tensor | None
+    """(samples,), unless the clip is stored as a spectrogram."""
+
+    @property
+    def description(self) -> str:
+        own = (f"Caption: {caption}" for caption in self.captions)
+        return "\n".join([self.file, *own, f"Rank {self.rank:g}; first came: {self.first}"])
+
+
+class Showcase(NamedTuple):
+    examples: list[Example]
+    sample_rate: int
+    heat_map: Picture
+    cosines: tuple[float, float]
+    """The lowest and the highest in the heat map."""
+
+
+def showcase_of(data: ValidationSet, retrieved: Retrieved, front_end: FrontEndConfig) -> Showcase:
+    figures, examples = retrieved.retrieval.queries["audio_to_text"], []
+    ranks, scores = figures["rank"].tolist(), figures["best_score"].tolist()
+    # The worst of equal ranks is the one that is surest of its wrong answer.
+    order = sorted(range(len(ranks)), key=lambda row: (ranks[row], -scores[row]))
+    worst = sorted(order[EACH_END:], key=lambda row: (-ranks[row], -scores[row]))
+    whole = replace(front_end, data_truncating="rand_trunc", data_filling="pad")
+    reader = ClipReader(whole, Deadline(data.embedder.loading.read_timeout))
+    for end, rows in (("best", order), ("worst", worst)):
+        for place, row in enumerate(rows[:EACH_END], start=1):
+            clip = retrieved.clips[row]
+            with suppress(AudioError):
+                examples.append(
+                    Example(
+                        f"{end}-{place}",
+                        name_of(data.source, clip),
+                        [*data.annotations[clip].texts(data.prompts)[:CAPTIONS_SHOWN]],
+                        ranks[row],
+                        retrieved.captions[int(figures["best"][row])],
+                        *_seen_and_heard(reader.read(data.source.item(clip)).audio, whole),
+                    )
+                )
+    low, high = retrieved.sample.min().item(), retrieved.sample.max().item()
+    cells = torch.kron(retrieved.sample, torch.ones(PIXELS_PER_CELL, PIXELS_PER_CELL))
+    return Showcase(examples, front_end.sample_rate, coloured(cells, low, high), (low, high))
+
+
+def store_showcases(path: Path, step: int, showcases: Mapping[str, Showcase]) -> None:
+    """Keep each set's latest for the report, beside those of the sets that were not evaluated."""
+    stored = read_showcases(path)
+    for name, (examples, rate, heat_map, cosines) in showcases.items():
+        shown = [
+            example._asdict()
+            | {
+                "spectrogram": as_text(as_png(example.spectrogram)),
+                "waveform": None
+                if example.waveform is None
+                else as_text(as_mp3(example.waveform, rate)),
+            }
+            for example in examples
+        ]
+        picture = as_text(as_png(heat_map))
+        stored[name] = {"step": step, "examples": shown, "heat_map": picture, "cosines": cosines}
+    try:
+        write_text(path, json.dumps(stored))
+    except OSError as error:
+        log.warning("cannot write %s: %s", path, error.strerror)
+
+
+def read_showcases(path: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads(path.read_bytes())
+    return {}
+
+
+def _seen_and_heard(audio: Tensor, front_end: FrontEndConfig) -> tuple[Picture, Tensor | None]:
+    log_mel, waveform = audio, None
+    if audio.ndim == 1:
+        log_mel = LogMel(front_end)(F.pad(audio, (0, front_end.fft_samples))[None])[0]
+        waveform = audio.clamp(-1, 1)
+    top = log_mel.max().item()
+    return coloured(log_mel.T.flip(0), top - DB_SHOWN, top), waveform

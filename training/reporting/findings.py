@@ -1,0 +1,91 @@
+"""Say in words what looks wrong with a run, and what to try."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from training.reporting.history import History
+from training.run.pace import STARVED_SHARE
+
+# Of the log's lines, the latest that are judged, and the fewest that say anything.
+RECENT_SHARE, FEWEST = 0.25, 3
+NEAR_CHANCE, ALL_ALIKE = 0.98, 0.995
+LOWEST_SCALE, HIGHEST_SCALE = 1.01, 99.5
+MANY = 0.01
+OVERFITTED = 1.2
+
+
+def findings(run: History) -> list[str]:
+    checks = (_collapse, _scale, _starving, _skipping, _overfitting)
+    return [text for check in checks for text in check(run)]
+
+
+def _collapse(run: History) -> Iterator[str]:
+    for name in run.sets():
+        for side, what in (("audio", "clips"), ("text", "captions")):
+            step, cosine = [(0, 0), *run.points(f"{name}/{side}_likeness")][-1]
+            if step and cosine > ALL_ALIKE:
+                yield (
+                    f"The model looks collapsed: the {what} of {name} all get nearly the same "
+                    f"embedding (mean cosine {cosine:.4f}). Try a lower --lr or a longer --warmup."
+                )
+    losses, chance = _recent(run, "loss"), _recent(run, "chance_loss")
+    warmed_up = losses and run.train[-1]["step"] > run.settings["warmup"]
+    if warmed_up and chance and fmean(losses) > NEAR_CHANCE * fmean(chance):
+        yield (
+            f"The loss ({fmean(losses):.2f}) is no better than chance ({fmean(chance):.2f}). Try a "
+            "lower --lr, and check that the captions belong to their clips."
+        )
+
+
+def _scale(run: History) -> Iterator[str]:
+    if not (scales := _recent(run, "logit_scale")):
+        return
+    if min(scales) > HIGHEST_SCALE:
+        yield (
+            "The logit scale is stuck at its upper limit of 100. That is usual late in a long run; "
+            "early, it means that the training pairs are being learnt by heart."
+        )
+    if max(scales) < LOWEST_SCALE:
+        yield "The logit scale is stuck at its lower limit of 1: the model trusts no similarity."
+
+
+def _starving(run: History) -> Iterator[str]:
+    if (waits := _recent(run, "data_wait")) and fmean(waits) > STARVED_SHARE:
+        yield (
+            f"The device is starved: {fmean(waits):.0%} of the time goes on waiting for data. "
+            "Raise --workers, or train from training.pack --features."
+        )
+
+
+def _skipping(run: History) -> Iterator[str]:
+    steps = run.train[-1]["step"] if run.train else 0
+    if (bad := sum(run.values("bad_clips"))) > MANY * steps * run.settings["global_batch_size"]:
+        yield (
+            f"Many training clips were skipped: {bad} could not be read, and were replaced. "
+            "out.log names them, and training.check finds them all."
+        )
+    # float16 skips some steps to find its loss scale.
+    allowed = MANY * steps + 16 * (run.settings["precision"] == "amp")
+    if (skipped := sum(run.values("skipped_steps"))) > allowed:
+        yield f"{skipped} steps were skipped for a non-finite loss or gradient. Try a lower --lr."
+    for name in run.sets():
+        bad, good = ([0, *run.values(f"{name}/{key}")][-1] for key in ("num_bad", "num_samples"))
+        if bad > MANY * good:
+            yield f"{bad} clips of {name} are left out, so its scores are of only {good}."
+
+
+def _overfitting(run: History) -> Iterator[str]:
+    for name in run.sets():
+        if len(losses := run.points(f"{name}/loss")) >= FEWEST:
+            step, lowest = min(losses, key=lambda point: point[1])
+            if losses[-1][1] > OVERFITTED * lowest:
+                yield (
+                    f"The loss on {name} was lowest at step {step}, and has risen from "
+                    f"{lowest:.2f} to {losses[-1][1]:.2f}. The model may be overfitting."
+                )
+
+
+def _recent(run: History, key: str) -> list[float]:
+    """The first line, which has the start-up in it, never counts."""
+    values = run.values(key)[1:]
+    return values[-max(FEWEST, int(RECENT_SHARE * len(values))) :] if len(values) >= FEWEST else []

@@ -1,0 +1,127 @@
+"""`report.html`: one run, or several on the same plots, in a file that needs no other."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from open_clap.atomic import write_text
+from open_clap.errors import flag
+from training.evaluation.reports.tables import HEADLINES
+from training.reporting import charts
+from training.reporting.charts import Chart, Series, lay_out_chart
+from training.reporting.findings import findings
+from training.reporting.history import History
+from training.run.folder import RunFolder
+
+# Each chart's title, its keys with the ones that they head, and whether its axis starts at 0.
+TRAINING = [
+    ("Loss", ("loss",), False),
+    ("Learning rate", ("lr/",), True),
+    ("Logit scale", ("logit_scale", "logit_scale_t"), False),
+    ("Gradient norm", ("grad_norm",), True),
+    ("Clips per second", ("samples_per_second",), True),
+    ("Share of time waiting for data", ("data_wait",), True),
+]
+OF_A_SET = [
+    ("Text to audio", [f"text_to_audio_{name}" for name in ("R@1", "R@5", "R@10", "mAP@10")], True),
+    ("Audio to text", [f"audio_to_text_{name}" for name in ("R@1", "R@5", "R@10", "mAP@10")], True),
+    ("Classification", ["zero_shot_acc", "zero_shot_map", "acc", "map", "mauc"], True),
+    ("Loss", ["loss"], False),
+]
+
+
+def write_report(folders: Sequence[RunFolder], output: Path) -> None:
+    names = [folder.path.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = [str(folder.path) for folder in folders]
+    runs = [History.read(folder, name) for folder, name in zip(folders, names, strict=True)]
+    sets = list({name: None for run in runs for name in run.sets()})
+    page = _template().render(
+        runs=runs,
+        edges=charts,
+        findings=[(run.name, text) for run in runs for text in findings(run)],
+        scores=_scores(runs, sets),
+        training=[*filter(None, _training_charts(runs))],
+        sets={name: [*filter(None, _set_charts(runs, name))] for name in sets},
+        settings=_settings(runs),
+    )
+    # A file's name need not be valid Unicode.
+    write_text(output, page.encode(errors="replace").decode())
+
+
+@cache
+def _template() -> Any:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    loader = PackageLoader(__package__, ".")
+    return Environment(
+        loader=loader,
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    ).get_template("report.html")
+
+
+def _training_charts(runs: Sequence[History]) -> Iterator[Chart | None]:
+    known = list({key: None for run in runs for record in run.train for key in record})
+    for title, heads, from_zero in TRAINING:
+        keys = [k for k in known for h in heads if k == h or k.startswith(h.rstrip("/") + "/")]
+        series = _series(runs, {key: key for key in (keys if len(runs) == 1 else keys[:1])})
+        if title == "Loss":
+            chance = _series(runs, {"chance": "chance_loss"})
+            distinct = {one.points[0][1]: one for one in chance}.values()
+            series += [one._replace(label="chance", dashed=True) for one in distinct]
+        yield lay_out_chart(title, series, from_zero)
+
+
+def _set_charts(runs: Sequence[History], name: str) -> Iterator[Chart | None]:
+    """Several runs need the colours, so each of the main metrics then has a chart of its own."""
+    if len(runs) > 1:
+        for metric in (*HEADLINES, "loss"):
+            yield lay_out_chart(
+                metric, _series(runs, {metric: f"{name}/{metric}"}), metric != "loss"
+            )
+        return
+    for title, metrics, from_zero in OF_A_SET:
+        keys = {
+            one.removeprefix(title.lower().replace(" ", "_") + "_"): f"{name}/{one}"
+            for one in metrics
+        }
+        yield lay_out_chart(title, _series(runs, keys), from_zero)
+
+
+def _series(runs: Sequence[History], keys: dict[str, str]) -> list[Series]:
+    """A colour for each of several runs, or else for each of the labelled keys."""
+    if len(runs) > 1:
+        lines = [(run.name, run.points(key)) for key in keys.values() for run in runs]
+    else:
+        lines = [(label, found) for label, key in keys.items() if (found := runs[0].points(key))]
+    return [Series(*line, colour) for colour, line in enumerate(lines) if line[1]]
+
+
+def _scores(runs: Sequence[History], sets: Sequence[str]) -> dict[str, Any]:
+    """The latest headline metrics: a row for each set of each run."""
+    rows = [
+        (run.name, name, {m: some[-1] for m in HEADLINES if (some := run.values(f"{name}/{m}"))})
+        for name in sets
+        for run in runs
+        if name in run.sets()
+    ]
+    return {"metrics": [m for m in HEADLINES if any(m in row[2] for row in rows)], "rows": rows}
+
+
+def _settings(runs: Sequence[History]) -> list[tuple[str, list[str]]]:
+    """Those that differ between several runs, or all of one run's."""
+    rows = []
+    for name in {name: None for run in runs for name in run.settings}:
+        values = [run.settings.get(name) for run in runs]
+        texts = [
+            one if isinstance(one, str) else json.dumps(one, ensure_ascii=False) for one in values
+        ]
+        private = name == "prompt" and not all(run.settings.get("examples", True) for run in runs)
+        if (len(runs) == 1 or len(set(texts)) > 1) and name != "output" and not private:
+            rows.append((flag(name), texts))
+    return rows
