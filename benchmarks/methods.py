@@ -1,7 +1,8 @@
 """Compare training methods with `--config small`, at equal steps and over several seeds.
 
-The last quarter of each label's training clips is held out to choose the winner on, and the test
-set only reports. Prints a table on standard error, and a JSON object. Finished runs are kept.
+The last quarter of each label's training clips is held out to choose the winner on, by accuracy and
+then by mAP. The test set only reports. Prints a table on standard error, and a JSON object.
+Finished runs are kept.
 """
 
 import argparse
@@ -28,6 +29,11 @@ METHODS = {
     "Teacher": "--teacher {first}",
 }
 SEEDS = (1, 2, 3)
+COLUMNS = {
+    "Held-out accuracy": "held{}/zero_shot_acc",
+    "Held-out mAP": "held{}/zero_shot_map",
+    "Test accuracy": "test{}/zero_shot_acc",
+}
 
 
 def with_parts(table: Path, output: Path) -> Path:
@@ -45,7 +51,6 @@ def with_parts(table: Path, output: Path) -> Path:
 
 
 def train(method: str, seed: int, shared: list[str], output: Path) -> dict[str, float]:
-    """Return the accuracy on both sets."""
     own = [word.format(first=output / f"InfoNCE-{seed}") for word in METHODS[method].split()]
     own += [f"--seed={seed}", f"--output={output / f'{method}-{seed}'}"]
     command = [sys.executable, "-m", "training.main", *shared, *own]
@@ -53,7 +58,7 @@ def train(method: str, seed: int, shared: list[str], output: Path) -> dict[str, 
     if ended.returncode:
         sys.exit(ended.stderr.decode())
     result, suffix = json.loads(ended.stdout), "-ema" if method == "EMA" else ""
-    scores = {name: result[f"{name}{suffix}/zero_shot_acc"] for name in ("held", "test")}
+    scores = {name: result[key.format(suffix)] for name, key in COLUMNS.items()}
     print(method, seed, scores, file=sys.stderr)
     return scores
 
@@ -61,7 +66,7 @@ def train(method: str, seed: int, shared: list[str], output: Path) -> dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="has train.csv and test.csv, with audio and label")
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--output", type=Path, default=Path("logs/methods"))
     flags = parser.parse_args()
 
@@ -76,14 +81,17 @@ def main() -> None:
             for method in METHODS
         }
     scores = {
-        method: {name: [run.result()[name] for run in some] for name in ("held", "test")}
+        method: {name: [run.result()[name] for run in some] for name in COLUMNS}
         for method, some in runs.items()
     }
-    print("| Method | Held out | Test |\n|---|---|---|", file=sys.stderr)
+    print(f"| Method | {' | '.join(COLUMNS)} |\n|---|---|---|---|", file=sys.stderr)
     for method, by_set in scores.items():
         cells = (f"{fmean(some):.3f} ± {stdev(some):.3f}" for some in by_set.values())
         print(f"| {method} | {' | '.join(cells)} |", file=sys.stderr)
-    winner = max(scores, key=lambda method: fmean(scores[method]["held"]))
+    # So few clips often tie, which rounding errors must not decide.
+    winner = max(
+        scores, key=lambda method: [round(fmean(some), 6) for some in scores[method].values()][:2]
+    )
     print(json.dumps({"steps": flags.steps, "winner": winner, "scores": scores}))
 
 

@@ -96,14 +96,16 @@ class HostReads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("extra", ["--precision amp", "--amodel HTSAT-nano --tmodel roberta"])
-def test_a_step_never_reads_a_value_on_the_host(table, published, extra):
+def test_a_step_never_reads_a_value_on_the_host(table, published, monkeypatch, extra):
     if "roberta" in extra:
         published("roberta-base")
     extra += " --split-opt --grad-clip-norm 1 --global-batch-size 2"
     state, batches, _ = prepare(flags(table, "unused", extra))
     batch, health = next(batches), Health(state.world, 0.1)
+    # Take a GPU's path: on a CPU, HTS-AT looks at which clips drop a branch.
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     with HostReads() as mode:
-        health.record(batch, train_step(state, batch))
+        health.record(1, batch, train_step(state, batch))
         assert mode.reads == []
         health.report(1)
         assert mode.reads, "the check must be able to see a read"

@@ -74,12 +74,12 @@ def parse_command(
         kind = "unknown flag" if name.startswith("-") else "unexpected value"
         raise InputError(f"{kind} {name}{suggestion(name, names)}")
     own, notes = translate(vars(parsed), names)
-    if unused := [flag(name) for name in own if name in TYPES and name not in names]:
+    if unused := [flag(name) for name in own if name in SETTINGS and name not in names]:
         notes.append(f"this command has no use for {', '.join(unused)}")
     for note in notes if find_placement().rank == 0 else []:
         print(f"note: {note}", file=sys.stderr)
-    given = {name: text for name, text in own.items() if name in TYPES and name in names}
-    own = {name: value for name, value in own.items() if name not in TYPES}
+    given = {name: text for name, text in own.items() if name in names}
+    own = {name: value for name, value in own.items() if name not in (*given, *SETTINGS)}
     config = own.pop("config", None)
 
     layers = [{} if config is None else read_config_file(config), dict(overrides or {})]

@@ -51,7 +51,7 @@ SETTINGS = {
     *(*SPLIT, *SPLIT_FLAGS, "split_opt", "clap_mlploss", "kappa", "dist_backend", "use_bn_sync"),
     *("logs", "name", "save_frequency", "save_most_recent", "save_top_performance"),
     *("top_k_checkpoint_select_dataset", "top_k_checkpoint_select_metric", "copy_codebase"),
-    *("report_to", "wandb_notes", "wandb_id", "val_frequency", "eval", "mixup"),
+    *("report_to", "wandb_notes", "wandb_id", "val_frequency", "eval", "mixup", "horovod"),
     *("lp_mlp", "lp_freeze", "lp_act", "lp_loss", "lp_metrics", "lp_lr"),
 }
 HIDDEN = argparse.SUPPRESS
@@ -79,7 +79,8 @@ def translate(parsed: Mapping[str, Any], names: Container[str]) -> tuple[dict[st
         if "save_frequency" in names:
             given |= {"save_frequency": "0", "save_minutes": "none"}
             notes.append("--logs none: there is still a run folder, with only the last checkpoint")
-    if given.pop("horovod", False):
+    if given.get("horovod") and "parallel" in names:
+        del given["horovod"]
         given["parallel"] = "horovod"
         if given.pop("dist_backend", None):
             notes.append("--dist-backend is not needed: Horovod's build decides")

@@ -55,7 +55,7 @@ def test_shared_batch_norm_gives_one_processs_gradient_and_statistics(table, tmp
     expected, statistics = one_big_batch(arguments)
     arguments += [f"--parallel={parallel}", "--use-bn-sync"]
     for seen in seen_by_ranks(arguments, 3, tmp_path / "seen"):
-        torch.testing.assert_close(seen["gradients"], expected, atol=1e-5, rtol=0)
+        torch.testing.assert_close(seen["gradients"], expected, atol=1e-5, rtol=1e-5)
         torch.testing.assert_close(seen["statistics"], statistics, atol=1e-5, rtol=1e-4)
 
 

@@ -19,7 +19,7 @@ from tests.support.runs import (
     weights,
 )
 from training.pretrain import pretrain
-from training.run.retention import _select
+from training.run.score import _select
 from training.settings.flags import parse_settings
 from training.settings.sections import KeepingConfig
 
@@ -85,7 +85,7 @@ def test_the_score_is_an_exact_set_and_a_key_or_its_ending():
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ("", "needs --val-data"),
+        ("", "need --val-data"),
         ("--top-k-checkpoint-select-dataset sound", "sound is not all, nor one of sounds"),
         ("--top-k-checkpoint-select-metric AP@10", "AP@10 is none of the metrics of all"),
     ],

@@ -74,7 +74,7 @@ def test_all_105_flags_parse_and_each_has_an_effect_or_a_note(capsys):
         )
         assert given in idle or given in notes or changed[name] != defaults[name], given
     # A command with no settings at all still takes them.
-    parse_command(EVERY_FLAG.split(), Parser(), ())
+    assert parse_command(EVERY_FLAG.split(), Parser(), ())[1] == {}
 
 
 def test_help_shows_none_of_the_flags_that_are_not_needed(capsys):
