@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 from functools import cache
@@ -43,6 +44,8 @@ def own_index_folder(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def few_page_faults():
     keep_freed_memory()
+    # Loader workers fork from this process, and their collections would copy all its objects.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

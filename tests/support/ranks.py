@@ -19,6 +19,7 @@ FORKS.set_forkserver_preload(
         *("training.pretrain", "training.probe.job", "training.evaluation.job"),
         *("tests.support.models", "tests.support.ranks", "torch.distributed.fsdp"),
         *("av", "matplotlib.figure", "pyarrow.compute", "sklearn.metrics", "torchaudio"),
+        *("PIL.PngImagePlugin", "soxr", "torch.utils.tensorboard", "tests.support.preloaded"),
     ]
 )
 PATIENCE_SECONDS = 300

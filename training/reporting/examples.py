@@ -114,7 +114,8 @@ def read_showcases(path: Path) -> dict[str, Any]:
 def _seen_and_heard(audio: Tensor, front_end: FrontEndConfig) -> tuple[Picture, Tensor | None]:
     log_mel, waveform = audio, None
     if audio.ndim == 1:
-        log_mel = LogMel(front_end)(F.pad(audio, (0, front_end.fft_samples))[None])[0]
+        lacking = max(0, front_end.fft_samples - len(audio))
+        log_mel = LogMel(front_end)(F.pad(audio, (0, lacking))[None])[0]
         waveform = audio.clamp(-1, 1)
     top = log_mel.max().item()
     return coloured(log_mel.T.flip(0), top - DB_SHOWN, top), waveform

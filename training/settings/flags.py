@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import Field, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -135,15 +136,19 @@ def _add_flags(parser: Parser, names: Container[str], defaults: Layer) -> None:
     )
     for section in sections():
         group = parser.add_argument_group(section.__doc__)
-        texts = {doc.arg_name: doc.description for doc in parse_from_object(section).params}
         for setting in fields(section):
             if setting.name in names and setting.name not in NESTED:
                 shown = _default(defaults.get(setting.name, setting.default))
-                text = f"{texts[setting.name]}{shown}".replace("%", "%%")
+                text = f"{_help(section)[setting.name]}{shown}".replace("%", "%%")
                 group.add_argument(flag(setting.name), help=text, **_form(setting))
             elif setting.name in SETTINGS:
                 group.add_argument(flag(setting.name), help=argparse.SUPPRESS, **_form(setting))
     add_laion_flags(parser)
+
+
+@cache
+def _help(section: type) -> dict[str, str | None]:
+    return {doc.arg_name: doc.description for doc in parse_from_object(section).params}
 
 
 def _form(setting: Field[Any]) -> dict[str, Any]:

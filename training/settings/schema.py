@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -56,12 +57,15 @@ def convert(name: str, text: str | list[str] | None, spelling: str) -> Any:
     elif type(None) in get_args(TYPES[name]) and text in ("none", "None"):
         value = None
     try:
-        return TypeAdapter(TYPES[name], config=ConfigDict(allow_inf_nan=False)).validate_python(
-            value
-        )
+        return _adapter(TYPES[name]).validate_python(value)
     except ValidationError as error:
         reason = error.errors()[0]["msg"].removeprefix("Input ").split(", unable")[0]
         raise InputError(f"{spelling} {reason}, got {text!r}") from error
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
 
 
 def suggestion(unknown: str, names: Container[str] = TYPES) -> str:
