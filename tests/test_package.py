@@ -25,6 +25,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout_and_offline(tmp_path):
     env = {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
     result = launch(["--config=demo", "--max-steps=100"], env=env, cwd=tmp_path)
     (run,) = (tmp_path / "logs").iterdir()
+    assert "<audio" in (run / "report.html").read_text()
     assert "git_commit: null" in (run / "config.yaml").read_text(), "it ran the checkout's code"
     assert json.loads(result.stdout)["held-out/text_to_audio_R@10"] > 5 * 10 / 240
 

@@ -1,7 +1,6 @@
 """The clips that an evaluation got most right and most wrong, and a picture of its similarities."""
 
 import json
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -22,8 +21,6 @@ from training.evaluation.outcome import Retrieved
 from training.evaluation.reports.details import name_of
 from training.evaluation.validation_set import ValidationSet
 from training.reporting.media import Picture, as_mp3, as_png, as_text, coloured
-
-log = logging.getLogger(__name__)
 
 EACH_END, CAPTIONS_SHOWN = 3, 5
 DB_SHOWN, PIXELS_PER_CELL = 80, 10
@@ -99,10 +96,7 @@ def store_showcases(path: Path, step: int, showcases: Mapping[str, Showcase]) ->
         ]
         picture = as_text(as_png(heat_map))
         stored[name] = {"step": step, "examples": shown, "heat_map": picture, "cosines": cosines}
-    try:
-        write_text(path, json.dumps(stored))
-    except OSError as error:
-        log.warning("cannot write %s: %s", path, error.strerror)
+    write_text(path, json.dumps(stored))
 
 
 def read_showcases(path: Path) -> dict[str, Any]:

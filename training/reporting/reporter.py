@@ -7,6 +7,7 @@ from training.evaluation.outcome import Outcome
 from training.evaluation.reports.tables import headlines
 from training.evaluation.validation_set import ValidationSet
 from training.reporting.examples import showcase_of, store_showcases
+from training.reporting.guard import Guard
 from training.reporting.page import write_report
 from training.reporting.trackers import Trackers
 from training.run.console import Progress
@@ -27,6 +28,7 @@ class Reporter:
             scored: whether the evaluation after the step before them counts as done.
         """
         self._folder, self._settings, self._is_stale = folder, settings, False
+        self._guarded = Guard()
         self._trackers = Trackers(folder.path, run_id, settings, steps.start)
         self._train = JsonlLog(folder.train_log, steps.start)
         self._results = JsonlLog(folder.results, steps.start - (not scored))
@@ -50,22 +52,27 @@ class Reporter:
 
     def examples(self, step: int, scored: list[tuple[ValidationSet, Outcome]]) -> None:
         """Show clips from the sets that were just evaluated, and refresh the report."""
-        front_end, showcases = self._settings.model.front_end, {}
-        for data, outcome in scored:
-            if self._settings.tracking.examples and outcome.retrieved:
-                showcases[data.name] = showcase_of(data, outcome.retrieved, front_end)
-                self._trackers.show(step, data.name, showcases[data.name])
+        if self._settings.tracking.examples:
+            with self._guarded("Choosing examples"):
+                self._show(step, scored)
+        self.refresh()
+
+    def _show(self, step: int, scored: list[tuple[ValidationSet, Outcome]]) -> None:
+        showcases = {
+            data.name: showcase_of(data, outcome.retrieved, self._settings.model.front_end)
+            for data, outcome in scored
+            if outcome.retrieved
+        }
+        for name, showcase in showcases.items():
+            self._trackers.show(step, name, showcase)
         if showcases:
             store_showcases(self._folder.examples, step, showcases)
-        self.refresh()
 
     def refresh(self) -> None:
         if self._is_stale:
             self._is_stale = False
-            try:
+            with self._guarded(self._folder.report.name):
                 write_report([self._folder], self._folder.report)
-            except OSError as error:
-                log.warning("cannot write %s: %s", self._folder.report, error.strerror)
 
     def close(self) -> None:
         self.progress.close()

@@ -1,8 +1,6 @@
 """TensorBoard and Weights & Biases. Only rank 0 opens them, and their failures end nothing."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,12 +8,10 @@ from tempfile import TemporaryDirectory
 from typing import Protocol
 
 from open_clap.errors import InputError
-from open_clap.huggingface import first_line
 from training.reporting.examples import Showcase
+from training.reporting.guard import Guard
 from training.reporting.media import as_mp3
 from training.settings.sections import Settings, flatten
-
-log = logging.getLogger(__name__)
 
 # A label's or a prompt's words can be as private as a caption's.
 PRIVATE_SETTINGS = ("prompt", "train_where", "val_where", "train_data", "val_data", "exclude")
@@ -111,7 +107,7 @@ class Trackers:
             "wandb": partial(WeightsAndBiases, folder, run_id, settings),
         }
         self._open: dict[str, Tracker] = {}
-        self._failed: set[str] = set()
+        self._guarded = Guard()
         for name in sorted(settings.tracking.trackers):
             if not find_spec(name):
                 raise InputError(f"--report-to {name} needs that package: pip install {name}")
@@ -131,12 +127,3 @@ class Trackers:
         for name, tracker in self._open.items():
             with self._guarded(name):
                 action(tracker)
-
-    @contextmanager
-    def _guarded(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if name not in self._failed:
-                log.warning("%s failed, and the work goes on: %s", name, first_line(error))
-            self._failed.add(name)

@@ -117,6 +117,19 @@ def test_a_real_collapse_is_seen(table, tmp_path):
     assert "looks collapsed" in (tmp_path / "report.html").read_text()
 
 
+def test_a_report_that_cannot_be_written_does_not_end_training(
+    table, tmp_path, monkeypatch, capsys
+):
+    def fail(*_):
+        raise ValueError("it broke")
+
+    for name in ("write_report", "showcase_of"):
+        monkeypatch.setattr(f"training.reporting.reporter.{name}", fail)
+    train(table, tmp_path, f"--val-data {table}")
+    assert capsys.readouterr().err.count("the work goes on: it broke") == 2
+    assert len(records(tmp_path, "results")) == 2 and (tmp_path / "model").is_dir()
+
+
 @pytest.mark.parametrize("values", [[0], [5, 5], [1e-9, 2e-9], [-3, 1e30], range(5000)])
 def test_any_values_stay_within_their_chart(values):
     (line,) = lay_out_chart("", [Series("", [*enumerate(values)], 0)]).lines
