@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -21,6 +22,13 @@ def test_small_learns_spoken_digits_on_two_processes(recordings, tmp_path):
     result = launch(["--config=small", *data(recordings / "fsdd"), "--output", tmp_path], 2)
     metrics = json.loads(result.stdout)
     assert metrics["test/num_samples"] == 300 and metrics["test/zero_shot_acc"] >= 0.95
+
+
+def test_small_tuned_is_small_with_muon():
+    plain = parse_settings(["--config=small"])
+    assert plain.optim.optimizer == "adamw"
+    tuned = replace(plain, optim=replace(plain.optim, optimizer="muon"))
+    assert parse_settings(["--config=small-tuned"]) == tuned
 
 
 def test_htsat_tiny_roberta_takes_steps(recordings, published, tmp_path):
