@@ -23,11 +23,13 @@ def info_nce(audio: Tensor, text: Tensor, scale: Tensor, rows: range | None = No
         (rows,): each pair's mean of both directions' cross-entropies. Their mean is the loss.
     """
     rows = range(len(audio)) if rows is None else rows
-    own = slice(rows.start, rows.stop)
-    targets = torch.arange(rows.start, rows.stop, device=audio.device)
-    audio_to_text = cross_entropies(scale * audio[own], text, targets)
-    text_to_audio = cross_entropies(scale * text[own], audio, targets)
-    return (audio_to_text + text_to_audio) / 2
+    return (one_way(audio, text, scale, rows) + one_way(text, audio, scale, rows)) / 2
+
+
+def one_way(queries: Tensor, candidates: Tensor, scale: Tensor, rows: range) -> Tensor:
+    """(rows,): one direction of `info_nce`, in which each query must pick its own row."""
+    targets = torch.arange(rows.start, rows.stop, device=queries.device)
+    return cross_entropies(scale * queries[rows.start : rows.stop], candidates, targets)
 
 
 def cross_entropies(queries: Tensor, candidates: Tensor, targets: Tensor) -> Tensor:

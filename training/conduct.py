@@ -107,7 +107,7 @@ class _Attempt:
 
         self._stack.enter_context(world.stop.listening())
         with world.stop.heeded(), ExitStack() as stack:
-            run = self._open_run(state, identity.run_id, files, results, stack)
+            run = self._open_run(state, timeline, identity.run_id, files, results, stack)
             batches = stack.enter_context(closing(experiment.batches(steps)))
             finished = fit(state, batches, experiment.data.validation, run)
         if not finished:
@@ -120,21 +120,15 @@ class _Attempt:
     def _open_run(
         self,
         state: TrainState,
+        timeline: Timeline,
         run_id: str,
         files: dict[Path, bytes],
         results: dict[int, Any],
         stack: ExitStack,
     ) -> Run:
-        settings, world, folder, timeline = (
-            self._settings,
-            self._world,
-            self._folder,
-            self._timeline(),
-        )
-        steps, sharded = (
-            range(state.step, timeline.total_steps),
-            isinstance(state.parallel, Sharded),
-        )
+        settings, world, folder = self._settings, self._world, self._folder
+        steps = range(state.step, timeline.total_steps)
+        sharded = isinstance(state.parallel, Sharded)
         retention = Retention(folder.checkpoints, settings.keeping, self._score)
         saver = Checkpoints(
             folder.checkpoints, retention, files, run_id, world, sharded, self._callbacks

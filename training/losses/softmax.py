@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from open_clap.losses import cross_entropies
+from open_clap.losses import one_way
 from training.losses.pairs import Embeddings, Pairs, hardness
 from training.settings.methods import LossConfig
 
@@ -30,9 +30,7 @@ def _term(matrix: Embeddings, of_text: bool, pairs: Pairs, config: LossConfig) -
     varied = pairs.partners, pairs.identities, pairs.teacher
     if config.hard_negatives or any(one is not None for one in varied):
         return pairs.in_tiles(partial(_tile, matrix, of_text, pairs, config))
-    (queries, candidates), rows = _sides(matrix, of_text), pairs.rows
-    right = torch.arange(rows.start, rows.stop, device=queries.device)
-    return cross_entropies(matrix.scale * queries[rows.start : rows.stop], candidates, right)
+    return one_way(*_sides(matrix, of_text), matrix.scale, pairs.rows)
 
 
 def _tile(

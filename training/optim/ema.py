@@ -46,6 +46,5 @@ class MovingAverage:
             average.copy_(held)
 
     def _shards(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        return [*map(own_shard, self.tensors.values())], [
-            *map(own_shard, self._parameters.values())
-        ]
+        averages, weights = self.tensors.values(), self._parameters.values()
+        return [*map(own_shard, averages)], [*map(own_shard, weights)]

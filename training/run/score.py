@@ -28,7 +28,7 @@ class Score:
 
 
 class EarlyStopping:
-    """Has no state of its own: a resumed run shows it `results.jsonl` again."""
+    """Saves no state: a resumed run shows it `results.jsonl` again."""
 
     def __init__(self, config: KeepingConfig, score: Score) -> None:
         self._config, self._score = config, score
