@@ -25,9 +25,9 @@ demo: install
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(DEMO_PROCESSES) \
 		-m training.main --config demo 2>&1 >/dev/null
 
-# Most tests wait on one thread, so several files run at once. Each may take 6 GB.
+# Most tests wait on one thread, so two files run at once.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 # Every GPU test and benchmark. A failure does not stop the later ones.
 gpu: install

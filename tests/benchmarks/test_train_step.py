@@ -6,6 +6,7 @@ from benchmarks.train_step import speedup, table
 from tests.support.runs import launch
 
 
+@pytest.mark.big
 def test_the_benchmark_runs_the_trainers_step():
     arguments = "--no-peers --batch-size 2 --steps 1 --rounds 1"
     result = launch([*arguments.split(), "--ours=--kernels"], module="benchmarks.train_step")

@@ -16,6 +16,8 @@ from tests.support.runs import assert_identical, records
 from training.settings.flags import parse_settings
 from training.starting_model import starting_model
 
+pytestmark = pytest.mark.big
+
 
 @pytest.fixture(scope="module")
 def run(published, recordings, tmp_path_factory):

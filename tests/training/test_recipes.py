@@ -31,6 +31,7 @@ def test_small_tuned_is_small_with_muon():
     assert parse_settings(["--config=small-tuned"]) == tuned
 
 
+@pytest.mark.big
 def test_htsat_tiny_roberta_takes_steps(recordings, published, tmp_path):
     published("roberta-base")
     arguments = "--config htsat-tiny-roberta --batch-size 2 --max-steps 2 --log-every 1 --workers 1"

@@ -3,6 +3,8 @@
 import json
 import math
 
+import pytest
+
 from tests.support.models import FUSION_TYPES, TINY_FLAGS, tiny_encoder
 from tests.support.ranks import spawn
 from tests.support.runs import flags
@@ -41,6 +43,7 @@ def test_every_fusion_trains_while_a_rank_has_no_long_clip(tmp_path):
         assert (first["long_clips"][0], second["long_clips"][0]) == (3, 0)
 
 
+@pytest.mark.big
 def test_every_tower_trains(published, table, tmp_path):
     encoders = [published("openai/whisper-tiny"), published("facebook/wav2vec2-base-960h")]
     families = ("audio-spectrogram-transformer", "hubert", "wavlm", "data2vec-audio")

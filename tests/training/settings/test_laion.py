@@ -144,6 +144,7 @@ def bucket(tmp_path, monkeypatch, published):
     return tmp_path
 
 
+@pytest.mark.big
 def test_the_published_training_script_runs_on_two_processes(bucket):
     tower = open_clap.create_model(open_clap.model_config(tmodel="text-transformer")).audio_tower
     names = {
@@ -168,6 +169,7 @@ def test_the_published_training_script_runs_on_two_processes(bucket):
     torch.testing.assert_close(tuned, tower.patch_embedding.weight, atol=1e-6, rtol=0)
 
 
+@pytest.mark.big
 def test_the_published_probe_script_runs_on_two_processes(bucket):
     model = open_clap.create_model(open_clap.model_config(amodel="PANN-14"))
     open_clap.export_model(model, "RUN/checkpoints", "laion")
