@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Two processes, unless there is exactly one GPU.
 DEMO_PROCESSES = $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
-.PHONY: install horovod demo test gpu lint
+.PHONY: install horovod demo test gpu lint docs
 
 install: .venv/installed
 
@@ -32,6 +32,9 @@ test: install
 # Every GPU test and benchmark. A failure does not stop the later ones.
 gpu: install
 	$(BIN)/python -m benchmarks.on_gpu
+
+docs: install
+	$(BIN)/python -m training.settings.reference >docs/flags.md
 
 lint: install
 	$(BIN)/ruff check .

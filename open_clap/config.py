@@ -84,7 +84,7 @@ class FrontEndConfig:
 
     @property
     def log_mel_settings(self) -> dict[str, object]:
-        """What is stored beside log-mels, to say how they were made."""
+        """Those that stored log-mels depend on."""
         return {name: getattr(self, name) for name in LOG_MEL_SETTINGS}
 
     def frames(self, samples: Count) -> Count:

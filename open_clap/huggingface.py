@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from open_clap.errors import InputError
+from open_clap.messages import first_line
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,10 +39,6 @@ def fetching(what: str, name: Location) -> Iterator[str]:
         raise InputError(f"cannot load the {what} {str(name)!r}: {first_line(error)}") from error
     finally:
         logging.set_verbosity(verbosity)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def is_location(name: str) -> bool:

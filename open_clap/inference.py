@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from tqdm import tqdm
 
 from open_clap.audio.ahead import read_ahead
 from open_clap.audio.arrays import Audio, open_audio, split_audio
 from open_clap.audio.fit import Clip, covering_clips, filled, stack_clips
 from open_clap.audio.recording import Recording
 from open_clap.errors import InputError
+from open_clap.progress import bar
 from open_clap.prompts import fill_prompts, require_slots
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ Encode = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 # A larger batch of clips makes a CPU no faster.
 CLIPS_ON_CPU, CLIPS_ON_GPU, TEXTS = 4, 64, 64
-BAR_AFTER_SECONDS = 2
 
 
 class Windows(NamedTuple):
@@ -248,11 +247,6 @@ def stack_rows(model: "CLAP", rows: Iterable[Tensor]) -> Tensor:
     return (
         torch.stack(listed) if listed else torch.zeros(0, model.config.embed_dim).to(model.device)
     )
-
-
-def bar(items: Sequence[Key], unit: str, progress: bool | None = None) -> Iterable[Key]:
-    disable = None if progress is None else not progress
-    return tqdm(items, unit=unit, disable=disable, delay=BAR_AFTER_SECONDS, leave=False)
 
 
 def _encode(

@@ -13,9 +13,10 @@ from open_clap.audio.arrays import Audio, open_audio
 from open_clap.audio.recording import Recording
 from open_clap.errors import InputError
 from open_clap.huggingface import fetching
-from open_clap.inference import bar, embed_recordings, inferring, stack_rows
+from open_clap.inference import embed_recordings, inferring, stack_rows
 from open_clap.model import create_model
 from open_clap.presets import model_config
+from open_clap.progress import bar
 from open_clap.weights.loading import load
 
 REPOSITORY = "lukewys/laion_clap"

@@ -1,7 +1,13 @@
+import ast
 import json
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support.runs import ROOT, launch
 
@@ -40,3 +46,22 @@ def test_the_library_stands_alone_and_imports_lazily():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "open_clap.towers.htsat" in modules
     assert not {"training", "transformers", "av", "soxr"} & set(modules)
+
+
+def test_every_import_is_declared_and_no_version_is_capped():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    listed = project["dependencies"] + [one for x in extras if x != "dev" for one in extras[x]]
+    requirements = [Requirement(text) for text in listed]
+    assert {limit.operator for one in requirements for limit in one.specifier} == {">="}
+
+    imported = set()
+    for path in [*ROOT.glob("open_clap/**/*.py"), *ROOT.glob("training/**/*.py")]:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                imported.add(getattr(node, "module", node.names[0].name).partition(".")[0])
+    # Triton comes with torch, and psutil with Horovod, which is built by a script.
+    imported -= {*sys.stdlib_module_names, "open_clap", "training", "horovod", "psutil", "triton"}
+    declared, providers = {one.name for one in requirements}, packages_distributions()
+    assert "soxr" in imported
+    assert not [m for m in imported if declared.isdisjoint(map(canonicalize_name, providers[m]))]

@@ -203,9 +203,9 @@ class _Attempt:
         world, settings, data = self._world, self._settings, self._experiment.data
         model, hardware, order = settings.model, settings.hardware, data.order
         places = world.gather_objects(f"rank {world.rank} on {platform.node()} {world.device}")
-        millions = sum(p.numel() for p in self._task.model.parameters() if p.requires_grad) / 1e6
+        trained = sum(p.numel() for p in self._task.model.parameters() if p.requires_grad)
         towers = f"{model.amodel} + {model.tmodel}"
-        log.info(f"{towers}: {millions:.3g} M parameters to train, {hardware.precision}")
+        log.info(f"{towers}: {trained:,} parameters to train, {hardware.precision}")
         log.info(f"{order.clips} training clips, {steps.stop} steps of {order.global_batch_size}")
         log.info(f"World size {world.size}, {hardware.parallel}: {', '.join(places)}")
         data.warn_of_omissions()

@@ -11,7 +11,7 @@ from typing import Any
 
 from training.command import run_command
 from training.settings.evaluation_flags import DEFAULTS, parse_evaluation
-from training.settings.flags import Layer
+from training.settings.layers import Layer
 from training.settings.methods import LossConfig, TuningConfig
 from training.settings.schema import TYPES, names_in
 
@@ -21,6 +21,7 @@ NOT_FOR_A_PROBE = {
     *("pretrained_text", "skip_mismatch", "clap_mlploss"),
     *names_in(LossConfig, TuningConfig),
 }
+SETTINGS = TYPES.keys() - NOT_FOR_A_PROBE
 # Whatever a config that was written for pretraining says.
 FOR_A_PROBE = {**vars(LossConfig()), **vars(TuningConfig()), "groups": {}}
 # Both batch sizes can be split over 1, 2, 3, 4, 6 or 8 processes.
@@ -43,9 +44,8 @@ def defaults(given: Layer) -> Layer:
 
 
 def main() -> dict[str, Any]:
-    names = TYPES.keys() - NOT_FOR_A_PROBE
     settings, every_checkpoint = parse_evaluation(
-        "linear_probe", __doc__, names, defaults, FOR_A_PROBE
+        "linear_probe", __doc__, SETTINGS, defaults, FOR_A_PROBE
     )
     from training.probe.job import run_probes
 

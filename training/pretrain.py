@@ -20,7 +20,7 @@ from training.run.folder import RunFolder
 from training.run.jsonl import read_records
 from training.settings.evaluation import ProbeConfig
 from training.settings.sections import Settings
-from training.starting_model import starting_model
+from training.starting_model import saved_progress, starting_model
 from training.state import TrainState
 
 
@@ -46,7 +46,7 @@ class Pretraining:
     def create_task(self) -> ContrastiveTask:
         settings, world = self._settings, self.learners
         self._teacher = open_clap.load(settings.loss.teacher) if settings.loss.teacher else None
-        self._model, teacher = starting_model(settings), None
+        self._model, teacher = starting_model(settings, saved_progress(vars(settings.run))), None
         self.data.require_fit(self._model, self._teacher)
         if self._teacher:
             precision = Precision(settings.hardware.precision, world.device)

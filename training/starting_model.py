@@ -1,6 +1,5 @@
 """The model that a run starts from, and the settings that its weights bring with them."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,18 @@ from open_clap.weights.checkpoint import checkpoints_in
 from open_clap.weights.folder import CONFIG_FILE
 from open_clap.weights.loading import assemble, tower_settings
 from open_clap.weights.locate import open_pretrained
+from open_clap.weights.pretrained import Pretrained
 from training.seeding import Use, torch_seed_for
+from training.settings.layers import Layer, named_folder
 from training.settings.sections import Settings
 from training.tuning.initialisers import initialise
 
 
-def starting_model(settings: Settings) -> CLAP:
+def starting_model(settings: Settings, stand_in: Path | None = None) -> CLAP:
+    """`stand_in` takes the place of starting weights that are gone: see `saved_progress`."""
     run = settings.run
     whole, audio, text = (
-        open_pretrained(name) if name else None
+        _open(name, stand_in) if name else None
         for name in (run.pretrained, run.pretrained_audio, run.pretrained_text)
     )
     torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS))
@@ -48,16 +50,39 @@ def checkpoints_to_visit(pretrained: str | None, every_checkpoint: bool) -> list
     return found
 
 
-def inferred_settings(given: Mapping[str, Any], every_checkpoint: bool = False) -> dict[str, Any]:
+def saved_progress(given: Layer) -> Path | None:
+    """The checkpoint that a run will go on from, after which its starting weights do not matter."""
+    if (folder := named_folder(given)) and (own := checkpoints_in(folder / "checkpoints")):
+        return own[-1]
+    return checkpoint_named(fork) if (fork := given.get("fork_from")) else None
+
+
+def checkpoint_named(source: str) -> Path:
+    """A checkpoint itself, or a run folder's newest."""
+    path = Path(source).expanduser()
+    return [path, *checkpoints_in(path / "checkpoints")][-1].resolve()
+
+
+def inferred_settings(
+    given: Layer, every_checkpoint: bool, stand_in: Path | None
+) -> dict[str, Any]:
     """The model settings of the weights that `given` names; a tower's own source wins."""
     settings: dict[str, Any] = {}
     if name := given.get("pretrained"):
         # A run's checkpoints are all alike.
-        settings |= open_pretrained(
-            [name, *checkpoints_to_visit(name, every_checkpoint)][-1]
-        ).settings
+        last = [name, *checkpoints_to_visit(name, every_checkpoint)][-1]
+        settings |= _open(last, stand_in).settings
     if name := given.get("pretrained_audio"):
-        settings |= tower_settings(open_pretrained(name), "audio")
+        settings |= tower_settings(_open(name, stand_in), "audio")
     if name := given.get("pretrained_text"):
-        settings |= tower_settings(open_pretrained(name), "text")
+        settings |= tower_settings(_open(name, stand_in), "text")
     return settings
+
+
+def _open(source: str | Path, stand_in: Path | None) -> Pretrained:
+    try:
+        return open_pretrained(source)
+    except InputError:
+        if not stand_in:
+            raise
+        return open_pretrained(stand_in)

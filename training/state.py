@@ -1,5 +1,6 @@
 """Everything that a training step changes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,10 +37,9 @@ class TrainState:
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint holds. Writing to them changes the state."""
-        parts = {name: module.state_dict() for name, module in self.task.parts().items()}
-        parts["optimizer"] = self.optimizers.tensors()
-        parts["ema"] = self.ema.tensors if self.ema else {}
-        return {f"{part}.{name}": one for part in parts for name, one in parts[part].items()}
+        averages = self.ema.tensors if self.ema else {}
+        own = {"optimizer": self.optimizers.tensors(), "ema": averages}
+        return weights_of(self.task) | _prefixed(own)
 
 
 class StepResult(NamedTuple):
@@ -71,3 +71,12 @@ def create_state(task: Task, settings: Settings, total_steps: int, world: World)
         weight_noise=settings.tuning.weight_noise,
         ema=MovingAverage(optimizers.parameters(), decay) if decay else None,
     )
+
+
+def weights_of(task: Task) -> dict[str, Tensor]:
+    """Under the names that they have in a checkpoint."""
+    return _prefixed({name: module.state_dict() for name, module in task.parts().items()})
+
+
+def _prefixed(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{part}.{name}": one for part in parts for name, one in parts[part].items()}

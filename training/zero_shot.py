@@ -10,10 +10,11 @@ from typing import Any
 from training.command import run_command
 from training.settings.evaluation_flags import SCORING, parse_evaluation
 
+SETTINGS = {*SCORING, "class_label_path", "class_descriptions"}
+
 
 def main() -> dict[str, Any]:
-    names = {*SCORING, "class_label_path", "class_descriptions"}
-    settings, every_checkpoint = parse_evaluation("zero_shot", __doc__, names)
+    settings, every_checkpoint = parse_evaluation("zero_shot", __doc__, SETTINGS)
     from training.evaluation.job import evaluate_weights
 
     return evaluate_weights(settings, "zero_shot", every_checkpoint)

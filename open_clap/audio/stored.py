@@ -17,14 +17,24 @@ from open_clap.audio.logmel import SILENCE_DB, LogMel
 from open_clap.audio.views import CROPS, crop_starts
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError, flag
+from open_clap.formats import require_known_format
 
+FORMAT_VERSION = 1
 FRAMES_AT_ONCE = 4096
 HALF_EXPONENT = 0x7C00
 
 
+def describe_log_mels(config: FrontEndConfig) -> dict[str, object]:
+    """What is stored beside each clip's log-mels, so that it goes wherever a shard does."""
+    return {"format_version": FORMAT_VERSION, **config.log_mel_settings}
+
+
 def require_same_front_end(stored: str, config: FrontEndConfig, source: str) -> None:
-    """`stored` is their `log_mel_settings`, as JSON."""
+    """`stored` is from `describe_log_mels`, as JSON."""
     theirs, ours = json.loads(stored), config.log_mel_settings
+    # A user's own description need not have one.
+    if isinstance(version := theirs.get("format_version"), int):
+        require_known_format(version, FORMAT_VERSION, f"a log-mel in {source}")
     changes = [
         f"{flag(name)} {theirs.get(name)}, not {ours[name]}"
         for name in ours

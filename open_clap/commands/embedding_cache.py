@@ -11,6 +11,7 @@ import numpy as np
 
 import open_clap
 from open_clap.errors import InputError
+from open_clap.folders import cache_folder
 from open_clap.model import CLAP
 
 WAIT_SECONDS = 60
@@ -44,8 +45,7 @@ class EmbeddingCache:
 
 @contextmanager
 def open_cache(model: CLAP, folder: Path | None, paths: Sequence[str]) -> Iterator[EmbeddingCache]:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    path = (folder or caches / "open_clap" / "search") / f"{_fingerprint(model)}.sqlite"
+    path = (folder or cache_folder("search")) / f"{_fingerprint(model)}.sqlite"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=WAIT_SECONDS)) as database:

@@ -1,7 +1,6 @@
 """Find audio files and go through them, so that one bad file does not end a long job."""
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -12,8 +11,10 @@ from open_clap.audio.ahead import read_ahead
 from open_clap.audio.excerpt import AUDIO_SUFFIXES
 from open_clap.audio.recording import Recording
 from open_clap.errors import AudioError, InputError
-from open_clap.inference import bar, embed_recordings, inferring
+from open_clap.folders import walk
+from open_clap.inference import embed_recordings, inferring
 from open_clap.model import CLAP
+from open_clap.progress import bar
 
 log = logging.getLogger(__name__)
 
@@ -69,16 +70,6 @@ def require_some_usable(paths: Sequence[str], skipped: Sequence[str]) -> None:
         raise InputError(f"no file could be decoded, such as {skipped[0]}")
 
 
-def printable(text: str) -> str:
-    """A name or label for the terminal, with no control characters to act on."""
-    return text if text.isprintable() else repr(text)
-
-
-def _audio_under(folder: str) -> list[str]:
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=log.warning):
-        # Hidden files include the `._take.wav` that macOS leaves beside `take.wav`.
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        visible = (name for name in names if not name.startswith("."))
-        found += [str(Path(parent, name)) for name in visible if has_audio_suffix(name)]
-    return sorted(found)
+def _audio_under(root: str) -> list[str]:
+    paths = (Path(folder, name) for folder, names in walk(root, log.warning) for name in names)
+    return sorted(str(path) for path in paths if has_audio_suffix(path.name))

@@ -8,14 +8,9 @@ import numpy as np
 import torch
 
 from open_clap.commands.embedding_cache import open_cache
-from open_clap.commands.files import (
-    embed_files,
-    find_audio,
-    has_audio_suffix,
-    printable,
-    require_some_usable,
-)
+from open_clap.commands.files import embed_files, find_audio, has_audio_suffix, require_some_usable
 from open_clap.devices import choose_device
+from open_clap.messages import printable
 from open_clap.weights.loading import load
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from open_clap.audio.logmel import mel_filters
 from open_clap.config import CLIP_TEXT, FrontEndConfig, ModelConfig
+from open_clap.errors import flag
 from open_clap.export.refusal import refuse_unless
 from open_clap.huggingface import ALIASES
 from open_clap.model import CLAP
@@ -98,7 +99,7 @@ def _differences(config: ModelConfig, amodel: str) -> list[str]:
     if config.tmodel != CLIP_TEXT:
         free |= {"text_width", "text_depth", "text_heads"}
     return [
-        f"--{name.replace('_', '-')} {theirs[name]}, not {value}"
+        f"{flag(name)} {theirs[name]}, not {value}"
         for name, value in flat_settings(config).items()
         if name not in free and value != theirs[name]
     ]

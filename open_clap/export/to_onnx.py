@@ -13,7 +13,7 @@ from torch.export import Dim
 
 from open_clap.errors import InputError
 from open_clap.export.refusal import refuse_unless
-from open_clap.huggingface import first_line
+from open_clap.messages import first_line
 from open_clap.model import CLAP
 from open_clap.tokenizer import ByteTokenizer
 

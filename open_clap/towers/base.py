@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from open_clap.audio.logmel import LogMel
+from open_clap.config import ModelConfig
+from open_clap.errors import InputError
 
 
 class AudioInput(NamedTuple):
@@ -86,6 +88,14 @@ def pool(tokens: Tensor, mask: Tensor, pooling: str) -> Tensor:
     if pooling == "last":
         return tokens[torch.arange(tokens.shape[0], device=tokens.device), mask.sum(1) - 1]
     return masked_mean(tokens, mask)
+
+
+def require_causal_pooling(config: ModelConfig) -> None:
+    if config.text_pooling == "cls":
+        raise InputError(
+            f"{config.tmodel} reads left to right, so its first token knows nothing: "
+            "use --text-pooling last or mean"
+        )
 
 
 def without_padding(tokens: Tensor, pooled: Tensor) -> TowerOutput:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from open_clap.config import ModelConfig
-from open_clap.errors import InputError
-from open_clap.towers.base import Tower, TowerOutput, pool
+from open_clap.towers.base import Tower, TowerOutput, pool, require_causal_pooling
 from open_clap.towers.transformer import Block
 
 
@@ -19,11 +18,7 @@ class ClipText(Tower):
         super().__init__()
         self.dim = config.text_width
         self.pooling = "last" if config.text_pooling == "auto" else config.text_pooling
-        if self.pooling == "cls":
-            raise InputError(
-                f"{config.tmodel} reads left to right, so its first token knows nothing: "
-                "use --text-pooling last or mean"
-            )
+        require_causal_pooling(config)
         self.embedding = nn.Embedding(vocabulary_size, self.dim)
         nn.init.normal_(self.embedding.weight, std=0.02)
         self.positions = nn.Parameter(0.01 * torch.randn(config.text_max_length, self.dim))

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
 from open_clap.huggingface import ALIASES, Location, load_encoder, longest_stack, read_architecture
-from open_clap.towers.base import Tower, TowerOutput, pool
+from open_clap.towers.base import Tower, TowerOutput, pool, require_causal_pooling
 from open_clap.towers.packing import pack, unpack
 
 POOLER_BY_DEFAULT = {ALIASES["roberta"], ALIASES["bert"]}
@@ -106,11 +106,8 @@ def _pooling(config: ModelConfig, architecture: Any) -> str:
         and family not in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES
         and not architecture.is_encoder_decoder
     )
-    if causal and config.text_pooling == "cls":
-        raise InputError(
-            f"{config.tmodel} reads left to right, so its first token knows nothing: "
-            "use --text-pooling last or mean"
-        )
+    if causal:
+        require_causal_pooling(config)
     if config.text_pooling != "auto":
         return config.text_pooling
     if ALIASES.get(config.tmodel, config.tmodel) in POOLER_BY_DEFAULT:

@@ -5,7 +5,7 @@ import json
 import pickle
 import warnings
 from collections.abc import Mapping
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from open_clap.errors import InputError
 from open_clap.formats import require_known_format
+from open_clap.pickles import read_pickle
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
@@ -106,15 +107,7 @@ def allow_one_process() -> None:
 
 
 def _read_index(folder: Path) -> Any:
-    with (folder / INDEX_FILE).open("rb") as file:
-        return _IndexUnpickler(file).load()
-
-
-class _IndexUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        # Where it was written, in a class whose module depends on the version of Python.
-        if module.startswith("pathlib") and name.endswith("Path"):
-            return PurePath
-        if name not in INDEX_CLASSES.get(module, ()):
-            raise InputError(f"a checkpoint's index names {module}.{name}, which will not be run")
-        return super().find_class(module, name)
+    try:
+        return read_pickle(folder / INDEX_FILE, INDEX_CLASSES)
+    except pickle.UnpicklingError as error:
+        raise InputError(f"cannot read {folder / INDEX_FILE}: {error}") from error

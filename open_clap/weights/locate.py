@@ -9,7 +9,8 @@ from pathlib import Path
 from types import ModuleType
 
 from open_clap.errors import InputError
-from open_clap.huggingface import Location, first_line
+from open_clap.huggingface import Location
+from open_clap.messages import first_line
 from open_clap.weights.checkpoint import is_checkpoint
 from open_clap.weights.folder import CONFIG_FILE, EMA_FOLDER, open_folder
 from open_clap.weights.laion_import import open_laion

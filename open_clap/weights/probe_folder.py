@@ -11,7 +11,8 @@ import torch
 from open_clap.atomic import new_folder
 from open_clap.errors import InputError
 from open_clap.formats import require_known_format
-from open_clap.huggingface import Location, first_line
+from open_clap.huggingface import Location
+from open_clap.messages import first_line
 from open_clap.presets import flat_settings
 from open_clap.probe import Head, HeadConfig, Probe
 from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint

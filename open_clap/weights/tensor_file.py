@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.huggingface import first_line
+from open_clap.messages import first_line
 
 # Files from before torch 1.6 cannot be scanned, and these are what published ones hold.
 NUMPY_NAMES = [

@@ -40,6 +40,14 @@ def run(capsys):
     return command
 
 
+def test_folders_are_searched_through_links_as_in_training(model, run):
+    Path("links").mkdir()
+    Path("links/more").symlink_to("../clips/more")
+    Path("links/loop").symlink_to(".")
+    results = run("classify", "links", "--labels", "a")["results"]
+    assert [result["path"] for result in results] == ["links/more/c.wav"]
+
+
 def test_embed_writes_the_good_files_and_names_the_bad(model):
     Path("clips/broken.mp3").write_text("not audio")
     command = [OPEN_CLAP, "embed", "--pretrained", "model", "clips", "--output", "new/out.npz"]

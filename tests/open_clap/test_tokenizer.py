@@ -22,3 +22,10 @@ def test_a_hugging_face_tokenizer_keeps_its_end_token(published):
     ids, mask = create_tokenizer(config)(["Hello", "Hello world world world world"])
     assert ids.tolist() == [[0, 31414, 2, 1, 1], [0, 31414, 232, 232, 2]]
     assert mask.sum(1).tolist() == [3, 5]
+
+
+def test_each_tower_has_its_own_tokenizer(published):
+    published("bert-base-uncased")
+    assert create_tokenizer(ModelConfig(tmodel="bert"))("a dog")[0].tolist() == [
+        [101, 1037, 3899, 102]
+    ]

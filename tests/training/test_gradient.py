@@ -1,5 +1,7 @@
 """Micro-batches and recomputed activations, in one process."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -46,6 +48,17 @@ def test_with_dropout_the_replay_repeats_the_first_pass_and_the_gradient_is_exac
     ((F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2).backward()
     expected = {name: p.grad for name, p in model.named_parameters()}
     torch.testing.assert_close(cached, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_dropout_differs_between_ranks_and_steps_and_repeats_for_each(table):
+    state, batches, _ = prepare(flags(table, "unused", PANN))
+    batch, embeddings = next(batches), []
+    state.task.model.register_forward_hook(lambda _, __, outputs: embeddings.append(outputs[0]))
+    # A world of its own for the loss, so that only the seed hears of the rank.
+    state.world = replace(state.world)
+    for state.world.rank, state.step in [(0, 0), (1, 0), (0, 1), (0, 0)]:
+        compute_gradient(state, batch)
+    assert [torch.equal(one, embeddings[0]) for one in embeddings[1:]] == [False, False, True]
 
 
 @pytest.mark.parametrize("extra", ["--micro-batch-size 2", "--grad-checkpointing"])

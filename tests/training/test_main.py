@@ -52,6 +52,7 @@ def test_a_run_writes_its_folder_and_prints_its_result(table, tmp_path):
     config = yaml.safe_load((tmp_path / "config.yaml").read_text())
     assert config["lr-pretrained"] == 1e-5 and config["provenance"]["torch"]
     assert "SpectrogramTransformer" in (tmp_path / "struct.txt").read_text()
+    assert re.search(r"World size 1, ddp: rank 0 on \S+ cpu\n", result.stderr)
     assert "step 9/9" in (tmp_path / "out.log").read_text()
     assert open_clap.load(tmp_path).config.embed_dim == 16
 
@@ -98,11 +99,15 @@ def test_a_mistake_gives_one_line_and_exit_code_2(table, tmp_path, extra, messag
     assert not result.stdout and not (tmp_path / "run").exists()
 
 
-def test_help_needs_no_torch_and_writes_nothing(tmp_path):
-    result = launch(["--help"], cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "Peak learning rate" in result.stdout and "None" not in result.stdout
-    assert re.search(r"\| +yaml$", result.stderr, re.M)
-    assert not re.search(r"\| +torch$", result.stderr, re.M) and not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    "command", ["main", "lp_main", "zero_shot", "retrieval", "pack", "check", "report", "download"]
+)
+def test_help_needs_no_torch_and_writes_nothing(tmp_path, command):
+    env = {"PYTHONPROFILEIMPORTTIME": "1", "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    result = launch(["--help"], module=f"training.{command}", cwd=tmp_path, env=env)
+    assert result.stdout.startswith("usage: ") and "None" not in result.stdout
+    assert re.search(r"\| +argparse$", result.stderr, re.M)
+    assert not re.search(r"\| +(torch|numpy)$", result.stderr, re.M) and not [*tmp_path.iterdir()]
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left(table, tmp_path):

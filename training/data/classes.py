@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
+from open_clap.pickles import read_pickle
 from training.data.tables.rows import cell_text, cell_texts, open_rows, open_text
 
 NAME_COLUMNS = ("display_name", "name", "label", "class", "category")
@@ -148,15 +149,8 @@ def _table(path: Path, column: str, required: bool) -> list[tuple[str, Any]]:
 
 
 def _plain_pickle(path: Path) -> Any:
-    class Plain(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if (module, name) != ("collections", "OrderedDict"):
-                raise pickle.UnpicklingError(f"it names {module}.{name}, which will not be run")
-            return super().find_class(module, name)
-
     try:
-        with path.open("rb") as file:
-            return Plain(file).load()
+        return read_pickle(path, {"collections": ["OrderedDict"]})
     except (EOFError, LookupError, OSError, ValueError, pickle.UnpicklingError) as error:
         raise InputError(f"cannot read the classes in {path}: {error}") from error
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.huggingface import first_line
+from open_clap.messages import first_line
 from training.distributed.launcher import Placement
 from training.distributed.torch_collectives import PATIENCE
 from training.shipped import shipped_folder

@@ -13,7 +13,7 @@ from torch import distributed as dist
 
 from open_clap.devices import choose_device
 from open_clap.errors import InputError
-from open_clap.huggingface import first_line
+from open_clap.messages import first_line
 from training.allocator import keep_freed_memory
 from training.distributed.horovod_collectives import (
     HorovodCollectives,

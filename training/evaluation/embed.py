@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import AudioError
-from open_clap.inference import Encode, bar
+from open_clap.inference import Encode
 from open_clap.model import CLAP
+from open_clap.progress import bar
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
 from training.data.loader import load_batches

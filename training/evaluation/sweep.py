@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from open_clap.atomic import writing_to
-from open_clap.commands.files import printable
 from open_clap.errors import InputError
+from open_clap.messages import printable
 from open_clap.weights.checkpoint import DamagedCheckpointError, read_state
 from training.command import STOPPED
 from training.distributed.world import World

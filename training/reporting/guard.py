@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from open_clap.huggingface import first_line
+from open_clap.messages import first_line
 
 log = logging.getLogger(__name__)
 

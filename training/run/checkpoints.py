@@ -13,7 +13,7 @@ from torch.distributed import checkpoint as dcp
 
 from open_clap.atomic import partial_path, publish, write_text, writing_to
 from open_clap.errors import InputError
-from open_clap.huggingface import first_line
+from open_clap.messages import first_line
 from open_clap.weights.checkpoint import (
     FORMAT_VERSION,
     STATE_FILE,

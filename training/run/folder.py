@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
 from torch import nn
 
 import open_clap
@@ -21,8 +20,8 @@ from open_clap.weights.folder import EMA_FOLDER
 from training.run.identity import Identity
 from training.run.summary import summarise
 from training.run.versions import versions
-from training.settings.config_file import CONFIG_FILE, PROVENANCE
-from training.settings.sections import Settings, flatten
+from training.settings.config_file import CONFIG_FILE, config_text
+from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
 
@@ -105,10 +104,7 @@ class RunFolder:
 
     def describe(self, identity: Identity, settings: Settings, model: nn.Module) -> None:
         identity.write(self.identity)
-        config = {name.replace("_", "-"): value for name, value in flatten(settings).items()}
-        config[PROVENANCE] = versions()
-        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-        write_text(self.config, text)
+        write_text(self.config, config_text(settings, versions()))
         write_text(self.path / "struct.txt", summarise(model))
         if settings.run.copy_codebase:
             for package in (open_clap, training):

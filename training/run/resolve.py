@@ -12,17 +12,14 @@ from training.optim.precision import resolve_precision
 from training.plugins import pinned_plugin
 from training.run.identity import Identity
 from training.settings.data import DataConfig
-from training.settings.sections import PRETRAINED, Settings, default_run_name
+from training.settings.layers import named_folder
+from training.settings.sections import PRETRAINED, Settings
 
 
 def output_folder(settings: Settings) -> Path:
     run, model = settings.run, settings.model
-    name = (
-        run.name
-        or default_run_name()
-        or f"{time.strftime('%Y%m%d-%H%M%S')}-{Path(model.amodel).name}-{Path(model.tmodel).name}"
-    )
-    return Path(run.output or Path(run.logs) / name).expanduser().absolute()
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{Path(model.amodel).name}-{Path(model.tmodel).name}"
+    return (named_folder(vars(run)) or Path(run.logs, name).expanduser()).absolute()
 
 
 def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | None) -> Settings:
@@ -32,7 +29,8 @@ def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | 
     if precision == "auto" and earlier:
         precision = earlier.settings["precision"]
     global_batch_size = _global_batch_size(settings, world, earlier)
-    sources: dict[str, Any] = {name: pinned(getattr(run, name)) for name in PRETRAINED}
+    before = earlier.settings if earlier else {}
+    sources: dict[str, Any] = {n: pinned(getattr(run, n), before.get(n)) for n in PRETRAINED}
     return replace(
         settings,
         run=replace(
@@ -91,9 +89,10 @@ def _global_batch_size(settings: Settings, world: World, earlier: Identity | Non
     return size
 
 
-def pinned(source: str | None) -> str | None:
-    """What is not a path is a name on the Hub."""
-    return _absolute(source) if source and Path(source).expanduser().exists() else source
+def pinned(source: str | None, before: str | None = None) -> str | None:
+    """What is not a path, and was not that path `before`, is a name on the Hub."""
+    path = _absolute(source)
+    return path if path and (path == before or Path(path).exists()) else source
 
 
 def _absolute(path: str | None) -> str | None:

@@ -14,7 +14,8 @@ from open_clap.weights.checkpoint import (
     read_state,
     stored_tensors,
 )
-from training.state import TrainState
+from training.starting_model import checkpoint_named
+from training.state import TrainState, weights_of
 from training.task import Task
 
 log = logging.getLogger(__name__)
@@ -41,16 +42,12 @@ def newest_intact(folder: Path) -> Path | None:
 
 def fork_point(source: str, task: Task) -> Path:
     """The checkpoint that `--fork-from` names, or a run folder's newest, once it is seen to fit."""
-    path = [Path(source), *checkpoints_in(Path(source, "checkpoints"))][-1].resolve()
+    path = checkpoint_named(source)
     read_state(path, verify=True)
     stored = {
         n: t.shape for n, t in stored_tensors(path).items() if n.split(".")[0] in task.parts()
     }
-    ours = {
-        f"{part}.{name}": tensor.shape
-        for part, module in task.parts().items()
-        for name, tensor in module.state_dict().items()
-    }
+    ours = {name: tensor.shape for name, tensor in weights_of(task).items()}
     if differing := sorted(name for name, _ in stored.items() ^ ours.items()):
         raise InputError(f"--fork-from {path} holds another model: they differ in {differing[0]}")
     return path

@@ -1,7 +1,7 @@
-"""Read a YAML config, given by its path or by the name of a shipped one."""
+"""YAML configs: read one by its path or its shipped name, and write a run's."""
 
 import json
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import yaml
 from open_clap.errors import InputError
 from training.settings.optim import GROUPS, OF_A_GROUP
 from training.settings.schema import NESTED, TYPES, convert, suggestion
+from training.settings.sections import Settings, flatten
 from training.shipped import shipped_folder
 
 CONFIG_FILE = "config.yaml"
@@ -19,6 +20,19 @@ NULL = "tag:yaml.org,2002:null"
 
 def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped_folder("configs").glob("*.yaml"))}
+
+
+class _Dumper(yaml.SafeDumper):
+    def choose_scalar_style(self) -> str:
+        """Outside double quotes, U+0085 would be read back as a space."""
+        assert self.event
+        return super().choose_scalar_style() if self.event.value.isprintable() else '"'
+
+
+def config_text(settings: Settings, provenance: Mapping[str, object]) -> str:
+    config = {name.replace("_", "-"): value for name, value in flatten(settings).items()}
+    config[PROVENANCE] = provenance
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def read_config_file(name: str) -> dict[str, Any]:

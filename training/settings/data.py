@@ -13,7 +13,7 @@ MIN_CLIPS_TO_JUDGE = 200
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingConfig:
-    """Reading a source (each also for one source alone, as in train.csv::audio-root=clips)"""
+    """Reading all sources, or one as in train.csv::audio-root=clips"""
 
     audio_root: str | None = None
     """Where a table's audio is: a folder, by default the table's, or shards to join it to by id."""

@@ -7,7 +7,8 @@ from open_clap.commands.parser import Parser
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
 from training.settings.data import LayoutConfig
-from training.settings.flags import Layer, parse_command
+from training.settings.flags import parse_command
+from training.settings.layers import Layer
 from training.settings.schema import READING, names_in
 from training.settings.sections import Settings
 

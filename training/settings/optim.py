@@ -81,7 +81,7 @@ class OptimConfig:
     momentum_new: float = 0.9
     """Replaces --momentum for the rest."""
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Only in YAML: for any of `GROUPS`, the settings in which it differs."""
+    """Only in YAML: for audio, text, projections or scales, the settings in which it differs."""
 
     def __post_init__(self) -> None:
         require_range(self, "warmup", "gradient_noise")

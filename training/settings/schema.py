@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any, get_args, get_origin
 
+from docstring_parser import parse_from_object
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from open_clap.errors import InputError, flag
@@ -43,6 +44,16 @@ READING = {
     *names_in(ReadingConfig) - {"train_num_samples"},
     *("dataset_type", "read_timeout", "index_folder", "workers"),
 }
+
+
+@cache
+def descriptions(section: type) -> dict[str, str]:
+    """The docstring of each of a section's fields."""
+    return {doc.arg_name: doc.description or "" for doc in parse_from_object(section).params}
+
+
+def is_switch(name: str) -> bool:
+    return bool in (TYPES[name], *get_args(TYPES[name]))
 
 
 def takes_several(name: str) -> bool:

@@ -20,7 +20,10 @@ CODECS |= {"ogg": "vorbis", "opus": "libopus", "m4a": "aac", "aac": "aac", "webm
 
 
 @pytest.mark.parametrize("suffix", CODECS)
-def test_a_stretch_is_decoded_alone_from_a_file_from_bytes_and_within_an_archive(tmp_path, suffix):
+def test_a_stretch_is_decoded_alone_from_a_file_from_bytes_and_within_an_archive(
+    tmp_path, monkeypatch, suffix
+):
+    monkeypatch.setenv("PATH", "")  # No FFmpeg of the system's is needed.
     times = np.arange(30 * RATE) / RATE
     sweep = (0.4 * np.sin(2 * np.pi * (20 * times + times**2))).astype("f")
     with av.open(path := tmp_path / f"a.{suffix}", "w") as file:

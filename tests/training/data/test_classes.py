@@ -1,6 +1,5 @@
 import json
 import pickle
-from pathlib import Path
 
 import pytest
 
@@ -42,7 +41,7 @@ def test_classes_come_in_the_order_of_their_indices(tmp_path, name, content):
         ("a.json", b"3", "must hold a list"),
         ("a.txt", b"", "lists no class"),
         ("a.csv", b"dog\ncat\n", "needs a column named"),
-        ("a.pkl", pickle.dumps(Path()), "which will not be run"),
+        ("a.pkl", pickle.dumps(print), "which will not be run"),
     ],
 )
 def test_a_bad_list_is_named(tmp_path, name, content, message):

@@ -17,6 +17,24 @@ def test_ranks_slice_one_stream_from_any_step(ranks, share, extra, start):
     assert joined == list(order.batches(range(40)))[start:]
 
 
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.integers(1, 30), min_size=1, max_size=4),
+    st.data(),
+    st.none() | st.integers(1, 9),
+    st.booleans(),
+)
+def test_any_sources_fill_every_batch_and_all_their_clips_are_reached(sizes, data, block, weighted):
+    size = data.draw(st.integers(1, sum(sizes)))
+    weights = [data.draw(st.integers(1, 3)) for _ in sizes] if weighted else None
+    epochs = stream(60, sizes=sizes, global_batch_size=size, block=block, weights=weights)
+    assert epochs.shape[1] == sum(sizes) // size * size
+    if not weighted:
+        assert {len(set(epoch)) for epoch in epochs} == {epochs.shape[1]}
+    if epochs.shape[1] >= 3 * len(sizes):
+        assert set(epochs.ravel()) == set(range(sum(sizes)))
+
+
 def test_each_epoch_visits_clips_once_in_a_new_order():
     def epochs(seed):
         batches = Order(sizes=[23], global_batch_size=5, seed=seed).batches(range(4 * 6))

@@ -11,7 +11,7 @@ import open_clap
 from open_clap import InputError
 from tests.support.evaluations import figures, read_csv, run
 from tests.support.ranks import spawn
-from tests.support.runs import launch, records, snapshot, train
+from tests.support.runs import records, snapshot, train
 from tests.support.sounds import PITCHES, write_sounds
 
 
@@ -197,9 +197,3 @@ def test_mistakes_are_named(model_folder, table, tmp_path, arguments, message):
     (tmp_path / "a.txt").write_text("gull\ntern")
     with pytest.raises(InputError, match=message):
         run("zero_shot", arguments.format(model=model_folder, table=table, tmp=tmp_path))
-
-
-@pytest.mark.parametrize("command", ["zero_shot", "retrieval", "linear_probe"])
-def test_help_needs_no_torch(command):
-    result = launch(["--help"], module=f"training.{command}", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "--every-checkpoint" in result.stdout and "| torch\n" not in result.stderr

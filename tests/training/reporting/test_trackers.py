@@ -96,3 +96,8 @@ def test_trackers_that_fail_do_not_end_training(table, tmp_path, monkeypatch, ca
     messages = capsys.readouterr().err
     assert messages.count("tensorboard failed") == messages.count("wandb failed") == 1
     assert (tmp_path / "model").is_dir()
+
+
+def test_wandb_id_names_the_run_to_continue(table, tmp_path):
+    spawn(flags(table, tmp_path, "--report-to wandb --wandb-id older --max-steps 1"), env=OFFLINE)
+    assert [path.name for path in tmp_path.glob("wandb/offline-*/*.wandb")] == ["run-older.wandb"]

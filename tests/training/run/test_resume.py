@@ -15,6 +15,7 @@ from tests.support.runs import (
     weights,
 )
 from tests.support.sounds import write_sounds
+from training.data.clip_reader import ClipReader
 from training.pretrain import pretrain
 from training.run.folder import RunFolder
 from training.settings.flags import parse_settings
@@ -100,6 +101,34 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(table, tmp_path, name,
     assert "step_000000006 cannot be read" in (tmp_path / "out.log").read_text()
     assert column(tmp_path, "step") == [1, 2, 3, 4, 5, 6]
     assert_identical(weights(tmp_path), expected)
+
+
+@pytest.mark.parametrize("start", ["--pretrained start", "--pretrained-audio start --lora-rank 2"])
+def test_a_resume_and_a_fork_outlive_the_starting_weights(
+    table, tmp_path, model_folder, monkeypatch, start
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model_folder, "start")
+    train(table, run := tmp_path / "run", f"{start} --save-every 3")
+    expected = weights(run)
+    unfinish(run, keep_step=3)
+    shutil.rmtree("start")
+    with pytest.raises(InputError, match="no such file or folder"):
+        train(table, "new", start)
+    with pytest.raises(InputError, match=r"start and is now typo"):
+        train(table, run, start.replace("start", "typo"))
+    pretrain(parse_settings(["--fork-from", "run", "--output", "fork"]))
+    train(table, run, start)
+    assert_identical([weights(run), weights(tmp_path / "fork")], [expected] * 2)
+
+
+def test_a_resume_decodes_no_clip_of_the_steps_before_it(table, tmp_path, monkeypatch):
+    train(table, tmp_path, "--save-every 3 --max-steps 4")
+    unfinish(tmp_path, keep_step=3)
+    reads, read = [], ClipReader.read
+    monkeypatch.setattr(ClipReader, "read", lambda *given: reads.append(0) or read(*given))
+    train(table, tmp_path, "--max-steps 4")
+    assert len(reads) == 12
 
 
 def test_a_kill_just_before_the_model_is_written_loses_nothing(table, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from open_clap.commands.files import printable
+from open_clap.messages import printable
 from training.data.catalog import Catalog
 from training.data.checking.survey import Finding, survey
 from training.data.laion_layout import validation_specs

@@ -15,22 +15,22 @@ import numpy as np
 from tqdm import tqdm
 
 from open_clap.atomic import partial_path, publish, write_text
-from open_clap.commands.files import printable
+from open_clap.audio.stored import describe_log_mels
 from open_clap.errors import AudioError, InputError
-from open_clap.formats import require_known_format
+from open_clap.messages import printable
 from training.data.catalog import Catalog
 from training.data.deadline import Deadline
 from training.data.packing.members import Members
+from training.data.packing.plan import FORMAT_VERSION, PLAN_FILE, read_plan
 from training.data.selection import Exclusions
 from training.data.source import Source
 from training.data.sources.cache import IndexCache
-from training.data.sources.shards import PLAN_FILE, SIZES_FILE
+from training.data.sources.shards import SIZES_FILE
 from training.data.spec import Spec
 from training.data.walks import Clips, Shuffled
 from training.data.workers import in_workers
 from training.settings.sections import Settings
 
-FORMAT_VERSION = 1
 PROBLEMS_FILE = "left_out.txt"
 LOCK_FILE = ".lock"
 
@@ -94,7 +94,7 @@ def _members(clips: Source, form: str, settings: Settings) -> Members:
         form=form,
         front_end=front_end,
         prompts=settings.data.prompt,
-        description=front_end.log_mel_settings if form == "features" else description,
+        description=describe_log_mels(front_end) if form == "features" else description,
     )
 
 
@@ -109,18 +109,16 @@ def _claimed(output: Path, plan: dict[str, Any]) -> Iterator[None]:
             raise InputError(f"{output} is not empty: choose another --output")
         output.mkdir(parents=True, exist_ok=True)
         with FileLock(output / LOCK_FILE, timeout=0):
-            if not path.exists():
+            if not (earlier := read_plan(output)):
                 write_text(path, json.dumps(plan, indent=2) + "\n")
-            earlier = json.loads(path.read_bytes())
-            require_known_format(earlier["format_version"], FORMAT_VERSION, path)
-            if changed := [key for key in plan if plan[key] != earlier.get(key)]:
+            elif changed := [key for key in plan if plan[key] != earlier.get(key)]:
                 raise InputError(
                     f"{output} holds a pack with another {', '.join(changed)}: choose a new folder"
                 )
             yield
     except Timeout as error:
         raise InputError(f"another job is packing into {output}") from error
-    except (OSError, json.JSONDecodeError) as error:
+    except OSError as error:
         raise InputError(f"cannot pack into {output}: {error}") from error
 
 

@@ -4,17 +4,16 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from open_clap.atomic import partial_path, publish
 from open_clap.errors import InputError
+from open_clap.folders import cache_folder
 from training.data.sources.index import Index, read_index
 
-# Part of every file's name, so another version's indexes are made anew and never misread.
-FORMAT_VERSION = 1
 # Smaller tables and folders are quick to read again, which notices every change.
 MIN_CLIPS_KEPT = 50_000
 MAX_FOLDERS_WATCHED = 20_000
@@ -33,12 +32,11 @@ class IndexCache:
 
     @classmethod
     def create(cls, folder: str | None, workers: int, refresh: bool = False) -> Self:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-        path = Path(folder or caches / "open_clap" / "index").expanduser().absolute()
+        path = Path(folder or cache_folder("index")).expanduser().absolute()
         return cls(path, workers, refresh)
 
     def path(self, key: object, suffix: str) -> Path:
-        digest = hashlib.sha256(json.dumps([FORMAT_VERSION, key], default=str).encode())
+        digest = hashlib.sha256(json.dumps(key, default=str).encode())
         return self.folder / (digest.hexdigest()[:32] + suffix)
 
     def index(
@@ -52,8 +50,7 @@ class IndexCache:
         path = self.path(key, ".arrow")
         before = stamp(path)
         with self.locked(path):
-            with suppress(OSError, ValueError, LookupError, TypeError):
-                kept = read_index(path, mapped)
+            if kept := _if_readable(path, mapped):
                 large = kept.clips >= MIN_CLIPS_KEPT and not self.refresh
                 trusted = exact or large or stamp(path) != before
                 if trusted and all(stamp(one) == then for one, then in kept.notes["watched"]):
@@ -81,6 +78,16 @@ class IndexCache:
             raise InputError(
                 f"cannot write to {self.folder} ({error}): choose another --index-folder"
             ) from error
+
+
+def _if_readable(path: Path, mapped: bool) -> Index | None:
+    """A damaged index is made anew, but a newer release's is not overwritten."""
+    try:
+        return read_index(path, mapped)
+    except InputError as error:
+        raise InputError(f"{error}, or choose another --index-folder") from error
+    except (LookupError, OSError, TypeError, ValueError):
+        return None
 
 
 def stamp(path: str | Path) -> list[int] | None:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from open_clap.errors import AudioError, InputError
+from open_clap.folders import walk
 from training.data.source import Annotations
 from training.data.sources.cache import IndexCache, Watch, counted
 from training.data.sources.index import Entry, Index, Omitted, build_index
-from training.data.sources.locations import id_in, walk
+from training.data.sources.locations import id_in
 from training.data.sources.sidecars import (
     MAX_SIDECAR_BYTES,
     SIDECAR_SUFFIXES,

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from open_clap.formats import require_known_format
 from training.data.source import Omissions
 from training.data.sources.locations import split_suffix
 
+FORMAT_VERSION = 1
 ROWS_AT_ONCE = 50_000
 
 
@@ -92,7 +94,8 @@ class Index:
         import pyarrow as pa
 
         about = {"clips": self.clips, "fingerprint": self.fingerprint, **notes}
-        table = self.table.replace_schema_metadata({"about": json.dumps(about)})
+        metadata = {"format_version": str(FORMAT_VERSION), "about": json.dumps(about)}
+        table = self.table.replace_schema_metadata(metadata)
         with pa.ipc.new_file(str(path), table.schema) as writer:
             writer.write_table(table)
 
@@ -107,6 +110,7 @@ def read_index(path: Path, mapped: bool = True) -> Index:
 
     with (pa.memory_map if mapped else pa.OSFile)(str(path)) as file:
         table = pa.ipc.open_file(file).read_all()
+    require_known_format(int(table.schema.metadata[b"format_version"]), FORMAT_VERSION, path)
     about = json.loads(table.schema.metadata[b"about"])
     return Index(table, about["clips"], about["fingerprint"], path if mapped else None)
 

@@ -1,9 +1,8 @@
-"""Local paths: patterns, walks through folders, and what a file's name says."""
+"""Local paths: patterns, and what a file's name says."""
 
 import glob
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from open_clap.audio.excerpt import AUDIO_SUFFIXES
@@ -45,27 +44,6 @@ def shards_in(location: str, any_suffix: bool = False) -> list[Path]:
         elif any_suffix or path.suffix == ".tar":
             shards.append(path)
     return shards
-
-
-def walk(root: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yield each folder and its files in a fixed order, through links, without hidden ones."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read the folder {error.filename}: {error.strerror}")
-
-    seen = set()
-    for folder, folders, names in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        yield folder, sorted(name for name in names if not is_hidden(name))
-
-
-def is_hidden(name: str) -> bool:
-    """This includes the `._take.wav` that macOS leaves beside `take.wav`."""
-    return name.startswith(".") or name in ("__MACOSX", "lost+found")
 
 
 def split_suffix(name: str) -> tuple[str, str]:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from open_clap.errors import AudioError, InputError
+from training.data.packing.plan import read_plan
 from training.data.sources.cache import IndexCache, Watch, counted
 from training.data.sources.index import Entry, Index, Omitted, build_index, joined
 from training.data.sources.locations import id_in
@@ -15,7 +16,6 @@ from training.data.sources.tar_members import Member, members
 from training.data.workers import in_workers
 
 SIZES_FILE = "sizes.json"
-PLAN_FILE = "pack.json"
 
 Sample = dict[str, Member]
 """The members under one key, by suffix."""
@@ -65,10 +65,10 @@ def sidecars_of(sample: Sample) -> dict[str, bytes]:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    path = folder / SIZES_FILE
+    path, packed_by_us = folder / SIZES_FILE, read_plan(folder)
     if path.is_file():
         return parse_sizes(path.read_bytes(), path)
-    if (folder / PLAN_FILE).exists():
+    if packed_by_us:
         raise InputError(f"{folder} is only partly packed: run the same training.pack again")
     return {}
 

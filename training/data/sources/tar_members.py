@@ -4,7 +4,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from training.data.sources.locations import is_hidden
+from open_clap.folders import is_hidden
 from training.data.sources.sidecars import MAX_SIDECAR_BYTES, SIDECAR_SUFFIXES, key_and_suffix
 
 

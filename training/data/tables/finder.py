@@ -7,6 +7,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from open_clap.errors import AudioError
+from open_clap.folders import walk
 from training.data.sources.cache import IndexCache, Watch
 from training.data.sources.index import Entry
 from training.data.sources.locations import (
@@ -14,7 +15,6 @@ from training.data.sources.locations import (
     id_in,
     shards_in,
     split_suffix,
-    walk,
     without_clip_suffix,
 )
 from training.data.sources.shards import index_shards

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from open_clap.atomic import partial_path, publish
-from open_clap.commands.files import printable
+from open_clap.messages import printable
 
 MAX_NAMED, MAX_COUNTED = 120, 25
 NAME_CHARACTERS = 32

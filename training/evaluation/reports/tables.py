@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from open_clap.commands.files import printable
+from open_clap.messages import printable
 from training.evaluation.outcome import Classified
 from training.evaluation.reports.details import CLASS_COLUMNS, class_rows
 

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from open_clap import InputError
@@ -50,6 +52,17 @@ def test_shards_are_indexed_once_in_parallel_and_their_folder_is_left_alone(tmp_
     for path in written:
         path.write_bytes(b"damaged")
     assert len(opener.open(Spec.parse(str(data)))) == 7
+
+
+def test_samples_with_one_key_in_two_shards_stay_apart(tmp_path):
+    for name in "ab":
+        write_tar(tmp_path / f"{name}.tar", [("0.wav", name), ("0.txt", name.upper())])
+    assert contents(open_source(tmp_path)) == [("a", ["A"], []), ("b", ["B"], [])]
+
+
+def test_a_worker_gets_the_indexs_path_and_no_copy_of_its_rows(tmp_path):
+    sent = pickle.dumps(open_source(write_shards(tmp_path, [500])))
+    assert len(sent) < 1000 and captions(pickle.loads(sent)) == list(range(500))
 
 
 @pytest.mark.parametrize("extra", [0, 100, 1000, 2560, 2700])

@@ -1,0 +1,87 @@
+"""What a release wrote opens in every later one. Change the code to pass these, not the samples."""
+
+import io
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import open_clap
+from open_clap import InputError
+from tests.formats import samples
+from tests.support.runs import snapshot
+from tests.support.sources import open_source, write_tar
+from training.data.sources import index
+
+RELEASED = sorted(Path(__file__).parent.glob("version_*"))
+NEWER = "format version 99, and this open_clap reads up to 1: upgrade open_clap"
+
+
+@pytest.fixture(params=RELEASED, ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    """What the release computed. The working folder is a copy of what it wrote."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_there_are_samples_of_the_present_format():
+    assert RELEASED[-1].name == f"version_{open_clap.weights.folder.FORMAT_VERSION}"
+
+
+def test_models_checkpoints_and_probes_give_what_they_did(expected):
+    for name in samples.MODELS:
+        assert samples.embeddings(name) == pytest.approx(expected[name], abs=1e-5), name
+    assert samples.probabilities("probe") == pytest.approx(expected["probe"], abs=1e-4)
+
+
+def test_a_run_on_packed_data_resumes_and_ends_as_it_would_have(expected):
+    assert samples.train() == pytest.approx(expected["losses"], rel=1e-4)
+    assert "Resuming from step 3" in Path("run/out.log").read_text()
+    assert samples.embeddings("run") == pytest.approx(expected["model"], abs=1e-3)
+    assert samples.embeddings("run", ema=True) == pytest.approx(expected["average"], abs=1e-3)
+
+
+def test_full_size_towers_keep_their_tensors_names_and_shapes(expected):
+    for name in samples.FULL_SIZE:
+        assert samples.layout(name) == expected[name], name
+
+
+@pytest.mark.parametrize(
+    ("file", "use"),
+    [
+        ("model/config.json", lambda: open_clap.load("model")),
+        ("probe/probe.json", lambda: open_clap.load_probe("probe")),
+        ("run/run.json", samples.train),
+        ("run/checkpoints/step_000000003/state.json", samples.train),
+        ("shards/pack.json", samples.train),
+    ],
+)
+def test_a_newer_version_is_refused_and_left_alone(expected, file, use):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | {"format_version": 99}))
+    before = snapshot(Path("run/checkpoints"))
+    with pytest.raises(InputError, match=NEWER):
+        use()
+    assert snapshot(Path("run/checkpoints")) == before
+
+
+def test_newer_features_are_refused_without_their_folders_other_files(expected):
+    with tarfile.open(fileobj=io.BytesIO(Path("features/000000.tar").read_bytes())) as archive:
+        members = [(one.name, archive.extractfile(one).read()) for one in archive]
+    shutil.rmtree("features")
+    newer = [(n, c.replace(b'"format_version": 1', b'"format_version": 99')) for n, c in members]
+    write_tar(Path("features/000000.tar"), newer)
+    shutil.rmtree("run")
+    with pytest.raises(InputError, match=f"a log-mel in features has {NEWER}"):
+        samples.train()
+
+
+def test_a_newer_index_is_refused_and_left_alone(expected, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(index, "FORMAT_VERSION", 99)
+        open_source("shards", "--index-folder=index")
+    before = {path: path.read_bytes() for path in Path("index").glob("*.arrow")}
+    with pytest.raises(InputError, match=f"{NEWER}, or choose another --index-folder"):
+        open_source("shards", "--index-folder=index")
+    assert before and before == {path: path.read_bytes() for path in before}

@@ -1,0 +1,67 @@
+"""Print docs/flags.md, from the dataclasses that the flags themselves are made of."""
+
+import re
+from collections.abc import Container
+from dataclasses import Field, fields
+from typing import Any
+
+from open_clap.errors import choices_of, flag
+from training import check, linear_probe, pack, zero_shot
+from training.settings.evaluation_flags import SCORING
+from training.settings.flags import PRETRAINING
+from training.settings.schema import NESTED, TYPES, descriptions, is_switch, sections, takes_several
+
+COMMANDS: dict[str, Container[str]] = {
+    "main": PRETRAINING,
+    "probe": linear_probe.SETTINGS,
+    "zero-shot": zero_shot.SETTINGS,
+    "retrieval": SCORING,
+    "pack": pack.SETTINGS,
+    "check": check.SETTINGS,
+}
+HEAD = """\
+# Flags
+
+<!-- Written by `make docs`, from the docstrings of the settings. -->
+
+Each is also a key in a [config](training.md#settings), without its leading dashes. The defaults are
+those of `training.main`. A command's `--help` shows its own defaults, and the few flags that are
+not settings, such as `--config` and `--shard-size`.
+"""
+COLUMNS = "| Flag | Default | Meaning | Commands |\n|---|---|---|---|\n"
+# Or Markdown would take them for markup.
+CODE_LIKE = r"`[^`]*`|--[a-z][a-z0-9-]*|\S*[<>*|]\S*(?<![.,;])"
+
+
+def flag_reference() -> str:
+    parts = [HEAD]
+    for section in sections():
+        rows = (_row(section, one) for one in fields(section) if one.name in TYPES)
+        parts.append(f"## {_marked(section.__doc__ or '')}\n\n{COLUMNS}{''.join(rows)}")
+    return "\n".join(parts)
+
+
+def _row(section: type, setting: Field[Any]) -> str:
+    name, default = setting.name, setting.default
+    if name in NESTED:
+        usage, default = f"{name}:", None
+    elif is_switch(name):
+        usage, default = flag(name), "on" if default else None
+    else:
+        usage = f"{flag(name)} {'X...' if takes_several(name) else 'X'}"
+    shown = " ".join(default) if isinstance(default, tuple) else default
+    meaning = _marked(descriptions(section)[name])
+    if choices := choices_of(setting.type):
+        meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+    users = [command for command, names in COMMANDS.items() if name in names]
+    commands = "all" if len(users) == len(COMMANDS) else ", ".join(users)
+    shown = "" if shown in (None, "") else f"`{shown}`"
+    return f"| `{usage}` | {shown} | {meaning} | {commands} |\n"
+
+
+def _marked(text: str) -> str:
+    return re.sub(CODE_LIKE, lambda match: f"`{match[0].strip('`')}`", " ".join(text.split()))
+
+
+if __name__ == "__main__":
+    print(flag_reference(), end="")
