@@ -29,9 +29,7 @@ def peer_python(name: str, *requirements: str) -> Path:
     python = folder / "bin" / "python"
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    same = [
-        f"{package}=={version(package).partition('+')[0]}" for package in ("torch", "torchaudio")
-    ]
+    same = [f"torch=={version('torch').partition('+')[0]}", "torchaudio"]
     print(f"Installing {name} in {folder}", file=sys.stderr)
     install = [str(python), "-m", "pip", "install", "--quiet", *same, *requirements]
     subprocess.run(install, check=True, stdout=sys.stderr)

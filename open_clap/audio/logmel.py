@@ -2,27 +2,12 @@
 
 import torch
 from torch import Tensor, nn
-from torchaudio.functional import melscale_fbanks
 
+from open_clap.audio.mel_filters import mel_filters
 from open_clap.config import FrontEndConfig
 
 SILENCE_DB = -100.0
 MIN_POWER = 10 ** (SILENCE_DB / 10)
-
-
-def mel_filters(config: FrontEndConfig) -> Tensor:
-    """(FFT bins, mels)."""
-    # So that a model can also be built on the meta device.
-    with torch.device("cpu"):
-        return melscale_fbanks(
-            n_freqs=config.fft_samples // 2 + 1,
-            f_min=config.fmin,
-            f_max=config.fmax,
-            n_mels=config.mels,
-            sample_rate=config.sample_rate,
-            norm="slaney" if config.mel_scale == "slaney" else None,
-            mel_scale=config.mel_scale,
-        )
 
 
 class LogMel(nn.Module):

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.execv(sys.executable, [sys.executable, "-P", "-m", "training.download", *arguments[1:]])
     logging.basicConfig(format="warning: %(message)s")
     try:
-        options = vars(_parser().parse_args(arguments))
+        options = vars(_parser().parse_args(arguments or ["--help"]))
         result = import_module(f"open_clap.commands.{options.pop('command')}").run(**options)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from open_clap.audio.logmel import mel_filters
+from open_clap.audio.mel_filters import mel_filters
 from open_clap.config import CLIP_TEXT, FrontEndConfig, ModelConfig
 from open_clap.errors import flag
 from open_clap.export.refusal import refuse_unless

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from open_clap.audio.logmel import mel_filters
+from open_clap.audio.mel_filters import mel_filters
 from open_clap.config import CLIP_TEXT, FrontEndConfig
 from open_clap.errors import InputError
 from open_clap.presets import CLIP_DEFAULTS, FRONT_END_SETTINGS, VARIANTS

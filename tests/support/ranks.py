@@ -18,7 +18,7 @@ FORKS.set_forkserver_preload(
     [
         *("training.pretrain", "training.probe.job", "training.evaluation.job"),
         *("tests.support.models", "tests.support.ranks", "torch.distributed.fsdp"),
-        *("av", "matplotlib.figure", "pyarrow.compute", "sklearn.metrics", "torchaudio"),
+        *("av", "matplotlib.figure", "pyarrow.compute", "sklearn.metrics"),
         *("PIL.PngImagePlugin", "soxr", "torch.utils.tensorboard", "tests.support.preloaded"),
     ]
 )

@@ -9,7 +9,7 @@ from open_clap.audio.logmel import LogMel
 OTHER = {"sample_rate": 16000, "fft_samples": 400, "hop_samples": 160, "mels": 40, "fmax": 8000}
 
 
-@pytest.mark.parametrize("changes", [{}, {"mel_scale": "htk"}, OTHER])
+@pytest.mark.parametrize("changes", [{}, {"mel_scale": "htk"}, OTHER, {**OTHER, "fmin": 1500}])
 def test_matches_a_numpy_implementation(changes):
     config = FrontEndConfig(clip_seconds=1, **changes)
     waveform = 0.1 * torch.randn(config.clip_samples)

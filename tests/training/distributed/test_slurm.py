@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from tests.conftest import absent
+from tests.support import readme
 from tests.support.ranks import spawn
 from tests.support.runs import (
     ROOT,
@@ -125,13 +126,16 @@ def test_a_signalled_job_requeues_and_ends_with_the_unbroken_runs_weights(
     assert not list(tmp_path.glob(".open_clap*"))
 
 
-def test_a_cancelled_job_saves_and_is_not_requeued(cluster, table, tmp_path):
-    arguments = flags(table, tmp_path / "run", f"{STEPS} --max-steps 100000")
-    job = cluster.submit("--nodes=1", "train.sbatch", arguments, tmp_path)
-    job.until(lambda: steps_logged(tmp_path / "run") >= 2)
+def test_the_readmes_job_saves_when_cancelled_and_is_not_requeued(cluster, tmp_path):
+    readme.write_inputs(tmp_path)
+    (tmp_path / "slurm").symlink_to(ROOT / "slurm")
+    (words,) = (words for words in readme.commands() if words[0] == "sbatch")
+    submitted = cluster.run(*words, "--log-every=1", cwd=tmp_path).stdout.split()[-1]
+    job, run = SlurmJob(cluster, submitted, tmp_path), tmp_path / "runs" / "cluster"
+    job.until(lambda: steps_logged(run) >= 2)
     cluster.run("scancel", job.id)
     assert (job.end(), job.field("Restarts")) == ("CANCELLED", "0"), job.output()
-    assert saved_steps(tmp_path / "run") == column(tmp_path / "run", "step")[-1:]
+    assert saved_steps(run) == column(run, "step")[-1:]
 
 
 def test_plain_srun_starts_a_rank_for_each_task(cluster, table, tmp_path, unbroken):

@@ -1,0 +1,35 @@
+"""The README's commands, and a folder with the files that they name."""
+
+import re
+import shlex
+
+import av
+
+from tests.support.runs import ROOT
+from tests.support.sounds import tone, write_sounds
+
+TEXT = (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", TEXT, re.M | re.S)
+
+
+def commands():
+    lines = "".join(blocks("sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def write_inputs(folder):
+    """The README's own table is the test set, and the start of the training set."""
+    tones = write_sounds(folder / "tones", clips=32).read_text().splitlines()[1:]
+    (table,) = blocks("csv")
+    (folder / "test.csv").write_text(table)
+    (folder / "train.csv").write_text(table + "".join(f"tones/{row}\n" for row in tones))
+    (folder / "sounds").mkdir()
+    for number, name in enumerate(re.findall(r"^sounds/[^,]+", table, re.M)):
+        frame = av.AudioFrame.from_ndarray(tone(400 + 900 * number, 1, 16000)[None], "fltp", "mono")
+        frame.sample_rate, frame.pts = 16000, 0
+        with av.open(folder / name, "w") as file:
+            stream = file.add_stream(name.rpartition(".")[2], 16000, layout="mono")
+            file.mux([*stream.encode(frame), *stream.encode(None)])
