@@ -77,8 +77,10 @@ def _opened(excerpt: Excerpt) -> Iterator["InputContainer"]:
             if not size:
                 raise AudioError(f"{excerpt.name}: is empty")
             source = f"subfile,,start,{offset},end,{offset + size},,:{source}"
+    # Before version 19, which lacks this option, PyAV refuses a file whose tags are not UTF-8.
+    tags: dict = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open(source, "r", options=dict(OPTIONS), metadata_errors="ignore") as container:
+        with av.open(source, "r", options=dict(OPTIONS), **tags) as container:
             if not container.streams.audio or not container.streams.audio[0].codec_context:
                 raise AudioError(f"{excerpt.name}: has no audio stream")
             # A second thread only gets in the way of the other loader workers.

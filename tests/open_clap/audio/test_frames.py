@@ -55,6 +55,13 @@ def test_a_crop_lies_at_its_place_within_the_stretch(tmp_path, place, first):
     assert (crop * 32768).tolist() == list(range(first, first + 1001))
 
 
+def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):
+    content = write_wav(tmp_path / "a.wav", tone(100, 1, 1000), 1000).read_bytes()
+    title = b"LIST" + struct.pack("<I", 18) + b"INFOINAM" + struct.pack("<I", 6) + b"caf\xe9s\0"
+    tagged = content[:36] + title + content[36:]
+    np.testing.assert_array_equal(read_audio(tagged, 1000), read_audio(content, 1000))
+
+
 def test_what_no_recording_is_like_is_refused_by_its_header(tmp_path):
     path = write_wav(tmp_path / "a.wav", tone(100, 1, 1000), 1000)
     with pytest.raises(AudioError, match="has no samples"):
