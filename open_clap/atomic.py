@@ -38,12 +38,16 @@ def writing_to(folder: Path) -> Iterator[None]:
         raise InputError(f"cannot write to {folder}: {error.strerror or error}") from error
 
 
+def require_new(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"cannot write {folder}: it exists and is not an empty folder")
+
+
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill, which becomes `path` if all goes well. Nothing is overwritten."""
     path = path.expanduser().resolve()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"cannot write {path}: it exists and is not an empty folder")
+    require_new(path)
     partial = partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)
     try:

@@ -24,13 +24,14 @@ ALIASES = {"roberta": "roberta-base", "bert": "bert-base-uncased", "bart": "face
 def fetching(what: str, name: Location) -> Iterator[str]:
     """Yield the full name to load; a failure to load it becomes an `InputError`.
 
-    transformers is kept quiet meanwhile: it would list, on every rank, the heads that an
-    encoder has no use for.
+    transformers is kept quiet meanwhile: on every rank, it would draw a bar for an instant and list
+    the heads that an encoder has no use for. Downloads keep their bars.
     """
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     try:
         yield ALIASES.get(str(name), str(name))
     except InputError:
@@ -39,6 +40,7 @@ def fetching(what: str, name: Location) -> Iterator[str]:
         raise InputError(f"cannot load the {what} {str(name)!r}: {first_line(error)}") from error
     finally:
         logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)
 
 
 def is_location(name: str) -> bool:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from open_clap.atomic import require_new
 from open_clap.errors import InputError
 from open_clap.export.formats import export_model
 from open_clap.weights import interpolation
@@ -19,9 +20,10 @@ def run(
 ) -> dict[str, Any]:
     if (interpolate is None) != (start is None):
         raise InputError("--interpolate and --start go together")
+    require_new(folder := Path(output).expanduser())
     model = load(pretrained, ema=ema)
     if start and interpolate is not None:
         interpolation.interpolate(model, load(start), interpolate)
     export_model(model, output, format, source=pretrained)
-    files = sorted(path.name for path in Path(output).expanduser().iterdir())
+    files = sorted(path.name for path in folder.iterdir())
     return {"output": output, "format": format, "files": files}

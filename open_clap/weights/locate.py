@@ -11,7 +11,7 @@ from types import ModuleType
 from open_clap.errors import InputError
 from open_clap.huggingface import Location
 from open_clap.messages import first_line
-from open_clap.weights.checkpoint import is_checkpoint
+from open_clap.weights.checkpoint import checkpoints_in, is_checkpoint
 from open_clap.weights.folder import CONFIG_FILE, EMA_FOLDER, open_folder
 from open_clap.weights.laion_import import open_laion
 from open_clap.weights.pretrained import Pretrained
@@ -33,6 +33,11 @@ def open_pretrained(source: Location, ema: bool = False) -> Pretrained:
         return open_laion(name, path)
     if path.is_dir():
         folder = path / "model" if (path / "model" / CONFIG_FILE).is_file() else path
+        if folder == path and (saved := checkpoints_in(path / "checkpoints")):
+            raise InputError(
+                f"the run {name} is not finished: resume it, or name a checkpoint such as "
+                f"{saved[-1]}"
+            )
         return _open_folder(name, folder, folder.joinpath, ema)
     if not re.fullmatch(HUB_NAME, name) or path.suffix in WEIGHTS_SUFFIXES:
         raise InputError(f"cannot load a model from {name}: no such file or folder")
@@ -47,8 +52,7 @@ def _open_folder(
     if not path.is_file():
         raise InputError(
             f"cannot load a model from {name}: it is neither a model folder (with {CONFIG_FILE}) "
-            "nor the folder of a finished run (with model/); name one checkpoint of a run that "
-            "is not finished"
+            "nor the folder of a finished run (with model/)"
         )
     try:
         description = json.loads(path.read_bytes())

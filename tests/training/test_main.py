@@ -67,6 +67,14 @@ def test_config_yaml_repeats_the_run_from_another_folder(table, tmp_path, monkey
     assert column(tmp_path / "third", "loss") != column(tmp_path / "first", "loss")
 
 
+def test_a_set_whose_clips_share_captions_is_pointed_out(table, tmp_path):
+    train(
+        table, tmp_path, f"--max-steps 1 --val-data own={table} few={table}::caption-column=label"
+    )
+    log = (tmp_path / "out.log").read_text()
+    assert "few: its 48 clips share 3 captions" in log and "own: its" not in log
+
+
 def test_pretrained_brings_weights_and_settings(table, tmp_path):
     train(table, tmp_path / "first")
     arguments = (

@@ -103,13 +103,16 @@ class Data:
         for data in self.validation:
             data.require_usable_clip(model)
 
-    def warn_of_omissions(self) -> None:
+    def tell_of_oddities(self, retrieval: bool) -> None:
+        """`retrieval` is whether the validation sets are scored that way."""
         for note in self._notes:
             log.info("%s", note)
         for source in [*self.sources, *(data.source for data in self.validation)]:
             warn_of_omissions(source)
         for data in self.validation:
             data.warn_of_strays()
+            if retrieval:
+                data.note_shared_captions()
 
     def training_batches(
         self, model: CLAP, steps: range, targets: Targets | None = None, teacher: CLAP | None = None
@@ -147,7 +150,8 @@ class Data:
             batch_size = min(batch_size, sum(sizes) - sum(sizes) % self._shrink_to)
         if sum(sizes) < batch_size:
             raise InputError(
-                f"a global batch size of {batch_size} is more than the {sum(sizes)} training clips"
+                f"a global batch size of {batch_size} is more than the {sum(sizes)} training clips: "
+                "give a smaller --global-batch-size"
             )
         seconds = None
         if config.group_by_length:

@@ -44,7 +44,7 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
         raise InputError("horovodrun started this process: add --parallel horovod, or use torchrun")
     _set_up(device, config, place)
     # One rank of each node looks for the file, since others may see it late on a shared disk.
-    stop = StopRequest(watches_file=place.local_rank == 0)
+    stop = StopRequest(leads_node=place.local_rank == 0)
     world = World(device=device, rank=place.rank, size=place.size, stop=stop)
     if place.size == 1:
         with watched(world, dist.HashStore(), config.hang_timeout):

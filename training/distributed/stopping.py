@@ -18,20 +18,29 @@ class StoppedError(Exception):
 class StopRequest:
     """Until there is something to save, a signal just ends the process."""
 
-    def __init__(self, watches_file: bool = False) -> None:
+    def __init__(self, leads_node: bool = False) -> None:
+        """The rank that `leads_node` looks for the file, and answers a Ctrl-C."""
         name = os.environ.get(STOP_FILE_VARIABLE)
-        self._file = Path(name) if name and watches_file else None
+        self._file = Path(name) if name and leads_node else None
+        self._speaks = leads_node
         self._requested = self._heeded = False
 
-    def request(self, *_: object) -> None:
+    def request(self) -> None:
         self._requested = True
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and self._speaks and not self._requested:
+            # Not print, which may be what the signal has interrupted.
+            with suppress(OSError):
+                os.write(2, b"\nStopping once this step is done and saved\n")
+        self.request()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Take note of signals. A launcher may pass one on twice, so a repeat means no more."""
         # Only the main thread may set handlers.
         numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self.request) for number in numbers}
+        before = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield
         finally:

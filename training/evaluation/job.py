@@ -73,6 +73,8 @@ def _open(settings: Settings, protocol: str, world: World) -> list[ValidationSet
         if protocol == "zero_shot":
             data.require_classes()
             data.warn_of_strays()
+        else:
+            data.note_shared_captions()
     return sets
 
 

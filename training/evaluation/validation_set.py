@@ -83,6 +83,14 @@ class ValidationSet:
             some = ", ".join(map(repr, lacking[:EXAMPLES_SHOWN]))
             log.warning("%s: %d classes have no description: %s", self.name, len(lacking), some)
 
+    def note_shared_captions(self) -> None:
+        """Or a perfect model's low recall would look like a fault."""
+        captions = {text for clip in self.annotations for text in clip.texts(self.prompts)}
+        if 2 * len(captions) <= len(self.source):
+            instead = "; zero-shot accuracy says more" if self.labels else ""
+            shared = f"its {len(self.source)} clips share {len(captions)} captions"
+            log.info("%s: %s, so no model has a high R@1%s", self.name, shared, instead)
+
     def require_usable_clip(self, model: CLAP) -> None:
         """Find out now, not after hours of training, if nothing here can be decoded."""
         reader = self.embedder.reader(model, self.source)

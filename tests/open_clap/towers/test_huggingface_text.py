@@ -4,7 +4,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from open_clap import InputError
 from open_clap.huggingface import ALIASES
-from tests.support.models import FUSED, tiny_model
+from tests.support.models import FUSED, tiny_encoder, tiny_model
 
 CAPTIONS = ["rain", "A dog barks twice, far away, and then a café door slams"]
 
@@ -68,3 +68,11 @@ def test_a_model_of_the_wrong_kind_is_refused(published, tmodel, message):
 def test_a_folder_without_an_encoder_is_named(tmp_path):
     with pytest.raises(InputError, match=f"cannot load .*{tmp_path}"):
         tiny_model(tmodel=str(tmp_path))
+
+
+def test_an_encoder_loads_in_silence(published, tmp_path, capfd):
+    published("roberta-base")
+    folder = tiny_encoder(tmp_path, "roberta")
+    capfd.readouterr()
+    tiny_model(tmodel=folder)
+    assert capfd.readouterr().err == ""

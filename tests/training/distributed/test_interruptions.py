@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from open_clap import InputError, load
 from tests.support.ranks import Job, spawn
 from tests.support.runs import (
     ROOT,
@@ -93,12 +94,15 @@ def test_a_signal_to_one_rank_and_its_workers_saves_all(table, tmp_path, number)
     arguments = flags(table, tmp_path, "--max-steps 100000 --save-frequency 0 --workers 2")
     with Job(arguments, 2) as job:
         job.until(lambda: steps_logged(tmp_path) >= 2)
-        job.signal(number, ranks=[1])
-        job.signal(number, ranks=[1])
+        for _ in range(2):
+            job.signal(number, ranks=[0 if number == signal.SIGINT else 1])
         result = job.wait()
     step = json.loads(result.stdout)["stopped_at_step"]
     assert saved_steps(tmp_path) == [step] == column(tmp_path, "step")[-1:]
     assert "Traceback" not in result.stderr and not (tmp_path / "model").exists()
+    assert result.stderr.count("Stopping once this step") == (number == signal.SIGINT)
+    with pytest.raises(InputError, match=f"is not finished: .* such as .*step_0*{step}$"):
+        load(tmp_path)
 
 
 def test_a_stop_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(table, tmp_path):

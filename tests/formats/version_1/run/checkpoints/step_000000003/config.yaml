@@ -1,4 +1,4 @@
-output: /tmp/tmpnsfm0e5s/run
+output: /tmp/tmp1e2_mrxu/run
 logs: ./logs/
 name: null
 pretrained: null
@@ -17,8 +17,8 @@ wandb-group: null
 wandb-notes: ''
 wandb-id: null
 train-data:
-- /tmp/tmpnsfm0e5s/shards
-- /tmp/tmpnsfm0e5s/features
+- /tmp/tmp1e2_mrxu/shards
+- /tmp/tmp1e2_mrxu/features
 val-data: []
 dataset-type: auto
 train-where: []
@@ -190,7 +190,7 @@ gain-db: 0.0
 noise-snr-db: []
 noise-chance: 0.5
 provenance:
-  git_commit: f2d7352265bf6b3bbf33cd4647a2e68685b1378b-dirty
+  git_commit: 99b8ccab90e310a2885b46cccf6af1d2ebfc40f4-dirty
   open_clap: 0.1.0
   python: 3.11.7
   torch: 2.14.1
