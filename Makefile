@@ -27,7 +27,7 @@ demo: install
 
 # Most tests wait on one thread, so two files run at once.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 # Every GPU test and benchmark. A failure does not stop the later ones.
 gpu: install

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import open_clap
+from open_clap.commands.start import collect_less
 from tests.support.models import FUSED, tiny_model
 from tests.support.sounds import write_sounds
 from training.allocator import keep_freed_memory
@@ -26,6 +27,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "big" if item.get_closest_marker("big") else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
+    # They take longest, and would leave the other worker idle at the end.
+    items.sort(key=lambda item: not item.get_closest_marker("big"))
 
 
 def pytest_runtest_setup(item):
@@ -52,6 +55,7 @@ def own_index_folder(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def few_page_faults():
     keep_freed_memory()
+    collect_less()
     # Loader workers fork from this process, and their collections would copy all its objects.
     gc.freeze()
 

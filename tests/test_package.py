@@ -29,7 +29,9 @@ def test_the_wheel_runs_the_demo_outside_the_checkout_and_offline(tmp_path):
         assert (site / "training" / shipped).is_file()
 
     env = {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
-    result = launch(["--config=demo", "--max-steps=100"], env=env, cwd=tmp_path)
+    result = launch(
+        ["--config=demo", "--max-steps=100", "--global-batch-size=24"], env=env, cwd=tmp_path
+    )
     (run,) = (tmp_path / "logs").iterdir()
     assert "<audio" in (run / "report.html").read_text()
     assert "git_commit: null" in (run / "config.yaml").read_text(), "it ran the checkout's code"

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
+from open_clap.commands.start import collect_less
 from open_clap.errors import InputError
 from training.distributed.launcher import Placement, find_placement
 
@@ -18,6 +19,7 @@ class DivergedError(RuntimeError):
 
 
 def run_command(main: Callable[[], Mapping[str, object]]) -> None:
+    collect_less()
     place = Placement()
     try:
         place = find_placement()

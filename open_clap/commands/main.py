@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from open_clap.commands.parser import Parser
+from open_clap.commands.start import collect_less
 from open_clap.errors import InputError
 
 FILES_HELP = "audio files, or folders to look through"
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments[:1] == ["download"]:
         # Its flags are the trainer's, which this library does not import.
         os.execv(sys.executable, [sys.executable, "-P", "-m", "training.download", *arguments[1:]])
+    collect_less()
     logging.basicConfig(format="warning: %(message)s")
     try:
         options = vars(_parser().parse_args(arguments or ["--help"]))

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from open_clap.presets import FRONT_END_SETTINGS, flat_settings, model_config, w
 from open_clap.towers.swin import use_kernels
 from open_clap.weights.locate import open_pretrained
 from open_clap.weights.pretrained import OWN_LAYOUT, Part, Pretrained
+from open_clap.weights.undrawn import Undrawn
 
 log = logging.getLogger(__name__)
 
@@ -93,11 +95,14 @@ def assemble(
             problems.append((source, f"the whole {part} tower, since it {conflict}"))
             del sources[part]
 
-    model = create_model(
-        config,
-        audio_files=sources["audio"].audio_files if "audio" in sources else None,
-        text_files=sources["text"].text_files if "text" in sources else None,
-    )
+    # Every tensor will be overwritten, or else loading fails.
+    replaced = whole and not (audio or skip_mismatch or config.clap_mlploss)
+    with Undrawn() if replaced else nullcontext():
+        model = create_model(
+            config,
+            audio_files=sources["audio"].audio_files if "audio" in sources else None,
+            text_files=sources["text"].text_files if "text" in sources else None,
+        )
     if initialise:
         initialise(model)
     read = {id(source): source.read for source in sources.values()}

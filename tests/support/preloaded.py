@@ -2,6 +2,8 @@
 
 import gc
 
+from transformers import AutoModel, AutoTokenizer, ClapProcessor, RobertaModel  # noqa: F401
+
 from training.reporting.page import _template
 from training.settings.flags import parse_settings
 

@@ -109,6 +109,7 @@ def test_after_a_download_training_needs_no_network(published, table, tmp_path):
     env = {"HF_HUB_CACHE": str(tmp_path / "cache")}
     arguments = "--config small --amodel openai/whisper-tiny --tokenizer distilbert/distilgpt2"
     arguments += f" --train-data {table} --batch-size 2 --max-steps 1 --output {tmp_path / 'run'}"
+    arguments += " --clip-seconds 1"
     offline = env | {"HF_HUB_OFFLINE": "1"}
     assert "cannot load" in launch(arguments.split(), env=offline, status=2).stderr
     launch(["download", *arguments.split()], module="open_clap", env=env)

@@ -150,8 +150,8 @@ class Data:
             batch_size = min(batch_size, sum(sizes) - sum(sizes) % self._shrink_to)
         if sum(sizes) < batch_size:
             raise InputError(
-                f"a global batch size of {batch_size} is more than the {sum(sizes)} training clips: "
-                "give a smaller --global-batch-size"
+                f"a global batch size of {batch_size} is more than the {sum(sizes)} training clips"
+                ": give a smaller --global-batch-size"
             )
         seconds = None
         if config.group_by_length:

@@ -29,11 +29,11 @@ class StopRequest:
         self._requested = True
 
     def _on_signal(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and self._speaks and not self._requested:
+        repeated, self._requested = self._requested, True
+        if number == signal.SIGINT and self._speaks and not repeated:
             # Not print, which may be what the signal has interrupted.
             with suppress(OSError):
                 os.write(2, b"\nStopping once this step is done and saved\n")
-        self.request()
 
     @contextmanager
     def listening(self) -> Iterator[None]:

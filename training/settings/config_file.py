@@ -23,10 +23,9 @@ def shipped_configs() -> dict[str, Path]:
 
 
 class _Dumper(yaml.SafeDumper):
-    def choose_scalar_style(self) -> str:
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         """Outside double quotes, U+0085 would be read back as a space."""
-        assert self.event
-        return super().choose_scalar_style() if self.event.value.isprintable() else '"'
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
 def config_text(settings: Settings, provenance: Mapping[str, object]) -> str:

@@ -26,22 +26,26 @@ def test_a_round_trip_keeps_settings_weights_and_statistics(tmp_path):
         assert_identical(loaded.state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize(
-    "changes", [{"tmodel": "roberta"}, {"tmodel": "bart"}, {"tokenizer": "bert"}], ids=str
-)
-def test_a_model_loads_with_no_network_and_no_cache(published, tmp_path, changes):
-    published(open_clap.huggingface.ALIASES[next(iter(changes.values()))])
-    model = tiny_model(**changes).eval()
-    open_clap.save(model, tmp_path / "model")
+def test_a_model_loads_with_no_network_and_no_cache(published, tmp_path):
+    expected = []
+    for number, (setting, name) in enumerate(
+        [("tmodel", "roberta"), ("tmodel", "bart"), ("tokenizer", "bert")]
+    ):
+        published(open_clap.huggingface.ALIASES[name])
+        open_clap.save(model := tiny_model(**{setting: name}), tmp_path / str(number))
+        expected.append(model.embed_text("A dog barks"))
     (tmp_path / "embed.py").write_text(
         "import open_clap\n"
-        "model = open_clap.load('model')\n"
-        "print(model.encode_text(*model.tokenizer('A dog barks')).tolist())\n"
+        "print([open_clap.load(name).embed_text('A dog barks').tolist() for name in '012'])\n"
     )
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     result = launch([], module="embed", env=offline, cwd=tmp_path)
-    expected = model.encode_text(*model.tokenizer("A dog barks"))
-    torch.testing.assert_close(torch.tensor(json.loads(result.stdout)), expected)
+    torch.testing.assert_close(torch.tensor(json.loads(result.stdout)), torch.stack(expected))
+
+
+def test_layers_that_the_source_lacks_start_random(saved):
+    assert open_clap.load(saved, clap_mlploss=True).audio_transform[0].weight.all()
+    assert open_clap.load(saved, embed_dim=7, skip_mismatch=True).text_projection[0].weight.all()
 
 
 def test_saving_never_overwrites(saved):

@@ -14,6 +14,7 @@ from open_clap.towers.clip_text import ClipText
 from open_clap.towers.registry import create_audio_tower
 from open_clap.weights.laion_names import laion_name
 from open_clap.weights.locate import open_pretrained
+from open_clap.weights.undrawn import Undrawn
 from tests.support import laion_peer
 from tests.support.models import unsettle
 from tests.support.runs import assert_identical
@@ -31,7 +32,8 @@ def config_of(case, **more):
 @torch.no_grad()
 def test_audio_towers_compute_what_its_towers_do(case, tmp_path):
     config = config_of(case)
-    tower = create_audio_tower(config).eval()
+    with Undrawn():
+        tower = create_audio_tower(config).eval()
     theirs = {
         laion_name(f"audio_tower.{n}", config.amodel, None): v
         for n, v in tower.state_dict().items()

@@ -7,15 +7,16 @@ from torch._dynamo.utils import counters
 from tests.support.models import tiny_encoder
 from tests.support.ranks import spawn
 from tests.support.runs import column, flags, prepare
+from tests.support.sounds import write_sounds
 from training.train import evaluate, train_step
 
 
-def test_compiled_steps_match_eager_ones_and_never_recompile(table, monkeypatch):
+def test_compiled_steps_match_eager_ones_and_never_recompile(table, tmp_path, monkeypatch):
     # Tracing is what this checks. Generating code for seven shapes would take minutes.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    losses = {}
+    losses, few = {}, write_sounds(tmp_path, clips=3)
     for switch in ("--no-compile", "--compile"):
-        extra = f"--amodel HTSAT-nano --global-batch-size 4 --val-data {table} {switch}"
+        extra = f"--amodel HTSAT-nano --global-batch-size 4 --val-data {few} {switch}"
         extra += " --enable-fusion --clip-seconds 0.5 --kernels"
         state, batches, data = prepare(flags(table, "unused", extra))
         counters.clear()

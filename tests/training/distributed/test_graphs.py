@@ -6,6 +6,7 @@ import torch
 from open_clap import InputError
 from tests.support.models import tiny_encoder
 from tests.support.runs import flags, prepare, train
+from tests.support.sounds import write_sounds
 from training.distributed import graphs
 from training.distributed.world import World
 from training.train import evaluate, train_step
@@ -26,15 +27,16 @@ class Rerunner:
         return replay, results
 
 
-@pytest.mark.parametrize("extra", ["--micro-batch-size 4", "--precision bf16"])
+@pytest.mark.parametrize("extra", ["--micro-batch-size 2", "--precision bf16"])
 def test_replayed_steps_match_plain_ones(table, tmp_path, device, extra, monkeypatch, published):
     published("roberta-base")
     if device.type == "cpu":
         monkeypatch.setattr(graphs, "Recorder", Rerunner)
     # Padding to a few shapes would change what dropout draws.
     text = tiny_encoder(tmp_path, "roberta", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
-    extra += f" --amodel HTSAT-nano --tmodel {text} --val-data {table} --max-steps 3"
-    extra += " --global-batch-size 8 --optimizer sgd --lr 0.01"
+    few = write_sounds(tmp_path / "few", clips=3)
+    extra += f" --amodel HTSAT-nano --tmodel {text} --val-data {few} --max-steps 3"
+    extra += " --global-batch-size 4 --optimizer sgd --lr 0.01"
     runs = []
     for replayed in (False, True):
         state, batches, data = prepare(flags(table, "unused", extra), World(device=device))

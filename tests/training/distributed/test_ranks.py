@@ -13,7 +13,7 @@ from tests.support.sounds import write_sounds
 
 def test_processes_and_workers_do_not_change_the_curve(table, tmp_path):
     common = f"--config small --precision fp32 --global-batch-size 32 --train-data {table}"
-    common += " --device cpu --max-steps 20 --warmup 5 --log-every 1"
+    common += " --device cpu --max-steps 20 --clip-seconds 0.5 --warmup 5 --log-every 1"
     runs = {(p, w): tmp_path / f"{p}-{w}" for p in (1, 2) for w in (0, 2)}
     for (processes, workers), run in runs.items():
         spawn(f"{common} --workers {workers} --output {run}".split(), processes)

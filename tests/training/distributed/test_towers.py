@@ -11,7 +11,7 @@ from tests.support.runs import flags
 from tests.support.sounds import tone, write_sounds, write_wav
 from training.data.order import Order
 
-LOOP = "--global-batch-size 6 --max-steps 3 --wd 0 --seed 1"
+LOOP = "--global-batch-size 6 --max-steps 2 --wd 0 --seed 1"
 
 
 def assert_all_train(cases, tmp_path):

@@ -20,7 +20,7 @@ def scores_one_by_one(model, paths, texts):
 def test_metrics_match_a_plain_computation_that_leaves_out_the_bad_clip(table, tmp_path):
     held_out = write_sounds(tmp_path, clips=20, name="dev")
     (tmp_path / "0.wav").write_text("not audio")
-    extra = f"--val-data {held_out} --eval-batch-size 7 --amodel HTSAT-nano"
+    extra = f"--val-data {held_out} --eval-batch-size 7 --amodel HTSAT-nano --max-steps 1"
     state, batches, data = prepare(flags(table, tmp_path, extra))
     for batch in batches:
         train_step(state, batch)

@@ -58,6 +58,7 @@ def test_a_full_disk_stops_the_run_and_leaves_earlier_checkpoints_whole(table, t
 )
 def test_the_best_and_the_newest_are_kept_across_a_resume(table, tmp_path, choice, sign):
     extra = f"--val-data {table} --val-every 1 --max-steps 9 --save-every 4 --keep-checkpoints 2"
+    extra += " --no-examples --eval-batch-size 48"
     extra += f" --lr 0.02 --save-top-performance 2 --top-k-checkpoint-select-metric {choice}"
     spawn(flags(table, tmp_path, extra), 1, FAULTY, env={"FAULT": "SIGTERM@5"})
     train(table, tmp_path, extra)

@@ -67,6 +67,7 @@ def test_kernels_and_packing_leave_the_loss_curve_alone(table, tmp_path, publish
     published("roberta-base")
     quiet = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     extra = f"--amodel HTSAT-nano --tmodel {tiny_encoder(tmp_path, 'roberta', **quiet)}"
+    extra += " --max-steps 3"
     train(table, tmp_path / "fast", f"{extra} --kernels")
     state, batches, _ = prepare(flags(table, "unused", extra))
     plain = [train_step(state, replace(b, caption_lengths=())).loss.item() for b in batches]

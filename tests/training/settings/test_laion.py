@@ -14,6 +14,7 @@ from open_clap.commands.parser import Parser
 from open_clap.errors import flag
 from open_clap.weights.laion_names import laion_name
 from tests.support.evaluations import run
+from tests.support.models import tiny_encoder
 from tests.support.ranks import spawn
 from tests.support.runs import column, flags, launch, records, saved_steps, train
 from tests.support.sounds import tone, write_wav
@@ -117,12 +118,14 @@ def test_what_cannot_carry_over_is_refused(arguments, message):
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch, published):
-    """Shards in LAION's layout behind a stand-in `aws`, and offline W&B."""
+    """Shards in LAION's layout behind a stand-in `aws`, offline W&B, and a narrow RoBERTa."""
     published("roberta-base")
+    # A folder of that name wins over the Hub.
+    tiny_encoder(tmp_path / "roberta-base", "roberta")
     splits = {"Clotho": ("train", "valid", "test"), "audiocaps": ("train", "valid", "test")}
     splits |= dict.fromkeys(("BBCSoundEffects", "MACS", "esc50"), ("train", "test"))
     for dataset, split in [(name, split) for name in splits for split in splits[name]]:
-        members, count = [], 4 if dataset == "esc50" else 1 + (split != "train")
+        members, count = [], 2 if dataset == "esc50" else 1 + (split != "train")
         for clip in range(count):
             write_wav(
                 audio := io.BytesIO(), tone(300 + 900 * clip, 1 + 10 * (clip == 1), 8000), 8000
@@ -154,7 +157,7 @@ def test_the_published_training_script_runs_on_two_processes(bucket):
         names[n].replace("audio_branch", "sed_model"): t for n, t in tower.state_dict().items()
     }
     torch.save({"state_dict": state}, "HTSAT-fullset-imagenet-map=0.467.ckpt")
-    smaller = ["--batch-size=3", "--epochs=1", "--workers=1"]
+    smaller = ["--batch-size=2", "--epochs=1", "--workers=1"]
     ended = launch(["--", *TRAINING.split(), *smaller], processes=2, cwd=bucket)
     result, (folder,) = json.loads(ended.stdout), bucket.glob("L/*")
     assert ended.stderr.count("note: --gather-with-grad is not needed") == 1
@@ -175,10 +178,10 @@ def test_the_published_probe_script_runs_on_two_processes(bucket):
     open_clap.export_model(model, "RUN/checkpoints", "laion")
     Path("RUN/checkpoints/model.pt").rename("RUN/checkpoints/epoch_5.pt")
     Path("ESC50_class_labels_indices_space.json").write_text('{"sea waves": 1, "dog": 0}')
-    arguments = [*PROBE.split(), "--batch-size=2", "--epochs=1", "--workers=1"]
+    arguments = [*PROBE.split(), "--batch-size=1", "--epochs=1", "--workers=1"]
     result = json.loads(spawn(arguments, 2, "training.lp_main").stdout)
     assert [row["checkpoint"] for row in result["checkpoints"]] == ["epoch_5.pt"]
-    assert result["esc50-test/num_samples"] == 4 and "esc50-test/map" not in result
+    assert result["esc50-test/num_samples"] == 2 and "esc50-test/map" not in result
     (folder,) = bucket.glob("L/*/epoch_5")
     assert open_clap.load_probe(folder).classes == ("dog", "sea waves")
     assert column(folder, "lr/head") == [1e-4] and len([*folder.glob("wandb/*/*.wandb")])
