@@ -13,7 +13,7 @@ from training.settings.reference import flag_reference
 from training.settings.schema import NESTED, TYPES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SHORTER = ["--max-steps=1", "--global-batch-size=2"]
+SHORTER = ["--max-steps=1", "--global-batch-size=2", "--no-val-at-start"]
 
 
 def run(words):

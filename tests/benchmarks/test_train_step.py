@@ -3,13 +3,13 @@ import json
 import pytest
 
 from benchmarks.train_step import speedup, table
-from tests.support.runs import launch
+from tests.support.ranks import spawn
 
 
 @pytest.mark.big
 def test_the_benchmark_runs_the_trainers_step():
     arguments = "--no-peers --batch-size 2 --steps 1 --rounds 1"
-    result = launch([*arguments.split(), "--ours=--kernels"], module="benchmarks.train_step")
+    result = spawn([*arguments.split(), "--ours=--kernels"], module="benchmarks.train_step")
     (row,) = json.loads(result.stdout)["rows"]
     assert f"| open_clap --kernels | {row['pairs_per_second']:.2f}" in result.stderr
 

@@ -8,8 +8,10 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
 from subprocess import CompletedProcess
 from tempfile import NamedTemporaryFile
 
@@ -34,6 +36,9 @@ class Job:
         if processes > 1:
             shared |= {"WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1"}
             shared["MASTER_PORT"] = str(free_port())
+        # Started elsewhere, it would not find the modules to preload, and say nothing.
+        with chdir(Path(__file__).parents[2]):
+            forkserver.ensure_running()
         self.ranks = []
         for rank in range(processes):
             own = dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) if processes > 1 else {}

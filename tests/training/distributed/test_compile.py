@@ -48,7 +48,9 @@ def test_recomputed_blocks_are_still_compiled_and_replay_their_dropout(
 
 
 def test_compiling_works_under_ddp(table, tmp_path):
+    # Code without vector instructions compiles much sooner.
+    env = {"ATEN_CPU_CAPABILITY": "default"}
     for switch in ("compile", "no-compile"):
-        spawn(flags(table, tmp_path / switch, f"--{switch}"), processes=2)
+        spawn(flags(table, tmp_path / switch, f"--{switch}"), processes=2, env=env)
     expected = column(tmp_path / "no-compile", "grad_norm")
     assert column(tmp_path / "compile", "grad_norm") == pytest.approx(expected, rel=1e-3)
