@@ -208,7 +208,7 @@ class _Attempt:
         log.info(f"{towers}: {trained:,} parameters to train, {hardware.precision}")
         log.info(f"{order.clips} training clips, {steps.stop} steps of {order.global_batch_size}")
         log.info(f"World size {world.size}, {hardware.parallel}: {', '.join(places)}")
-        data.tell_of_oddities(retrieval=self._experiment.command == "main")
+        data.warn_of_omissions()
         if (warmup := settings.optim.warmup) > steps.stop:
             log.warning(f"--warmup {warmup} outlasts the run, which never reaches --lr")
         if steps.start:

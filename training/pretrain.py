@@ -56,7 +56,8 @@ class Pretraining:
         )
 
     def prepare(self) -> None:
-        """The loader does all that there is."""
+        for data in self.data.validation:
+            data.note_shared_captions()
 
     def batches(self, steps: range) -> Generator[Batch, None, None]:
         return self.data.training_batches(self._model, steps, teacher=self._teacher)

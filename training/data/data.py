@@ -103,16 +103,13 @@ class Data:
         for data in self.validation:
             data.require_usable_clip(model)
 
-    def tell_of_oddities(self, retrieval: bool) -> None:
-        """`retrieval` is whether the validation sets are scored that way."""
+    def warn_of_omissions(self) -> None:
         for note in self._notes:
             log.info("%s", note)
         for source in [*self.sources, *(data.source for data in self.validation)]:
             warn_of_omissions(source)
         for data in self.validation:
             data.warn_of_strays()
-            if retrieval:
-                data.note_shared_captions()
 
     def training_batches(
         self, model: CLAP, steps: range, targets: Targets | None = None, teacher: CLAP | None = None
