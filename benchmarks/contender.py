@@ -19,7 +19,10 @@ from training.optim.precision import resolve_precision
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BATCH_SIZE, STEPS = (128, 20) if DEVICE == "cuda" else (16, 4)
+PRECISION = resolve_precision("auto", torch.device(DEVICE))
+# A CPU without bf16 takes twice as long over a step.
+CPU_STEPS = 4 if PRECISION == "bf16" else 2
+BATCH_SIZE, STEPS = (128, 20) if DEVICE == "cuda" else (16, CPU_STEPS)
 OUR_FLAGS = "--compile" if DEVICE == "cuda" else "--kernels"
 
 
@@ -62,7 +65,7 @@ def started(entry: Entry, cold: bool = True) -> Iterator[Contender]:
     workload: dict[str, Any] = {
         **{name: getattr(entry, name) for name in ("flags", "batch_size", "steps")},
         "device": DEVICE,
-        "precision": resolve_precision("auto", torch.device(DEVICE)),
+        "precision": PRECISION,
     }
     with TemporaryDirectory() as cache:
         caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
