@@ -20,10 +20,9 @@ from transformers import ClapModel, ClapProcessor
 
 import open_clap
 from benchmarks.clips import RATE, write_clips
-from benchmarks.contender import DEVICE
+from benchmarks.contender import DEVICE, PRECISION
 from open_clap.audio.decode import read_audio
 from open_clap.inference import CLIPS_ON_CPU, CLIPS_ON_GPU
-from training.optim.precision import resolve_precision
 
 Embed = Callable[[Sequence[Path]], Tensor]
 
@@ -58,7 +57,7 @@ def main() -> None:
         "open_clap": load().embed_audio,
         "open_clap --kernels": load(kernels=True).embed_audio,
     }
-    precisions = dict.fromkeys(["fp32", resolve_precision("auto", torch.device(DEVICE))])
+    precisions = dict.fromkeys(["fp32", PRECISION])
     rates: dict[str, list[float]] = {}
     with TemporaryDirectory() as folder:
         paths = write_clips(Path(folder, "clips"), flags.files)
