@@ -97,7 +97,7 @@ class _Attempt:
         fork = world.on_main(self._fork_point)
         # Nothing is written until all the input has proved good.
         files = world.on_main(lambda: self._claim(identity))
-        own = world.on_main(lambda: newest_intact(folder.checkpoints))
+        own = world.on_main(lambda: newest_intact(folder.checkpoints, self._task))
         experiment.prepare()
         timeline = self._timeline()
         state = create_state(self._task, self._settings, timeline.total_steps, experiment.learners)

@@ -14,6 +14,7 @@ from open_clap.weights.checkpoint import (
     read_state,
     stored_tensors,
 )
+from training.settings.config_file import CONFIG_FILE
 from training.starting_model import checkpoint_named
 from training.state import TrainState, weights_of
 from training.task import Task
@@ -21,7 +22,7 @@ from training.task import Task
 log = logging.getLogger(__name__)
 
 
-def newest_intact(folder: Path) -> Path | None:
+def newest_intact(folder: Path, task: Task) -> Path | None:
     """On rank 0, which holds the lock. Clears away what a kill left, and what is damaged."""
     for leftover in folder.glob(partial_path(Path("*")).name):
         leftover.unlink() if leftover.is_symlink() else shutil.rmtree(leftover)
@@ -33,6 +34,7 @@ def newest_intact(folder: Path) -> Path | None:
             log.warning("%s", error)
             damaged.append(path)
         else:
+            _require_same_model(path, task)
             _set_aside(damaged)
             return path
     if damaged:
@@ -44,12 +46,7 @@ def fork_point(source: str, task: Task) -> Path:
     """The checkpoint that `--fork-from` names, or a run folder's newest, once it is seen to fit."""
     path = checkpoint_named(source)
     read_state(path, verify=True)
-    stored = {
-        n: t.shape for n, t in stored_tensors(path).items() if n.split(".")[0] in task.parts()
-    }
-    ours = {name: tensor.shape for name, tensor in weights_of(task).items()}
-    if differing := sorted(name for name, _ in stored.items() ^ ours.items()):
-        raise InputError(f"--fork-from {path} holds another model: they differ in {differing[0]}")
+    _require_same_model(path, task)
     return path
 
 
@@ -67,6 +64,19 @@ def restore(state: TrainState, path: Path) -> dict[str, Any]:
         state.precision.scaler.load_state_dict(notes["scaler"])
     state.step = notes["step"]
     return notes
+
+
+def _require_same_model(path: Path, task: Task) -> None:
+    """Equal settings are not enough: a Hugging Face encoder's files or code may have changed."""
+    stored = {
+        n: t.shape for n, t in stored_tensors(path).items() if n.split(".")[0] in task.parts()
+    }
+    ours = {name: tensor.shape for name, tensor in weights_of(task).items()}
+    if differing := sorted(name for name, _ in stored.items() ^ ours.items()):
+        raise InputError(
+            f"{path} holds another model than this command builds: they differ in {differing[0]}. "
+            f"Its {CONFIG_FILE} has the settings and the versions that it was trained with"
+        )
 
 
 def _set_aside(damaged: list[Path]) -> None:

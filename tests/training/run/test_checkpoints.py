@@ -7,6 +7,7 @@ import pytest
 import open_clap
 from open_clap import InputError
 from open_clap.weights.checkpoint import checksums
+from tests.support.models import tiny_encoder
 from tests.support.ranks import spawn
 from tests.support.runs import (
     assert_identical,
@@ -137,6 +138,28 @@ def test_a_fork_that_cannot_work_is_refused(parent, tmp_path, extra, message):
     with pytest.raises(InputError, match="is not a checkpoint"):
         fork(tmp_path / "absent", tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "tensor"),
+    [
+        ({"num_hidden_layers": 3}, "layer.2."),
+        ({"num_hidden_layers": 1}, "layer.1."),
+        ({"type_vocab_size": 3}, "token_type_embeddings"),
+    ],
+)
+def test_a_resume_is_refused_if_its_encoder_has_changed(published, table, tmp_path, change, tensor):
+    published("bert-base-uncased")
+    encoder, run = tmp_path / "encoder", tmp_path / "run"
+    extra = f"--tmodel {tiny_encoder(encoder, 'bert')} --max-steps 2"
+    train(table, run, extra)
+    # As if it had been killed after its last checkpoint.
+    shutil.rmtree(run / "model")
+    before = snapshot(run / "checkpoints")
+    tiny_encoder(encoder, "bert", **change)
+    with pytest.raises(InputError, match=f"step_000000002 holds another model.*{tensor}"):
+        train(table, run, extra)
+    assert snapshot(run / "checkpoints") == before and not (run / "model").exists()
 
 
 def test_loading_a_checkpoint_runs_nothing_that_it_names(parent, tmp_path):
