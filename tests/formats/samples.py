@@ -17,7 +17,7 @@ import torch
 
 import open_clap
 from open_clap.towers.htsat import HTSAT
-from open_clap.towers.registry import AUDIO_TOWERS
+from open_clap.towers.registry import AUDIO_FAMILIES, AUDIO_TOWERS
 from tests.support import evaluations
 from tests.support.models import unsettle
 from tests.support.runs import column
@@ -42,6 +42,8 @@ FULL_SIZE = {
     "HTSAT-base": {"amodel": "HTSAT-base", "enable_fusion": True, "fusion_type": "iaff_1d"},
     "PANN-14": {"amodel": "PANN-14", "enable_fusion": True, "fusion_type": "iaff_2d"},
 }
+# A model keeps these encoders' tensors under the names that transformers gives them.
+ENCODERS = [*AUDIO_FAMILIES, "bart", "bert", "distilbert", "gpt2", "roberta", "t5", "xlm-roberta"]
 
 
 def train():
@@ -62,8 +64,18 @@ def probabilities(source):
 def layout(name):
     text = {"tmodel": "transformer", "tokenizer": "bytes", "clap_mlploss": True}
     with torch.device("meta"):
-        tensors = open_clap.create_model(open_clap.model_config(**FULL_SIZE[name], **text))
-    shapes = sorted((key, [*value.shape]) for key, value in tensors.state_dict().items())
+        return _digest(open_clap.create_model(open_clap.model_config(**FULL_SIZE[name], **text)))
+
+
+def encoder_layout(family):
+    from transformers import AutoConfig, AutoModel
+
+    with torch.device("meta"):
+        return _digest(AutoModel.from_config(AutoConfig.for_model(family)))
+
+
+def _digest(model):
+    shapes = sorted((key, [*value.shape]) for key, value in model.state_dict().items())
     return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()
 
 
@@ -106,6 +118,7 @@ def _write_all():
     Path("probed/model").rename("probe")
     expected |= {name: embeddings(name) for name in MODELS} | {"probe": probabilities("probe")}
     expected |= {name: layout(name) for name in FULL_SIZE}
+    expected["encoders"] = {family: encoder_layout(family) for family in ENCODERS}
     Path("expected.json").write_text(json.dumps(expected) + "\n")
 
 

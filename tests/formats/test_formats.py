@@ -48,6 +48,12 @@ def test_full_size_towers_keep_their_tensors_names_and_shapes(expected):
         assert samples.layout(name) == expected[name], name
 
 
+def test_transformers_keeps_its_encoders_names_and_shapes(expected):
+    assert {name: samples.encoder_layout(name) for name in expected["encoders"]} == (
+        expected["encoders"]
+    )
+
+
 @pytest.mark.parametrize(
     ("file", "use"),
     [
