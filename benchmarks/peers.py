@@ -5,7 +5,8 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-ENVIRONMENTS = Path.home() / ".cache" / "open_clap" / "peers"
+from open_clap.folders import cache_folder
+
 # Our trainer tunes glibc like this from inside, so the peer gets the same help.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
@@ -25,7 +26,7 @@ def laion_python() -> Path:
 
 def peer_python(name: str, *requirements: str) -> Path:
     """Return the interpreter of an environment that has the peer, and our version of torch."""
-    folder = ENVIRONMENTS / name
+    folder = cache_folder("peers") / name
     python = folder / "bin" / "python"
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
