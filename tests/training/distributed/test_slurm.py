@@ -126,6 +126,21 @@ def test_a_signalled_job_requeues_and_ends_with_the_unbroken_runs_weights(
     assert not list(tmp_path.glob(".open_clap*"))
 
 
+def test_a_rank_that_dies_on_one_node_is_restarted_with_the_other_nodes(
+    cluster, table, tmp_path, unbroken
+):
+    script, run = tmp_path / "faulty.sbatch", tmp_path / "run"
+    shipped = (ROOT / "slurm" / "train.sbatch").read_text()
+    script.write_text(shipped.replace("training.main", "tests.support.faulty_main"))
+    resources = f"--nodes=2 --export=ALL,PYTHONPATH={ROOT},MAX_RESTARTS=1,FAULT=SIGKILL@70"
+    steps = STEPS.replace("--save-frequency 0", "--save-every 25")
+    job = cluster.submit(resources, script, flags(table, run, steps), tmp_path)
+    assert (job.end(), job.field("Restarts")) == ("COMPLETED", "0"), job.output()
+    assert re.search("Resuming from step (25|50)", job.output())
+    assert_identical(weights(run), weights(unbroken))
+    assert column(run, "loss") == column(unbroken, "loss")
+
+
 def test_the_readmes_job_saves_when_cancelled_and_is_not_requeued(cluster, tmp_path):
     readme.write_inputs(tmp_path)
     (tmp_path / "slurm").symlink_to(ROOT / "slurm")
