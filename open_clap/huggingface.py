@@ -65,8 +65,9 @@ def load_encoder(what: str, name: Location, *, weights: bool, **overrides: Any) 
     with fetching(what, name) as full_name:
         if not weights:
             return AutoModel.from_config(architecture, **options)
+        # With `use_kernels`, the default, layers on a GPU would download code from the Hub to run.
         model, report = AutoModel.from_pretrained(
-            full_name, config=architecture, output_loading_info=True, **options
+            full_name, config=architecture, output_loading_info=True, use_kernels=False, **options
         )
     # RoBERTa is published without its pooler.
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):

@@ -76,3 +76,9 @@ def test_an_encoder_loads_in_silence(published, tmp_path, capfd):
     capfd.readouterr()
     tiny_model(tmodel=folder)
     assert capfd.readouterr().err == ""
+
+
+def test_an_encoder_takes_no_kernels_from_the_hub(published, tmp_path):
+    published("roberta-base")
+    model = tiny_model(tmodel=tiny_encoder(tmp_path, "roberta"))
+    assert not model.eval().train().text_tower.encoder.use_kernels
