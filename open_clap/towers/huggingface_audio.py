@@ -1,5 +1,6 @@
 """What the audio towers that wrap a Hugging Face encoder share."""
 
+import warnings
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -31,6 +32,8 @@ class HuggingFaceAudio(AudioTower):
         """Start from the published weights or, with the files of `save`, from random ones."""
         from transformers import AutoFeatureExtractor
 
+        # transformers causes these itself, with AST's published filters and with WavLM's mask.
+        warnings.filterwarnings("ignore", "At least one mel filter|Support for mismatched key_pad")
         with fetching("audio encoder", saved or config.amodel) as name:
             extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
         for setting, value in encoder_front_end(extractor.to_dict()).items():

@@ -1,5 +1,7 @@
 """Each tower, front end included, against the encoder behind its own feature extractor."""
 
+import warnings
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -75,6 +77,15 @@ def test_a_saved_model_needs_no_source_and_ignores_batch_mates(published, tmp_pa
     torch.testing.assert_close(
         alone, model.embed_audio(clips, sample_rate=16000), atol=1e-5, rtol=0
     )
+
+
+@pytest.mark.parametrize("family", ["audio-spectrogram-transformer", "wavlm"])
+def test_an_encoder_gives_no_warning(tmp_path, family, recwarn):
+    folder = tiny_encoder(tmp_path, family)
+    recwarn.clear()
+    warnings.simplefilter("always")
+    model_with(folder, clip_seconds=1).embed_audio(torch.randn(5000), sample_rate=16000)
+    assert [str(warning.message) for warning in recwarn] == []
 
 
 def test_time_stripes_silence_the_waveform(tmp_path):
