@@ -15,18 +15,18 @@ from open_clap.devices import choose_device
 from open_clap.errors import InputError
 from open_clap.messages import first_line
 from training.allocator import keep_freed_memory
+from training.distributed.cuda import set_up_cuda
 from training.distributed.horovod_collectives import (
     HorovodCollectives,
     own_address,
     require_horovod,
     stand_in_for_horovodrun,
 )
-from training.distributed.launcher import Placement, find_placement, slurm_endpoint
+from training.distributed.launcher import Placement, find_placement, rank_cores, slurm_endpoint
 from training.distributed.stopping import StopRequest
 from training.distributed.torch_collectives import TorchCollectives, choose_backend
 from training.distributed.watchdog import watched
 from training.distributed.world import World
-from training.settings.data import usable_cores
 from training.settings.sections import HardwareConfig
 
 POLL_SECONDS = 0.05
@@ -76,7 +76,7 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
 
 def _set_up(device: torch.device, config: HardwareConfig, place: Placement) -> None:
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        set_up_cuda(device)
     elif config.cuda_graphs:
         raise InputError("--cuda-graphs needs a GPU")
     else:
@@ -85,7 +85,10 @@ def _set_up(device: torch.device, config: HardwareConfig, place: Placement) -> N
         torch.set_num_threads(config.threads)
     elif device.type == "cpu" and place.launcher == "torchrun" and place.local_size > 1:
         # torchrun gives each rank one thread, however many cores there are.
-        torch.set_num_threads(max(torch.get_num_threads(), usable_cores() // place.local_size))
+        torch.set_num_threads(max(torch.get_num_threads(), rank_cores(place)))
+    elif not any(name in os.environ for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")):
+        # torch takes every core that it may run on, whoever else is there.
+        torch.set_num_threads(min(torch.get_num_threads(), rank_cores(place)))
     if config.deterministic:
         # cuBLAS reads this when it is first used.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from open_clap.errors import InputError
+from training.distributed.cores import cgroup_cores
+from training.settings.data import usable_cores
 
 Launcher = Literal["torchrun", "horovodrun", "srun"]
 
@@ -48,6 +50,22 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
     return Placement()
 
 
+def rank_cores(place: Placement | None = None) -> int:
+    """Count the CPU cores that this rank has to itself, at least 1.
+
+    That is an even share of what the node's ranks have together, or its affinity if it is bound to
+    fewer. SLURM's allocation and a cgroup's quota count too: an affinity may not show them.
+    """
+    place = place or find_placement()
+    own = usable_cores()
+    allocated = _number(os.environ, "SLURM_CPUS_ON_NODE", 0)
+    # srun may have bound each rank to a part of the allocation. torchrun's ranks share an affinity.
+    together = allocated if place.launcher == "srun" and allocated else own
+    ranks = _srun_local_size(os.environ) if place.launcher == "srun" else place.local_size
+    limits = [limit for limit in (together, allocated, cgroup_cores()) if limit]
+    return max(1, min(own, int(min(limits) / max(1, ranks))))
+
+
 def slurm_endpoint(env: Mapping[str, str] = os.environ) -> tuple[str, int]:
     """Where a job's processes meet. Every node works out the same, unless MASTER_* say."""
     job, step = _number(env, "SLURM_JOB_ID", 0), _number(env, "SLURM_STEP_ID", 0)
@@ -66,6 +84,14 @@ def slurm_endpoint(env: Mapping[str, str] = os.environ) -> tuple[str, int]:
             f"scontrol did not give the address of the first of the nodes {nodes!r} ({error}): "
             "set MASTER_ADDR to it"
         ) from error
+
+
+def _srun_local_size(env: Mapping[str, str]) -> int:
+    """Read this node's count of tasks from a list such as `4(x2),3`."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    node = _number(env, "SLURM_NODEID", 0)
+    return counts[node] if node < len(counts) else 1
 
 
 def _srun_sharers(env: Mapping[str, str]) -> int:

@@ -1,0 +1,33 @@
+"""What Linux says about CPU cores beyond this process's own affinity. Imports no torch."""
+
+from contextlib import suppress
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def cgroup_cores() -> float | None:
+    """Return the tightest CPU quota on this process, in cores, as `docker --cpus` sets one."""
+    try:
+        lines = OWN_CGROUPS.read_text().splitlines()
+    except OSError:
+        return None
+    quotas = []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers:
+            root, files = CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A parent's quota holds too, and a container may see its own group as the root.
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            # No quota is "max" in version 2 of cgroups, and -1 in version 1.
+            with suppress(OSError, ValueError):
+                text = " ".join((root / folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    quotas.append(quota / period)
+    return min(quotas, default=None)
