@@ -5,11 +5,11 @@
 #   PROCESSES     ranks on each node [its GPUs; with none, --ntasks-per-node]
 #   MAX_RESTARTS  how often torchrun resumes after a crash or a hang [0]
 #   MAX_REQUEUES  how often the job goes back into the queue [1000]
-#   SAVE_SECONDS  how long the ranks have to save [100]; keep it below the time in --signal
+#   SAVE_SECONDS  how long the ranks have to save [100]; keep it below the time in --signal.
+#                 After scancel or a pre-emption, SLURM allows only its KillWait [30]
+#   OPEN_CLAP_AUDIO_CACHE  where each node keeps decoded audio [a folder on its own disk]
 
 PYTHON=${PYTHON:-python}
-PROCESSES=${PROCESSES:-${SLURM_GPUS_ON_NODE:-$((${SLURM_NTASKS:-1} / SLURM_JOB_NUM_NODES))}}
-PROCESSES=$((PROCESSES > 0 ? PROCESSES : 1))
 SAVE_SECONDS=${SAVE_SECONDS:-100}
 
 # A requeued job keeps its id, and so finds its run.
@@ -18,6 +18,28 @@ export OPEN_CLAP_RUN_NAME=${SLURM_JOB_NAME//\//-}-$SLURM_JOB_ID
 export OPEN_CLAP_STOP_FILE=$PWD/.open_clap-$SLURM_JOB_ID.stop
 # By default this is in /tmp, where the next node would not find it.
 export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/open_clap/compiled}
+# Or torchrun would kill the ranks 30 s after a signal, however long SLURM waits.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-$SAVE_SECONDS}
+
+# Print the first scratch folder that is on a disk of this node. Files in memory would count against
+# the job's. Network file systems are too many to list, so this lists the local ones.
+local_scratch() {
+    local folder
+    for folder in "${SLURM_TMPDIR-}" "${TMPDIR-}" /tmp /var/tmp; do
+        [[ -d $folder && -w $folder ]] || continue
+        case $(stat --file-system --format=%T -- "$folder") in
+        ext[234]* | xfs | btrfs | zfs | f2fs | jfs | reiserfs | bcachefs | overlayfs)
+            echo "${folder%/}"
+            return
+            ;;
+        esac
+    done
+    return 1
+}
+
+if [[ -z ${OPEN_CLAP_AUDIO_CACHE+set} ]] && scratch=$(local_scratch); then
+    export OPEN_CLAP_AUDIO_CACHE=$scratch/open_clap-audio-$UID
+fi
 
 # Unlike a plain sleep, this lets a trap run at once.
 pause() {
@@ -52,15 +74,36 @@ supervise() {
     exit 1
 }
 
+# Print how many GPUs the job has on all its nodes. No variable says, if they differ in number.
+job_gpus() {
+    # The line is like JOB_GRES=gpu:a100:4,gpu:h100:2,nic:1.
+    scontrol --details show job "$SLURM_JOB_ID" | sed -n 's/^ *JOB_GRES=//p' | tr , '\n' |
+        awk -F: '$1 == "gpu" { gpus += $NF } END { print gpus + 0 }'
+}
+
 # Run a module and its flags under one torchrun on each node.
 with_torchrun() {
-    local endpoint
+    local endpoint gpus tasks processes='' resources=(--whole --cpu-bind=none)
     endpoint=$("$PYTHON" -m training.distributed.job_script endpoint) || exit 2
+    # A node's one task must get all that the job has there. srun would read the job's requests for
+    # each task from these variables, and give it one task's share or refuse to start.
+    unset "${!SLURM_GPUS_PER_@}" "${!SLURM_NTASKS_PER_@}" SLURM_{GPU,TRES}_BIND SLURM_TRES_PER_TASK \
+        SLURM_CPUS_PER_{TASK,GPU} SRUN_CPUS_PER_TASK
+    # A step that names no GPUs inherits those requests too.
+    gpus=$(job_gpus)
+    ((gpus == 0)) || resources+=(--gpus="$gpus")
+    tasks=$((${SLURM_NTASKS:-1} / SLURM_JOB_NUM_NODES))
+    [[ -z ${PROCESSES-} ]] || processes=$((PROCESSES > 0 ? PROCESSES : 1))
+    # Each node runs this, with its own count of GPUs.
+    # shellcheck disable=SC2016
+    local torchrun='exec "$0" -m torch.distributed.run \
+        --nproc-per-node="${1:-${SLURM_GPUS_ON_NODE:-$2}}" "${@:3}"'
     # torchrun exits with 1 after a signal, when other nodes may still be saving.
     supervise srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" \
-        --ntasks-per-node=1 --whole --kill-on-bad-exit=0 --wait="$SAVE_SECONDS" \
-        "$PYTHON" -m torch.distributed.run \
-        --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$PROCESSES" \
+        --ntasks-per-node=1 "${resources[@]}" --export=ALL \
+        --kill-on-bad-exit=0 --wait="$SAVE_SECONDS" \
+        "$BASH" -c "$torchrun" "$PYTHON" "$processes" $((tasks > 0 ? tasks : 1)) \
+        --nnodes="$SLURM_JOB_NUM_NODES" \
         --rdzv-backend=c10d --rdzv-endpoint="$endpoint" --rdzv-id="$SLURM_JOB_ID" \
         --max-restarts="${MAX_RESTARTS:-0}" --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 \
         -m "$1" -- "${@:2}"

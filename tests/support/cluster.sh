@@ -17,14 +17,18 @@ host=$(hostname -s)
     # No cgroups, and nodes that claim more than the machine has.
     echo "ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none"
     echo "SlurmdParameters=config_overrides ReturnToService=2"
-    echo "SelectType=select/cons_tres SelectTypeParameters=CR_CPU"
+    echo "SelectType=select/cons_tres SelectTypeParameters=CR_CPU GresTypes=gpu"
     # So that a requeued job starts again within seconds.
     echo "SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0"
 } | tr ' ' '\n' >"$SLURM_CONF"
 for node in 1 2; do
-    echo "NodeName=n$node NodeHostname=$host NodeAddr=127.0.0.1 Port=1400$node CPUs=4 RealMemory=8000"
+    echo "NodeName=n$node NodeHostname=$host NodeAddr=127.0.0.1 Port=1400$node CPUs=4" \
+        "RealMemory=8000 Gres=gpu:fake:4"
 done >>"$SLURM_CONF"
 echo "PartitionName=all Nodes=n[1-2] Default=YES State=UP" >>"$SLURM_CONF"
+# SLURM hands out and binds as a GPU whatever has a device file.
+for gpu in 0 1 2 3; do ln -s /dev/null "gpu$gpu"; done
+echo "Name=gpu Type=fake File=$PWD/gpu[0-3]" >gres.conf
 
 ip link set lo up
 # getaddrinfo finds nothing on a machine whose only address is 127.0.0.1.
