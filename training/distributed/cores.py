@@ -1,5 +1,6 @@
 """What Linux says about CPU cores beyond this process's own affinity. Imports no torch."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,3 +32,14 @@ def cgroup_cores() -> float | None:
                 if quota > 0:
                     quotas.append(quota / period)
     return min(quotas, default=None)
+
+
+def launcher_cores(rank_variable: str) -> int | None:
+    """Count the cores of the launcher: the nearest ancestor that lacks the ranks' variable."""
+    pid = os.getppid()
+    with suppress(OSError):
+        while f"\0{rank_variable}=".encode() in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
+            # The parent is the second field after the program's name, which may hold anything.
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        return len(os.sched_getaffinity(pid))
+    return None

@@ -1,4 +1,4 @@
-"""Collectives through Horovod, started by horovodrun or, with no need for ssh, torchrun or srun."""
+"""Collectives through Horovod, started by horovodrun or by any other launcher."""
 
 import os
 import socket
@@ -39,6 +39,13 @@ def require_horovod(device: torch.device) -> None:
     if not import_horovod().cuda_built() and device.type == "cuda":
         script = shipped_folder("slurm") / "build_horovod.sh"
         raise InputError(f"Horovod was built for the CPU: run {script} nccl, or use --device cpu")
+
+
+def horovod_connects_itself(place: Placement) -> bool:
+    """Whether Horovod finds the other ranks alone. horovodrun over MPI appears as mpirun."""
+    if place.launcher == "mpirun":
+        return import_horovod().mpi_built()
+    return place.launcher == "horovodrun"
 
 
 class HorovodCollectives:

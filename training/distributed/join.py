@@ -1,6 +1,7 @@
 """Connect this process to the others that its launcher started."""
 
 import os
+import socket
 import time
 import uuid
 from collections.abc import Iterator
@@ -16,17 +17,27 @@ from open_clap.errors import InputError
 from open_clap.messages import first_line
 from training.allocator import keep_freed_memory
 from training.distributed.cuda import set_up_cuda
+from training.distributed.gpus import assign_gpu, warn_of_unseen_gpus
 from training.distributed.horovod_collectives import (
     HorovodCollectives,
+    horovod_connects_itself,
     own_address,
     require_horovod,
     stand_in_for_horovodrun,
 )
-from training.distributed.launcher import Placement, find_placement, rank_cores, slurm_endpoint
+from training.distributed.launcher import (
+    Placement,
+    find_placement,
+    mpirun_endpoint,
+    mpirun_job,
+    rank_cores,
+    slurm_endpoint,
+)
 from training.distributed.stopping import StopRequest
 from training.distributed.torch_collectives import TorchCollectives, choose_backend
 from training.distributed.watchdog import watched
 from training.distributed.world import World
+from training.run.console import console
 from training.settings.sections import HardwareConfig
 
 POLL_SECONDS = 0.05
@@ -37,28 +48,35 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
     """With no launcher, this process is the world."""
     place = find_placement()
     device = choose_device(config.device, place.local_rank)
-    backend = choose_backend(config, device, place)
+    # This fails at once if NCCL is asked for on a CPU.
+    choose_backend(config, device, gpus_shared=False)
+    with console(place.rank == 0):
+        warn_of_unseen_gpus(config, device)
     if config.parallel == "horovod":
         require_horovod(device)
     elif place.launcher == "horovodrun":
         raise InputError("horovodrun started this process: add --parallel horovod, or use torchrun")
-    _set_up(device, config, place)
     # One rank of each node looks for the file, since others may see it late on a shared disk.
     stop = StopRequest(leads_node=place.local_rank == 0)
     world = World(device=device, rank=place.rank, size=place.size, stop=stop)
     if place.size == 1:
+        _set_up(device, config, place)
         with watched(world, dist.HashStore(), config.hang_timeout):
             yield world
         return
 
     timeout = timedelta(seconds=config.join_timeout)
     collectives: TorchCollectives | HorovodCollectives | None = None
-    if place.launcher == "horovodrun":
+    if config.parallel == "horovod" and horovod_connects_itself(place):
         collectives = world.collectives = HorovodCollectives()
-        store, name = _store_under_horovodrun(world, timeout), "open_clap"
+        store, name = _store_under_horovodrun(world, place, timeout), "open_clap"
     else:
         store, name = _launchers_store(place, timeout)
     own = dist.PrefixStore(name, store)
+    with console(world.is_main):
+        device, gpus_shared = assign_gpu(config, device, place, own)
+    world.device, backend = device, choose_backend(config, device, gpus_shared=gpus_shared)
+    _set_up(device, config, place)
     # A connection serves one request at a time, and the watchdog must get through.
     with watched(world, dist.PrefixStore(name, store.clone()), config.hang_timeout):
         if config.parallel != "horovod":
@@ -97,8 +115,8 @@ def _set_up(device: torch.device, config: HardwareConfig, place: Placement) -> N
 
 def _launchers_store(place: Placement, timeout: timedelta) -> tuple[Any, str]:
     """The store in which the ranks meet, and the prefix of their keys."""
-    if place.launcher == "srun":
-        address, port = slurm_endpoint()
+    if place.launcher in ("srun", "mpirun"):
+        address, port = slurm_endpoint() if place.launcher == "srun" else mpirun_endpoint(place)
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
     try:
         store = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))[0]
@@ -111,12 +129,15 @@ def _launchers_store(place: Placement, timeout: timedelta) -> tuple[Any, str]:
         ) from error
 
 
-def _store_under_horovodrun(world: World, timeout: timedelta) -> Any:
+def _store_under_horovodrun(world: World, place: Placement, timeout: timedelta) -> Any:
     """Horovod has nothing that still answers once a rank is stuck."""
     if not world.is_main:
         address, port = world.gather_objects(("", 0))[0]
         return dist.TCPStore(address, port, timeout=timeout)
-    address = own_address(os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR", "localhost"))
+    if place.launcher == "mpirun" and place.local_size < place.size:
+        address = os.environ.get("MASTER_ADDR") or socket.gethostname()
+    else:
+        address = own_address(os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR", "localhost"))
     store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False, timeout=timeout)
     world.gather_objects((address, store.port))
     return store
@@ -128,9 +149,11 @@ def _name_of_attempt(store: Any, place: Placement) -> str:
     Its count of restarts can differ between nodes, and a rank can die before it counts its own.
     So rank 0 hands out a new name, to each rank under a token that this attempt alone knows.
     """
+    # Should two mpiruns come to one port, each still hears only its own ranks.
+    tokens = f"open_clap/token/{mpirun_job() if place.launcher == 'mpirun' else ''}"
     if place.rank:
         token = uuid.uuid4().hex
-        store.set(f"open_clap/token/{place.rank}", token)
+        store.set(f"{tokens}/{place.rank}", token)
         name = store.get(f"open_clap/name/{token}").decode()
         store.add(f"{name}/joined", 1)
         return name
@@ -139,7 +162,7 @@ def _name_of_attempt(store: Any, place: Placement) -> str:
     while store.add(f"{name}/joined", 0) < place.size - 1:
         if time.monotonic() > deadline:
             raise dist.DistStoreError("not all ranks came")
-        for token in store.multi_get([f"open_clap/token/{rank}" for rank in range(1, place.size)]):
+        for token in store.multi_get([f"{tokens}/{rank}" for rank in range(1, place.size)]):
             store.set(f"open_clap/name/{token.decode()}", name)
         time.sleep(POLL_SECONDS)
     return name

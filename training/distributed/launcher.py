@@ -1,5 +1,6 @@
-"""What the launcher says about this process: torchrun, horovodrun or srun. Imports no torch."""
+"""What torchrun, horovodrun, mpirun or srun says about this process. Imports no torch."""
 
+import hashlib
 import os
 import re
 import subprocess
@@ -8,14 +9,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from open_clap.errors import InputError
-from training.distributed.cores import cgroup_cores
+from training.distributed.cores import cgroup_cores, launcher_cores
 from training.settings.data import usable_cores
 
-Launcher = Literal["torchrun", "horovodrun", "srun"]
+Launcher = Literal["torchrun", "horovodrun", "mpirun", "srun"]
 
+# Rank, size, local rank and local size. Each launcher may have been started by those below it.
 VARIABLES: dict[Launcher, tuple[str, ...]] = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "horovodrun": ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
+    "mpirun": tuple(
+        f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    ),
     # A batch script has SLURM_NTASKS too, though it is one process; only a step has this count.
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 }
@@ -31,15 +36,18 @@ class Placement:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    """The ranks that share the GPUs which this one sees."""
+    """The ranks on this node."""
 
 
 def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
-    """The innermost launcher wins: under `srun torchrun`, SLURM's variables count the nodes."""
+    """Read this process's place from the variables of the innermost launcher.
+
+    Under `srun torchrun`, or mpirun in a SLURM job, SLURM's variables count the nodes.
+    """
     for launcher, names in VARIABLES.items():
         if names[0] in env and names[1] in env:
             rank, size, local_rank = (_number(env, name, 0) for name in names[:3])
-            local_size = _srun_sharers(env) if launcher == "srun" else _number(env, names[3], 1)
+            local_size = _srun_local_size(env) if launcher == "srun" else _number(env, names[3], 1)
             return Placement(
                 launcher=launcher,
                 rank=rank,
@@ -59,11 +67,14 @@ def rank_cores(place: Placement | None = None) -> int:
     place = place or find_placement()
     own = usable_cores()
     allocated = _number(os.environ, "SLURM_CPUS_ON_NODE", 0)
-    # srun may have bound each rank to a part of the allocation. torchrun's ranks share an affinity.
-    together = allocated if place.launcher == "srun" and allocated else own
-    ranks = _srun_local_size(os.environ) if place.launcher == "srun" else place.local_size
-    limits = [limit for limit in (together, allocated, cgroup_cores()) if limit]
-    return max(1, min(own, int(min(limits) / max(1, ranks))))
+    # srun and mpirun may bind each rank to a part of what they have. The others pass all of it on.
+    together = own
+    if place.launcher == "srun":
+        together = allocated or own
+    elif place.launcher == "mpirun":
+        together = launcher_cores(VARIABLES["mpirun"][0]) or own
+    limit = min(cores for cores in (together, allocated, cgroup_cores()) if cores)
+    return max(1, min(own, int(limit / max(1, place.local_size))))
 
 
 def slurm_endpoint(env: Mapping[str, str] = os.environ) -> tuple[str, int]:
@@ -72,13 +83,39 @@ def slurm_endpoint(env: Mapping[str, str] = os.environ) -> tuple[str, int]:
     # Consecutive jobs can share a node, and a port stays taken for a while after its use.
     turn = (step + _number(env, "SLURM_RESTART_COUNT", 0)) % PORTS_PER_JOB
     port = _number(env, "MASTER_PORT", PORTS[(job * PORTS_PER_JOB + turn) % len(PORTS)])
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "")
+    return env.get("MASTER_ADDR") or _first_address(nodes), port
+
+
+def mpirun_endpoint(place: Placement, env: Mapping[str, str] = os.environ) -> tuple[str, int]:
+    """Work out where the ranks of one mpirun meet, unless MASTER_* say."""
+    port = _number(env, "MASTER_PORT", PORTS[mpirun_job(env) % len(PORTS)])
     if address := env.get("MASTER_ADDR"):
         return address, port
-    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "")
+    if place.local_size == place.size:
+        return "127.0.0.1", port
+    # Not the step's nodes: mpirun starts its daemons as a step, which leaves out its own node.
+    if nodes := env.get("SLURM_JOB_NODELIST"):
+        return _first_address(nodes), port
+    raise InputError(
+        "mpirun has started ranks on several nodes, and does not tell them where rank 0 is: "
+        "add -x MASTER_ADDR=<its node> to mpirun's options"
+    )
+
+
+def mpirun_job(env: Mapping[str, str] = os.environ) -> int:
+    """Return a number that the ranks of one mpirun share, and those of another do not."""
+    # Open MPI 5 names a job by host and process. Version 4 has 16 bits for that, and a random key.
+    names = ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports")
+    text = " ".join(env.get(name, "") for name in names)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+
+
+def _first_address(nodes: str) -> str:
     try:
         first = _scontrol("hostnames", nodes).split()[0]
         # SLURM's name for a node need not be one that resolves.
-        return re.findall(r"NodeAddr=(\S+)", _scontrol("node", first))[0], port
+        return re.findall(r"NodeAddr=(\S+)", _scontrol("node", first))[0]
     except (IndexError, OSError, subprocess.CalledProcessError) as error:
         raise InputError(
             f"scontrol did not give the address of the first of the nodes {nodes!r} ({error}): "
@@ -92,13 +129,6 @@ def _srun_local_size(env: Mapping[str, str]) -> int:
     counts = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
     node = _number(env, "SLURM_NODEID", 0)
     return counts[node] if node < len(counts) else 1
-
-
-def _srun_sharers(env: Mapping[str, str]) -> int:
-    # Counts such as `4(x2),3`, of which the first is the largest.
-    tasks = int(re.findall(r"\d+", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0])
-    bound = "SLURM_GPUS_PER_TASK" in env or "SLURM_GPU_BIND" in env
-    return 1 if bound else tasks
 
 
 def _scontrol(*what: str) -> str:

@@ -1,5 +1,6 @@
 """Collectives through `torch.distributed`."""
 
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from open_clap.errors import InputError
+from open_clap.messages import first_line
 from training.distributed.launcher import Placement
 from training.settings.sections import HardwareConfig
 
@@ -17,15 +19,24 @@ PATIENCE = timedelta(days=7)
 
 class TorchCollectives:
     def __init__(self, store: Any, place: Placement, device: torch.device, backend: str) -> None:
-        dist.init_process_group(
-            backend,
-            store=store,
-            rank=place.rank,
-            world_size=place.size,
-            timeout=PATIENCE,
-            device_id=device if backend == "nccl" else None,
-        )
-        self._size, self._host_group = place.size, new_host_group()
+        try:
+            dist.init_process_group(
+                backend,
+                store=store,
+                rank=place.rank,
+                world_size=place.size,
+                timeout=PATIENCE,
+                device_id=device if backend == "nccl" else None,
+            )
+            self._size, self._host_group = place.size, new_host_group()
+        except RuntimeError as error:
+            if "gloo" not in str(error).lower():
+                raise
+            interface = os.environ.get("GLOO_SOCKET_IFNAME") or "not set"
+            raise InputError(
+                f"gloo did not connect rank {place.rank} to the others. GLOO_SOCKET_IFNAME "
+                f"({interface}) names the network interface that leads to them: {first_line(error)}"
+            ) from error
 
     def sum(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor, group=self._group(tensor))
@@ -54,10 +65,9 @@ def new_host_group() -> Any:
     return dist.new_group(backend="gloo", timeout=PATIENCE)
 
 
-def choose_backend(config: HardwareConfig, device: torch.device, place: Placement) -> str:
-    # NCCL refuses two ranks on one GPU, which gloo allows.
-    gpus = 1 if ":" in config.device else torch.cuda.device_count()
-    own_gpu = device.type == "cuda" and place.local_size <= gpus
+def choose_backend(config: HardwareConfig, device: torch.device, *, gpus_shared: bool) -> str:
+    """Choose NCCL if every rank has its own GPU. It refuses two on one, which gloo allows."""
+    own_gpu = device.type == "cuda" and not gpus_shared
     if config.dist_backend == "nccl" and not own_gpu:
         raise InputError("--dist-backend nccl needs a GPU for each process: use gloo")
     return "nccl" if own_gpu and config.dist_backend != "gloo" else "gloo"

@@ -14,7 +14,8 @@ import pytest
 
 from tests.conftest import absent
 from tests.support import readme
-from tests.support.ranks import spawn
+from tests.support.launchers import json_lines, mpirun, record, replay
+from tests.support.ranks import free_port, spawn
 from tests.support.runs import (
     ROOT,
     assert_identical,
@@ -41,6 +42,12 @@ class Cluster:
         result = subprocess.run(command, cwd=cwd, env=self._env, **options)
         assert result.returncode == 0, result.stderr
         return result
+
+    def until_idle(self):
+        deadline = time.monotonic() + 600
+        while jobs := self.run("squeue", "--noheader").stdout:
+            assert time.monotonic() < deadline, jobs
+            time.sleep(0.2)
 
     def submit(self, resources, script, arguments, folder):
         command = ["--parsable", *resources.split(), ROOT / "slurm" / script, *arguments]
@@ -175,3 +182,69 @@ def test_the_evaluation_scripts_run(cluster, table, model_folder, tmp_path):
         result = json.loads(next(x for x in job.output().splitlines() if x.startswith("{")))
         assert result["sounds/num_samples"] == 48 and f"sounds/{key}" in result
         assert key == "acc" or result["provenance"]["sets"]["sounds"]["prompts"] == common[-1:]
+
+
+def test_a_scripts_torchrun_gets_all_that_the_job_has_on_its_node(cluster, tmp_path):
+    # For each node: its name, its ranks, its GPUs and its CPUs.
+    expected = {
+        "--nodes=2 --ntasks=3 --gpus-per-task=1": ["n1 2 2 2", "n2 1 1 1"],
+        "-N1 -wn2 --ntasks=2 --ntasks-per-gpu=1": ["n2 2 2 2"],
+        "-N1 -wn1 --gres=gpu:fake:2 --export=PYTHON,PROCESSES=3": ["n1 3 2 1"],
+        "--nodes=2 --exclusive": ["n1 4 4 4", "n2 4 4 4"],
+        "-N1 -wn1 --ntasks=2 --cpus-per-task=2": ["n1 2 0 4"],
+    }
+    python = tmp_path / "python"
+    python.write_text(f"""#!/bin/bash
+        [[ $2 == torch.distributed.run ]] || exec {sys.executable} "$@"
+        gpus=(${{CUDA_VISIBLE_DEVICES//,/ }})
+        echo "$SLURMD_NODENAME ${{3#*=}} ${{#gpus[@]}} $SLURM_CPUS_ON_NODE $OPEN_CLAP_RUN_NAME"
+    """)
+    python.chmod(0o755)
+    cluster.until_idle()
+    jobs = [
+        cluster.submit(
+            f"--export=ALL,PYTHON={python} {resources.replace('PYTHON', f'PYTHON={python}')}",
+            *("train.sbatch", [], tmp_path),
+        )
+        for resources in expected
+    ]
+    cluster.until_idle()
+    for job, (resources, nodes) in zip(jobs, expected.items(), strict=True):
+        found = sorted(re.findall(rf"^(.*) clap-{job.id}$", job.output(), re.MULTILINE))
+        assert found == nodes, f"{resources}: {job.output()}"
+
+
+@pytest.mark.parametrize(
+    ("resources", "taken", "warning"),
+    [
+        ("--nodes=2 --ntasks=3 --gpus-per-task=1", "n1:0 n1:1 n2:0", None),
+        ("-N1 -wn1 --gpus=2 --ntasks-per-gpu=1", "n1:0 n1:1", None),
+        ("-N1 -wn1 --ntasks=2 --gpus=2 --gpu-bind=closest", "n1:0 n1:1", None),
+        (
+            "-N1 -wn1 --ntasks=2 --gpus=2 --gpu-bind=map_gpu:1",
+            "n1:1 n1:1",
+            "2 ranks on n1 share 1 GPU of the job's 2 there",
+        ),
+    ],
+)
+def test_sruns_ranks_know_whether_they_share_a_gpu(cluster, resources, taken, warning):
+    cluster.until_idle()
+    envs = record(cluster.run, "srun", *resources.split())
+    endpoint = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    (reports,), messages = replay([env | endpoint for env in envs])
+    assert [one["gpu"] for one in reports] == taken.split()
+    assert {one["backend"] for one in reports} == {"gloo" if warning else "nccl"}
+    assert messages.count(f"warning: {warning or ''}") == bool(warning)
+
+
+def test_mpirun_wins_over_the_step_that_runs_its_daemons(cluster):
+    code = (
+        "import json; from training.distributed.launcher import *; place = find_placement(); "
+        "print(json.dumps([place.rank, place.size, place.local_rank, *mpirun_endpoint(place)]))"
+    )
+    launch = [*mpirun("--bind-to", "none"), sys.executable, "-c", code]
+    cluster.until_idle()
+    ranks = json_lines(cluster.run("salloc", "--nodes=2", "--ntasks=3", *launch).stdout)
+    assert sorted(rank[:3] for rank in ranks) == [[0, 3, 0], [1, 3, 1], [2, 3, 0]]
+    ((address, _),) = {tuple(rank[3:]) for rank in ranks}
+    assert address == "127.0.0.1"
