@@ -34,6 +34,7 @@ class Cluster:
     def __init__(self, folder, holder):
         self._enter = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
         self._env = os.environ | {"SLURM_CONF": f"{folder}/slurm.conf", "OMP_NUM_THREADS": "1"}
+        self._env["OPEN_CLAP_AUDIO_CACHE"] = f"{folder}/audio"
         self._env["PATH"] = f"{Path(sys.executable).parent}:{self._env['PATH']}"
 
     def run(self, *command, cwd=None):
