@@ -14,7 +14,5 @@ grad-clip-norm: 1
 # The scores to beat.
 val-at-start: true
 log-every: 10
-workers: 2
-compile: null  # on CUDA only
 keep-checkpoints: 2
 report-to: tensorboard

@@ -13,7 +13,7 @@ wd: 0
 warmup: 3200
 seed: 3407
 
-workers: 6
-compile: null  # on CUDA only
+# A million clips of 10 s, if half of the disk's free space is as much.
+audio-cache-gb: 1000
 keep-checkpoints: 3
 report-to: tensorboard

@@ -39,8 +39,7 @@ multi-positive: true
 ema-decay: 0.998
 use-bn-sync: true
 
-workers: 10
-compile: null  # on CUDA only
+audio-cache-gb: 1000
 log-every: 20
 keep-checkpoints: 3
 report-to: tensorboard

@@ -4,7 +4,7 @@ Whatever mode the model is in, they use no dropout, and leave its statistics alo
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
@@ -230,15 +230,33 @@ def mean_over_clips(
 
 @contextmanager
 def inferring(model: nn.Module, gradients: bool) -> Iterator[None]:
-    """Evaluation mode, and convolutions in full precision, whose result no batch can change."""
+    """Put a model in evaluation mode, in which no batch can change a clip's result."""
     modes = {module: module.training for module in model.modules()}
+    on_gpu = any(weight.is_cuda for weight in islice(model.parameters(), 1))
     model.eval()
     try:
-        with torch.set_grad_enabled(gradients), torch.backends.cudnn.flags(True, allow_tf32=False):
+        with torch.set_grad_enabled(gradients), _cudnn_for_inference() if on_gpu else nullcontext():
             yield
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def _cudnn_for_inference() -> Iterator[None]:
+    """Convolutions in full precision, and no attention from cuDNN, which plans anew for each shape.
+
+    The older `allow_tf32` cannot even be read once a caller has set an `fp32_precision`.
+    """
+    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    precision, attends = convolutions.fp32_precision, torch.backends.cuda.cudnn_sdp_enabled()
+    convolutions.fp32_precision = "ieee"
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = precision
+        torch.backends.cuda.enable_cudnn_sdp(attends)
 
 
 def stack_rows(model: "CLAP", rows: Iterable[Tensor]) -> Tensor:

@@ -42,13 +42,14 @@ def absent(reason):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_index_folder(tmp_path_factory):
+def own_cache_folders(tmp_path_factory):
     """The Hub's cache, which would move too, stays where it is."""
     from huggingface_hub.constants import HF_HOME
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OPEN_CLAP_AUDIO_CACHE", str(tmp_path_factory.mktemp("audio")))
         yield
 
 

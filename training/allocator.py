@@ -1,4 +1,4 @@
-"""Tune the C allocator for running a model on a CPU."""
+"""Tune the C allocator for work that keeps making and freeing large arrays."""
 
 import ctypes
 import platform
@@ -9,7 +9,7 @@ M_MMAP_MAX = -4
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, or each step takes page faults on all its activations."""
+    """Have glibc reuse large blocks, or every clip and activation takes its page faults anew."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)

@@ -47,6 +47,7 @@ def conduct(
     folder = RunFolder(world.on_main(lambda: output_folder(given)))
     earlier = world.on_main(folder.earlier_run)
     settings = resolve(given, folder.path, world, earlier)
+    log.info("Opening the data")
     experiment = world.together(lambda: plan(settings, world))
     identity = Identity(
         command=experiment.command,
@@ -84,6 +85,7 @@ class _Attempt:
     ) -> None:
         self._experiment, self._settings, self._folder = experiment, settings, folder
         self._world, self._stack = world, stack
+        log.info("Building the model")
         self._task = world.together(experiment.create_task)
         keys = self._task.metric_keys(experiment.data.validation)
         if settings.tuning.ema_decay and settings.keeping.top_k_checkpoint_select_dataset != "all":
@@ -213,5 +215,3 @@ class _Attempt:
             log.warning(f"--warmup {warmup} outlasts the run, which never reaches --lr")
         if steps.start:
             log.info(f"Forking from {fork}" if fork else f"Resuming from step {steps.start}")
-        if hardware.compile:
-            log.info("The first steps compile the model, which can take minutes")

@@ -147,7 +147,8 @@ class ContrastiveTask:
         model = self.model
         if not (model.text_tower.packs and batch.caption_lengths):
             return None
-        layout = lay_out(batch.caption_lengths, model.config.text_max_length)
+        most, width = model.config.text_max_length, model.text_tower.row_width
+        layout = lay_out(batch.caption_lengths, most, width)
         if layout is None or batch.audio.is_cpu:
             return layout
         return layout.pin_memory().to(batch.audio.device, non_blocking=True)

@@ -12,7 +12,7 @@ from training.settings.flags import parse_settings
 
 
 def main() -> dict[str, Any]:
-    settings = parse_settings(sys.argv[1:], description=__doc__)
+    settings = parse_settings(sys.argv[1:], description=__doc__, announce=True)
     # Only now, so that help and a mistyped flag do not wait for torch.
     from training.pretrain import pretrain
 

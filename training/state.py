@@ -56,7 +56,10 @@ class StepResult(NamedTuple):
 
 def create_state(task: Task, settings: Settings, total_steps: int, world: World) -> TrainState:
     """Make a task ready for training on this rank's device."""
-    parallel = spread(task.model, settings.hardware, world)
+    loop = settings.loop
+    share = (loop.global_batch_size or 0) // world.size or loop.batch_size or 1
+    passes = total_steps * -(-share // (loop.micro_batch_size or share))
+    parallel = spread(task.model, settings.hardware, world, passes)
     optimizers, decay = task.optimizers(total_steps), settings.tuning.ema_decay
     return TrainState(
         task=task,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from open_clap.audio.excerpt import AudioFile, Excerpt
-from open_clap.audio.flac import from_16_bits, read_short_flac
+from open_clap.audio.flac import from_16_bits, join_frames, read_short_flac
 from open_clap.audio.frames import CROPS_WORTH_SEEKING, Crop, open_frames
 from open_clap.errors import AudioError
 
@@ -47,7 +47,7 @@ def stream_audio(
     excerpt, samples = Excerpt.of(file), 0
     # Joined MP3 and Ogg files can change their rate and channels part-way.
     for rate, chunks in groupby(stream_channels(excerpt, crop), itemgetter(0)):
-        for chunk in _resampled((_mix_down(some) for _, some in chunks), rate, sample_rate):
+        for chunk in _resampled((mix_down(some) for _, some in chunks), rate, sample_rate):
             if not np.isfinite(chunk).all():
                 raise AudioError(f"{excerpt.name}: has non-finite samples")
             samples += len(chunk)
@@ -59,7 +59,7 @@ def stream_audio(
 def stream_channels(excerpt: Excerpt, crop: Crop | None = None) -> Iterator[tuple[int, Waveform]]:
     """Yield chunks (samples, channels) just as they are stored, each after its rate."""
     if short := read_short_flac(excerpt, CROPS_WORTH_SEEKING * crop.seconds if crop else np.inf):
-        yield short
+        yield short[0], from_16_bits(short[1])
         return
     position = 0
     with open_frames(excerpt, crop) as (frames, wanted, is_crop):
@@ -111,12 +111,13 @@ def _as_array(frame: "AudioFrame") -> Waveform:
 
     if frame.format.name == "s16":
         # The usual case, which this converts faster than a filter graph is built.
-        return from_16_bits([frame])
+        return from_16_bits(join_frames([frame]))
     if frame.format.name != "fltp" or frame.layout.nb_channels > 1:
         (frame,) = av.AudioResampler(format="flt").resample(frame)
     return frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)
 
 
-def _mix_down(samples: Waveform) -> Waveform:
+def mix_down(samples: Waveform) -> Waveform:
+    """Average (samples, channels) into (samples,)."""
     channels = samples.shape[1]
     return samples[:, 0] if channels == 1 else reduce(np.add, samples.T) / np.float32(channels)

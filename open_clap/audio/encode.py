@@ -5,8 +5,8 @@ import io
 import numpy as np
 
 from open_clap.audio.decode import Waveform
+from open_clap.audio.flac import FULL_SCALE
 
-FULL_SCALE = 2**15
 FLAC_LAYOUTS = {1: "mono", 2: "stereo"}
 
 

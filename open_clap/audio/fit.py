@@ -1,16 +1,20 @@
 """Fit recordings of any length to the length that a model takes, and stack them."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from open_clap.audio.flac import FULL_SCALE
 from open_clap.audio.recording import Recording
 from open_clap.audio.views import CROPS, cut_views
 from open_clap.config import FrontEndConfig
 
 CENTRES = (0.5,) * CROPS
+
+Empty = Callable[..., Tensor]
+"""Makes a tensor as `torch.empty(shape, dtype=dtype)` does, but in memory of its own choice."""
 
 
 class Clip(NamedTuple):
@@ -20,6 +24,22 @@ class Clip(NamedTuple):
     """Of the waveform or, where there are views, of the whole recording."""
     views: Tensor | None = None
     """Under feature fusion, these stand for a long recording, and the waveform is empty."""
+
+    def in_floats(self) -> Self:
+        """The training loader keeps samples in 16 bits for as long as it can."""
+        return self._map(lambda x: x / FULL_SCALE if x.dtype == torch.int16 else x)
+
+    def in_16_bits(self) -> Self:
+        """Round and clip the samples. Log-mels stay as they are."""
+
+        def rounded(x: Tensor) -> Tensor:
+            return (x * FULL_SCALE).round_().clamp_(-FULL_SCALE, FULL_SCALE - 1).short()
+
+        return self._map(lambda x: rounded(x) if x.ndim == 1 and x.is_floating_point() else x)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        views = None if self.views is None else function(self.views)
+        return self._replace(audio=function(self.audio), views=views)
 
 
 def fit_clip(
@@ -54,23 +74,45 @@ def covering_clips(recording: Recording, config: FrontEndConfig) -> Iterator[Cli
 def filled(waveform: Tensor, config: FrontEndConfig) -> Clip:
     """Apply `data_filling` to (length,) samples, which are not more than a clip's."""
     copies, rest = divmod(config.clip_samples, len(waveform))
-    if config.data_filling == "repeat":
+    if config.data_filling == "repeat" and len(waveform) < config.clip_samples:
         waveform = torch.cat([waveform.repeat(copies), waveform[:rest]])
-    elif config.data_filling == "repeatpad":
+    elif config.data_filling == "repeatpad" and copies > 1:
         waveform = waveform.repeat(copies)
     return Clip(waveform, len(waveform))
 
 
-def stack_clips(clips: Sequence[Clip]) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the waveform, lengths and views that `CLAP.encode_audio` takes."""
-    longest = max((len(clip.audio) for clip in clips), default=0)
-    waveform = torch.empty(len(clips), longest)
-    for row, clip in enumerate(clips):
-        waveform[row, : len(clip.audio)] = clip.audio
-        waveform[row, len(clip.audio) :] = 0
+def stack_clips(
+    clips: Sequence[Clip], empty: Empty = torch.empty
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the waveform, lengths and views that `CLAP.encode_audio` takes.
+
+    Only if all the clips are in 16 bits is the result too.
+    """
     views = [clip.views for clip in clips if clip.views is not None]
     return (
-        waveform,
+        stack_samples([clip.audio[None] for clip in clips], empty),
         torch.tensor([clip.length for clip in clips], dtype=torch.long),
-        torch.stack(views) if views else None,
+        stack_samples([one[None] for one in views], empty) if views else None,
     )
+
+
+def stack_samples(
+    blocks: Sequence[Tensor], empty: Empty, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Join blocks (rows, samples) into one, padded with zeros, and write each sample just once.
+
+    Args:
+        dtype: by default int16 if all the samples are, else float32.
+    """
+    narrow = {block.dtype for block in blocks if block.numel()} == {torch.int16}
+    dtype = dtype or (torch.int16 if narrow else torch.float32)
+    longest = max((block.shape[1] for block in blocks), default=0)
+    joined = empty((sum(map(len, blocks)), longest), dtype=dtype)
+    for block, rows in zip(blocks, joined.split([*map(len, blocks)]), strict=True):
+        if block.shape[1] < longest:
+            rows[:, block.shape[1] :] = 0
+        if block.dtype == torch.int16 != dtype:
+            torch.mul(block, 1 / FULL_SCALE, out=rows[:, : block.shape[1]])
+        elif block.numel():
+            rows[:, : block.shape[1]] = block
+    return joined

@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 MAX_BYTES, MAX_SECONDS = 1 << 23, 60
 STREAM_INFO = slice(8, 42)
+FULL_SCALE = 2**15
 
 
-def read_short_flac(excerpt: Excerpt, seconds: float) -> tuple[int, NDArray[np.float32]] | None:
+def read_short_flac(excerpt: Excerpt, seconds: float) -> tuple[int, NDArray[np.int16]] | None:
     """The rate and (samples, channels); None unless it is a flawless file of up to `seconds`."""
     import av
 
@@ -47,16 +48,18 @@ def read_short_flac(excerpt: Excerpt, seconds: float) -> tuple[int, NDArray[np.f
     layouts = {(frame.format.bits, frame.layout.nb_channels) for frame in frames}
     if layouts != {(16, channels)} or sum(frame.samples for frame in frames) != samples:
         return None
-    return rate, from_16_bits(frames)
+    return rate, join_frames(frames)
 
 
-def from_16_bits(frames: Sequence["AudioFrame"]) -> NDArray[np.float32]:
+def join_frames(frames: Sequence["AudioFrame"]) -> NDArray[np.int16]:
     """Join frames of interleaved 16-bit samples into (samples, channels)."""
     channels = frames[0].layout.nb_channels
     parts = [np.frombuffer(memoryview(f.planes[0]), np.int16, channels * f.samples) for f in frames]
-    samples = np.concatenate(parts, dtype=np.float32)
-    samples *= 2**-15
-    return samples.reshape(-1, channels)
+    return np.concatenate(parts).reshape(-1, channels)
+
+
+def from_16_bits(samples: NDArray[np.int16]) -> NDArray[np.float32]:
+    return np.multiply(samples, 1 / FULL_SCALE, dtype=np.float32)
 
 
 def _size(excerpt: Excerpt) -> int:

@@ -22,6 +22,9 @@ MIN_RATE = 1000
 RUN_UP_SECONDS = 1
 # A recording that is less than this many crops long is decoded whole.
 CROPS_WORTH_SEEKING = 1.5
+# Opus and AAC only come close after the run-up. A seek in Ogg or Matroska can land samples off.
+EXACT_FORMATS = ("aiff", "au", "flac", "mp3", "w64", "wav")
+EXACT_CODECS = ("flac", "mp3", "pcm_")
 # Probing just one packet opens a WAV ten times faster. A playlist must not reach the network.
 OPTIONS = {"max_probe_packets": "1", "protocol_whitelist": "file,subfile"}
 
@@ -37,6 +40,8 @@ class Header(NamedTuple):
     channels: int
     seconds: float | None
     """Of the excerpt, if the file says. A file that was cut off says too much."""
+    seeks_exactly: bool
+    """Whether a stretch that is decoded alone has the very samples of a whole decode."""
 
 
 class Frames(NamedTuple):
@@ -49,7 +54,8 @@ class Frames(NamedTuple):
 def read_header(excerpt: Excerpt) -> Header:
     with _opened(excerpt) as container:
         codec = container.streams.audio[0].codec_context
-        return Header(codec.sample_rate, codec.channels, _seconds(container, excerpt))
+        exact = container.format.name in EXACT_FORMATS and codec.name.startswith(EXACT_CODECS)
+        return Header(codec.sample_rate, codec.channels, _seconds(container, excerpt), exact)
 
 
 @contextmanager
@@ -110,7 +116,7 @@ def _find_frames(
     rate, position = head.sample_rate, 0
     seconds = _seconds(container, excerpt)
     crop = crop if crop and (seconds or 0) > CROPS_WORTH_SEEKING * crop.seconds else None
-    wanted = _wanted(excerpt, rate, seconds, crop)
+    wanted = wanted_samples(excerpt, rate, seconds, crop)
     if may_seek and wanted.start > 2 * RUN_UP_SECONDS * rate and head.time is not None:
         stream, origin = container.streams.audio[0], head.time
         target = origin + wanted.start / rate - RUN_UP_SECONDS
@@ -127,7 +133,8 @@ def _find_frames(
     return Frames(_up_to(chain([head], frames), wanted, excerpt), wanted, crop is not None)
 
 
-def _wanted(excerpt: Excerpt, rate: int, seconds: float | None, crop: Crop | None) -> range:
+def wanted_samples(excerpt: Excerpt, rate: int, seconds: float | None, crop: Crop | None) -> range:
+    """The samples of the file that belong to an excerpt of `seconds`, or to a crop of it."""
     if rate < MIN_RATE:
         raise AudioError(f"{excerpt.name}: has a sample rate of only {rate} Hz")
     if seconds and seconds > MAX_HOURS * 3600:

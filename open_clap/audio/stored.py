@@ -4,7 +4,7 @@ import io
 import json
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from open_clap.audio.excerpt import Excerpt
-from open_clap.audio.fit import Clip
+from open_clap.audio.fit import Clip, Empty
 from open_clap.audio.logmel import SILENCE_DB, LogMel
 from open_clap.audio.views import CROPS, crop_starts
 from open_clap.config import FrontEndConfig
@@ -132,11 +132,18 @@ def fit_log_mel(log_mel: Tensor, config: FrontEndConfig, places: Sequence[float]
     return Clip(log_mel.expand(1 + CROPS, -1, -1) if fusion else log_mel, length)
 
 
-def stack_log_mels(clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
+def stack_log_mels(clips: Sequence[Clip], empty: Empty = torch.empty) -> tuple[Tensor, Tensor]:
     """Return the log-mels and lengths that `CLAP.encode_log_mels` takes."""
-    longest = max(clip.audio.shape[-2] for clip in clips)
-    rows = [pad_with_silence(clip.audio, longest) for clip in clips]
-    return torch.stack(rows), torch.tensor([clip.length for clip in clips])
+    lengths = torch.tensor([clip.length for clip in clips])
+    return join_log_mels([clip.audio[None] for clip in clips], empty), lengths
+
+
+def join_log_mels(blocks: Sequence[Tensor], empty: Empty) -> Tensor:
+    """Join blocks (rows, ..., frames, mels) into one, padded with silence."""
+    longest = max(block.shape[-2] for block in blocks)
+    padded = [pad_with_silence(block, longest) for block in blocks]
+    dtype = reduce(torch.promote_types, {block.dtype for block in blocks})
+    return torch.cat(padded, out=empty((sum(map(len, blocks)), *padded[0].shape[1:]), dtype=dtype))
 
 
 def pad_with_silence(log_mels: Tensor, frames: int) -> Tensor:

@@ -47,6 +47,11 @@ def cut_views(recording: Recording, config: FrontEndConfig, places: Sequence[flo
     return torch.cat([cut[run] for run in range(len(runs))])
 
 
+def view_samples(config: FrontEndConfig) -> int:
+    """The length of what `cut_views` returns."""
+    return CROPS * _samples(config.clip_frames, config) + config.clip_frames * _samples(2, config)
+
+
 def with_views(
     features: Tensor, frames: Tensor, views: Tensor | None, log_mel: LogMel
 ) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from open_clap.commands.files import embed_files, find_audio, open_files, require_some_usable
-from open_clap.devices import choose_device
+from open_clap.devices import working_device
 from open_clap.errors import InputError
 from open_clap.inference import embed_labels, score_labels
 from open_clap.messages import printable
@@ -30,7 +30,7 @@ def run(
     paths = find_audio(files)
     skipped: list[str] = []
     if labels:
-        model = load(pretrained, device=choose_device(device))
+        model = load(pretrained, device=working_device(device))
         classes = embed_labels(model, labels, prompt)
         embedded = embed_files(model, paths, batch_size, skipped)
         scored: Iterator[tuple[str, dict[str, float]]] = (
@@ -39,7 +39,7 @@ def run(
     elif prompt or cosines or not find_probe(pretrained):
         raise InputError("give --labels: only a probe has its own, and it takes no prompt")
     else:
-        probe = load_probe(pretrained, device=choose_device(device))
+        probe = load_probe(pretrained, device=working_device(device))
         scored = probe.score(open_files(probe.model, paths, skipped), batch_size)
     results = []
     for path, scores in scored:

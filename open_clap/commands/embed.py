@@ -9,7 +9,7 @@ import torch
 
 from open_clap.atomic import partial_path, publish
 from open_clap.commands.files import each_usable, embed_files, find_audio, require_some_usable
-from open_clap.devices import choose_device
+from open_clap.devices import working_device
 from open_clap.errors import InputError
 from open_clap.weights.loading import load
 
@@ -26,7 +26,7 @@ def run(
     kernels: bool = False,
 ) -> dict[str, Any]:
     paths, target = find_audio(files), _writable(Path(output))
-    model = load(pretrained, device=choose_device(device), kernels=kernels)
+    model = load(pretrained, device=working_device(device), kernels=kernels)
     skipped: list[str] = []
     arrays: dict[str, Any] = {}
     with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):

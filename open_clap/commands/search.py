@@ -9,7 +9,7 @@ import torch
 
 from open_clap.commands.embedding_cache import open_cache
 from open_clap.commands.files import embed_files, find_audio, has_audio_suffix, require_some_usable
-from open_clap.devices import choose_device
+from open_clap.devices import working_device
 from open_clap.messages import printable
 from open_clap.weights.loading import load
 
@@ -24,7 +24,7 @@ def run(
     cache: str | None,
 ) -> dict[str, Any]:
     paths = find_audio([folder])
-    model = load(pretrained, device=choose_device(device))
+    model = load(pretrained, device=working_device(device))
     by_sound = has_audio_suffix(query)
     wanted = model.embed_audio(query) if by_sound else model.embed_text(query)
 

@@ -1,17 +1,22 @@
-"""Build a C++ kernel for this very processor, which takes a second or two, and call it."""
+"""Build a C++ kernel for this very processor, which takes a second or two once, and call it."""
 
 import ctypes
 import os
 import shlex
+import shutil
 import subprocess
+from contextlib import suppress
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
+from open_clap.folders import cache_folder
 
 NUMBERS = {torch.float32: "float", torch.bfloat16: "Bf16"}
 OPTIONS = "-std=c++17 -O3 -march=native -ffp-contract=fast -fopenmp -shared -fPIC"
@@ -39,14 +44,27 @@ class Kernel:
 @cache
 def _build(source: str, *definitions: str) -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    with TemporaryDirectory() as folder:
-        library = Path(folder, "kernel.so")
-        command = [*compiler, *OPTIONS.split(), *definitions, str(Path(__file__).with_name(source))]
-        try:
-            subprocess.run([*command, "-o", library], check=True, capture_output=True, text=True)
+    command = [*compiler, *OPTIONS.split(), *definitions, str(Path(__file__).with_name(source))]
+    try:
+        # The macros name the processor's features, so nodes that share a cache do not mix builds.
+        key = sha256(_run([*command, "-E", "-dD"]) + OPTIONS.encode()).hexdigest()[:32]
+        library = cache_folder("kernels") / f"{key}.so"
+        with suppress(OSError):
             return ctypes.CDLL(str(library))
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise InputError(
-                "on a CPU, --kernels needs a C++ compiler with OpenMP, such as g++, which CXX can "
-                f"name: {getattr(error, 'stderr', error)}"
-            ) from error
+        with TemporaryDirectory() as folder:
+            _run([*command, "-o", built := f"{folder}/kernel.so"])
+            with suppress(OSError):
+                library.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(built, own := library.with_suffix(f".{uuid4().hex}"))
+                own.replace(library)
+            return ctypes.CDLL(built)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = error.stderr.decode() if isinstance(error, subprocess.CalledProcessError) else error
+        raise InputError(
+            "on a CPU, our kernels need a C++ compiler with OpenMP, such as g++, which CXX can "
+            f"name: {cause}"
+        ) from error
+
+
+def _run(command: list[str]) -> bytes:
+    return subprocess.run(command, check=True, capture_output=True).stdout

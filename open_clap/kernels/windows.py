@@ -4,7 +4,7 @@ Every form reads the tokens where they lie, through an index that stands for the
 partition, and returns its results in the same places.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,10 +52,29 @@ def attend_in_windows(qkv: Tensor, bias: Tensor, windows: Windows) -> Tensor:
     Returns:
         (batch, tokens, heads, head_dim).
     """
-    parts = qkv.index_select(1, windows.members.flatten()).unflatten(1, (-1, TOKENS))
+    members = windows.members.flatten()
+    parts = _permuted(qkv, members, windows.places).unflatten(1, (-1, TOKENS))
     # Windows count as further heads, so that one bias serves the whole batch:
     # each of the three is (batch, windows * heads, TOKENS, head_dim).
     query, key, value = (part.transpose(2, 3).flatten(1, 2) for part in parts.unbind(3))
     biases = (bias + windows.seam_mask()).flatten(0, 1)[None].contiguous()
     attended = attend(query, key, value, biases).unflatten(1, (-1, len(bias)))
-    return attended.transpose(2, 3).flatten(1, 2).index_select(1, windows.places)
+    return _permuted(attended.transpose(2, 3).flatten(1, 2), windows.places, members)
+
+
+def _permuted(tokens: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    """Reorder axis 1. The gradient goes back by the inverse, and not by atomic additions."""
+    if not tokens.requires_grad:
+        return tokens.index_select(1, order)
+    return _Permute.apply(tokens, order, inverse)
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tokens: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        context.save_for_backward(inverse)
+        return tokens.index_select(1, order)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(1, *context.saved_tensors), None, None

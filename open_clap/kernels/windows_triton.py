@@ -26,7 +26,7 @@ def forward(qkv: Tensor, bias: Tensor, members: Tensor, regions: Tensor) -> Tens
     batch, tokens, _, heads, head_dim = qkv.shape
     result = qkv.new_empty(batch, tokens, heads, head_dim)
     forward_kernel[(batch * len(members) * heads,)](
-        qkv, bias, members, regions, result, len(members), **constants(heads, head_dim)
+        qkv, bias, members, regions, result, len(members), heads, **constants(head_dim)
     )
     return result
 
@@ -39,17 +39,18 @@ def backward(
     groups = triton.cdiv(total, WINDOWS_PER_PROGRAM.value)
     of_qkv, of_bias = torch.empty_like(qkv), bias.new_empty(groups, *bias.shape)
     tensors = qkv, bias, members, regions, of_result, of_qkv, of_bias
-    backward_kernel[(groups * heads,)](*tensors, len(members), total, **constants(heads, head_dim))
+    backward_kernel[(groups * heads,)](*tensors, len(members), total, heads, **constants(head_dim))
     # No atomic additions, so the result repeats exactly.
     return of_qkv, of_bias.sum(0)
 
 
-def constants(heads: int, head_dim: int) -> dict[str, Any]:
+def constants(head_dim: int) -> dict[str, Any]:
     padded = max(16, triton.next_power_of_2(head_dim))
-    return {"HEADS": heads, "DIM": head_dim, "PADDED": padded, "SCALE": head_dim**-0.5}
+    return {"DIM": head_dim, "PADDED": padded, "SCALE": head_dim**-0.5}
 
 
-@triton.jit
+# One binary then serves all stages and batches, and is the one that the self-check ran.
+@triton.jit(do_not_specialize=["windows", "heads"])
 def forward_kernel(
     qkv,
     bias,
@@ -57,22 +58,22 @@ def forward_kernel(
     regions,
     result,
     windows,
-    HEADS: tl.constexpr,
+    heads,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE: tl.constexpr,
 ):
     # A window's heads share cache lines, so neighbouring programs take them.
-    number, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    number, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     rows, region = _window(members, regions, number, windows)
     channels, real = head * DIM + tl.arange(0, PADDED)[None, :], tl.arange(0, PADDED)[None, :] < DIM
-    query, key, value = _load_parts(qkv + rows * (3 * HEADS * DIM) + channels, real, HEADS * DIM)
+    query, key, value = _load_parts(qkv + rows * (3 * heads * DIM) + channels, real, heads * DIM)
     weights = _weights(query, key, tl.load(bias + _square(head)), region, SCALE)
     attended = _dot(weights.to(value.dtype), value)
-    tl.store(result + rows * (HEADS * DIM) + channels, attended.to(value.dtype), real)
+    tl.store(result + rows * (heads * DIM) + channels, attended.to(value.dtype), real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["windows", "total", "heads"])
 def backward_kernel(
     qkv,
     bias,
@@ -83,12 +84,12 @@ def backward_kernel(
     of_bias,
     windows,
     total,
-    HEADS: tl.constexpr,
+    heads,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
     SCALE: tl.constexpr,
 ):
-    group, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    group, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     channels, real = head * DIM + tl.arange(0, PADDED)[None, :], tl.arange(0, PADDED)[None, :] < DIM
     own_bias, summed = tl.load(bias + _square(head)), tl.zeros((TOKENS, TOKENS), tl.float32)
     for step in range(WINDOWS_PER_PROGRAM):
@@ -96,9 +97,9 @@ def backward_kernel(
         # A window past the last reads zeros, and so adds nothing.
         valid = real & (number < total)
         rows, region = _window(members, regions, number, windows)
-        places = rows * (3 * HEADS * DIM) + channels
-        query, key, value = _load_parts(qkv + places, valid, HEADS * DIM)
-        incoming = tl.load(of_result + rows * (HEADS * DIM) + channels, valid, other=0.0)
+        places = rows * (3 * heads * DIM) + channels
+        query, key, value = _load_parts(qkv + places, valid, heads * DIM)
+        incoming = tl.load(of_result + rows * (heads * DIM) + channels, valid, other=0.0)
 
         weights = _weights(query, key, own_bias, region, SCALE)
         of_weights = _dot(incoming, tl.trans(value))
@@ -108,8 +109,8 @@ def backward_kernel(
         of_query, of_key = _dot(narrow, key) * SCALE, _dot(tl.trans(narrow), query) * SCALE
         of_value = _dot(tl.trans(weights.to(key.dtype)), incoming)
         tl.store(of_qkv + places, of_query.to(key.dtype), valid)
-        tl.store(of_qkv + places + HEADS * DIM, of_key.to(key.dtype), valid)
-        tl.store(of_qkv + places + 2 * HEADS * DIM, of_value.to(key.dtype), valid)
+        tl.store(of_qkv + places + heads * DIM, of_key.to(key.dtype), valid)
+        tl.store(of_qkv + places + 2 * heads * DIM, of_value.to(key.dtype), valid)
     tl.store(of_bias + _square(tl.program_id(0).to(tl.int64)), summed)
 
 
@@ -122,10 +123,10 @@ def _window(members, regions, number, windows):
 
 
 @triton.jit
-def _load_parts(queries, valid, WIDTH: tl.constexpr):
+def _load_parts(queries, valid, width):
     query = tl.load(queries, valid, other=0.0)
-    key = tl.load(queries + WIDTH, valid, other=0.0)
-    return query, key, tl.load(queries + 2 * WIDTH, valid, other=0.0)
+    key = tl.load(queries + width, valid, other=0.0)
+    return query, key, tl.load(queries + 2 * width, valid, other=0.0)
 
 
 @triton.jit

@@ -40,10 +40,19 @@ class Tower(nn.Module):
     """Whether every input is padded to the full length. If not, padding must change nothing."""
     packs: bool = False
     """Whether a text tower also takes a layout from `packing.lay_out`, as its third argument."""
+    row_width: int | None = None
+    """The width that its layouts must have, if the trainer has fixed one."""
+    graphable: bool = False
+    """Whether a CUDA graph can replay its passes: they never read a tensor on the host, draw random
+    numbers only on the device, and do the same for all inputs of a shape."""
 
     def blocks(self) -> list[nn.Module]:
         """The repeated layers, which are the units of compiling."""
         raise NotImplementedError
+
+    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
+        """Each as a module and the method's name."""
+        return [(block, "forward") for block in self.blocks()]
 
     def save(self, folder: Path) -> None:
         """Write whatever files it takes, besides the config, to build this tower offline."""
@@ -65,6 +74,10 @@ class AudioTower(Tower):
     def takes_log_mels(self) -> bool:
         """Whether its features are just log-mels, which can be computed ahead of time."""
         return isinstance(self.front_end, LogMel) and type(self).features is AudioTower.features
+
+    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
+        compiles = self.fixed_length and isinstance(self.front_end, LogMel)
+        return [(self.front_end, "forward")] * compiles + super().methods_to_compile()
 
     def features(self, waveform: Tensor, lengths: Tensor) -> Tensor:
         """From (batch, samples) to the tower's input, usually log-mels (batch, frames, mels)."""

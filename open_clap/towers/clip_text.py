@@ -14,6 +14,8 @@ class QuickGELU(nn.Module):
 
 
 class ClipText(Tower):
+    graphable = True
+
     def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
         super().__init__()
         self.dim = config.text_width

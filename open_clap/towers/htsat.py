@@ -40,6 +40,7 @@ class Stage(nn.Module):
 
 class HTSAT(AudioTower):
     fixed_length = True
+    graphable = True
     can_fuse = True
     reads_lengths = False
     stretch: Tensor
@@ -71,25 +72,32 @@ class HTSAT(AudioTower):
     def blocks(self) -> list[nn.Module]:
         return [part for part in self.modules() if isinstance(part, SwinBlock | PatchMerging)]
 
+    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
+        return [*super().methods_to_compile(), (self, "_as_tokens")]
+
     def forward(self, audio: AudioInput) -> TowerOutput:
         """Encode full-length clips. The 64 tokens are the last 8 x 8 grid, row by row."""
         images = self._fold(self.input(audio))
         patches = self.patch_embedding(images[:, : self.input.channels])
         if self.fusion and audio.longer is not None:
             patches = self.fusion(patches, images[:, 1:, None], audio.longer)
-        x = self.patch_norm(patches.permute(0, 2, 3, 1).float())
-        if patches.dtype == torch.bfloat16:
-            # The residual stream too, which halves the traffic of the first, narrow stages.
-            x = x.bfloat16()
+        x = self._as_tokens(patches)
         branch_scales = iter(self._drop_path(x.shape[0]))
         for stage in self.layers:
             x = stage(x, branch_scales)
         tokens = self.norm(x.float()).flatten(1, 2)
         return without_padding(tokens, tokens.mean(1))
 
+    def _as_tokens(self, patches: Tensor) -> Tensor:
+        """From (batch, dim, rows, columns) to the residual stream, with the channels last."""
+        x = self.patch_norm(patches.permute(0, 2, 3, 1).float())
+        # A stream in bf16 halves the traffic of the first, narrow stages.
+        return x.bfloat16() if patches.dtype == torch.bfloat16 else x
+
     def _fold(self, views: Tensor) -> Tensor:
         """Stretch each (frames, mels) view in time, and stack its pieces as (256, 256)."""
-        with torch.autocast(views.device.type, enabled=False):
+        # A GPU's tensor cores may round it, as the convolution that follows would.
+        with torch.autocast("cpu", enabled=False):
             pieces = (views.transpose(2, 3) @ self.stretch).unflatten(3, (-1, IMAGE))
         return pieces.transpose(2, 3).flatten(2, 3)
 

@@ -38,6 +38,7 @@ class HuggingFaceText(Tower):
         self.max_length = config.text_max_length
         self.pooling = _pooling(config, model.config)
         self.packs = model.config.model_type in TAKE_PACKED and self.pooling != "padded_mean"
+        self.graphable = model.config.model_type in TAKE_ATTENTION_MASK
 
         has_pooler = getattr(self.encoder, "pooler", None) is not None
         if self.pooling == "pooler" and not has_pooler:

@@ -16,15 +16,20 @@ WIDE, NARROW, WIDTH_STEP, SMALL_BATCH = 64, 32, 16, 32
 ROW_DIGITS = 4
 
 
-def lay_out(lengths: Sequence[int], max_length: int) -> Tensor | None:
-    """The layout for captions of these lengths, or None if padding them takes fewer slots."""
-    longest = max(lengths)
+def lay_out(lengths: Sequence[int], max_length: int, width: int | None = None) -> Tensor | None:
+    """The layout for captions of these lengths, or None if padding them takes fewer slots.
+
+    Args:
+        width: of the rows, where that must not change. There is then always a layout.
+    """
+    longest, is_free = max(lengths), width is None
     least = WIDE if len(lengths) > SMALL_BATCH else NARROW
-    width = min(max(least, _round_up(longest, WIDTH_STEP)), max_length)
+    width = width or min(max(least, round_up(longest, WIDTH_STEP)), max_length)
     starts, rows = _best_fit(lengths, width)
-    rows = _round_up(rows, 1 << max(0, rows.bit_length() - ROW_DIGITS))
-    if rows * width >= len(lengths) * longest:
-        return None
+    if is_free:
+        rows = round_up(rows, 1 << max(0, rows.bit_length() - ROW_DIGITS))
+        if rows * width >= len(lengths) * longest:
+            return None
     captions, positions = np.nonzero(np.arange(longest) < np.array(lengths)[:, None])
     layout = np.full(rows * width, -1)
     layout[np.array(starts)[captions] + positions] = captions * width + positions
@@ -35,7 +40,9 @@ def pack(tokens: Tensor, layout: Tensor) -> tuple[Tensor, Tensor]:
     """From (batch, tokens, dim) to (rows, width, dim), with a mask (rows, 1, width, width)."""
     captions = layout // layout.shape[1]
     packed = tokens.flatten(0, 1).index_select(0, _sources(layout, tokens.shape[1]).clamp(min=0))
-    return packed.unflatten(0, layout.shape), captions[:, None, :, None] == captions[:, None, None]
+    # Were it a view, the first layer would be compiled apart from the others.
+    rows = packed.unflatten(0, layout.shape).clone()
+    return rows, captions[:, None, :, None] == captions[:, None, None]
 
 
 def unpack(packed: Tensor, layout: Tensor, batch: int, tokens: int) -> Tensor:
@@ -66,5 +73,5 @@ def _best_fit(lengths: Sequence[int], width: int) -> tuple[list[int], int]:
     return starts, rows
 
 
-def _round_up(number: int, step: int) -> int:
+def round_up(number: int, step: int) -> int:
     return -(-number // step) * step

@@ -20,6 +20,7 @@ BLOCK_DROPOUT, HEAD_DROPOUT = 0.2, 0.5
 
 class PANN(AudioTower):
     fixed_length = True
+    graphable = True
     can_fuse = True
     reads_lengths = False
 

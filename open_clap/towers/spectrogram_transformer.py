@@ -18,6 +18,8 @@ SPREAD_DB = 20.0
 class SpectrogramTransformer(AudioTower):
     """Two convolutions turn every four frames into a token, and a transformer follows."""
 
+    graphable = True
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(LogMel(config.front_end))
         self.framing = config.front_end

@@ -4,6 +4,7 @@ Tokens stay on their square grid throughout, as (batch, rows, columns, dim).
 """
 
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from open_clap.errors import InputError
 from open_clap.kernels.fused_windows import attend_fused
 from open_clap.kernels.gelu import biased_gelu
+from open_clap.kernels.self_check import check_kernels
 from open_clap.kernels.windows import WINDOW, Windows, attend_in_windows, lay_out_windows
 from open_clap.towers.transformer import mlp
 
@@ -67,7 +69,7 @@ class WindowAttention(nn.Module):
 
     def forward(self, x: Tensor, fused: bool = False) -> Tensor:
         qkv = self.qkv(x.flatten(1, 2)).unflatten(2, (3, self.heads, -1))
-        bias = self.position_bias.T.index_select(1, self.offset_index.flatten())
+        bias = self.position_bias.float().T.index_select(1, self.offset_index.flatten())
         bias = bias.unflatten(1, self.offset_index.shape)
         if fused:
             attended = attend_fused(qkv, bias, self.members, self.regions)
@@ -92,13 +94,30 @@ class PatchMerging(nn.Module):
         return self.reduction(self.norm(joined)).to(x.dtype)
 
 
-def use_kernels(model: nn.Module) -> None:
-    """Run a model's Swin blocks on our own kernels: Triton's on a GPU, or C++ on a CPU."""
+def use_kernels(model: nn.Module, dtype: torch.dtype = torch.float32) -> None:
+    """Run a model's Swin blocks on our own kernels: Triton's on a GPU, or C++ on a CPU.
+
+    They are first built and checked, for the model's device and for activations in `dtype`. If
+    that fails, the model stays as it was.
+    """
     blocks = [module for module in model.modules() if isinstance(module, SwinBlock)]
     if not blocks:
-        raise InputError("--kernels has no effect on this audio tower: it is for HTS-AT")
+        raise InputError("our kernels have no effect on this audio tower: they are for HTS-AT")
+    device = blocks[0].attention.position_bias.device
+    if reason := why_no_kernels(device, dtype):
+        raise InputError(f"our kernels cannot run here: {reason}")
+    for attention in (block.attention for block in blocks):
+        check_kernels(device, dtype, attention.heads, attention.out.in_features // attention.heads)
     for block in blocks:
         block.kernels = True
+
+
+def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type == "cpu":
+        return "on a CPU they need bf16 or fp32" if dtype == torch.float16 else None
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "they need a GPU of compute capability 8.0, such as an A100, or later"
+    return None if find_spec("triton") else "Triton is not installed"
 
 
 def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], scales: Tensor) -> Tensor:

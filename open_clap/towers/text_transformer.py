@@ -8,6 +8,8 @@ from open_clap.towers.transformer import Transformer
 
 
 class TextTransformer(Tower):
+    graphable = True
+
     def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
         super().__init__()
         self.dim = config.text_width

@@ -16,6 +16,7 @@ RANGE_DB = 80
 
 
 class Whisper(HuggingFaceAudio):
+    graphable = True
     overrides: ClassVar[dict[str, Any]] = {"encoder_layerdrop": 0.0}
 
     def __init__(self, config: ModelConfig, model: Any, extractor: Any) -> None:

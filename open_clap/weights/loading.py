@@ -55,9 +55,10 @@ def load(
     pretrained = open_pretrained(source, ema)
     config = model_config(**{**pretrained.settings, **with_implied(settings)})
     model = assemble(config, whole=pretrained, skip_mismatch=skip_mismatch)
+    model.to(device)
     if kernels:
         use_kernels(model)
-    return model.to(device).eval()
+    return model.eval()
 
 
 def tower_settings(source: Pretrained, part: Part) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from unittest.mock import patch
 
 import torch
 
-from open_clap import devices
 from training.distributed import join
 from training.distributed.torch_collectives import TorchCollectives
 from training.settings.sections import HardwareConfig
@@ -34,7 +33,6 @@ def main(device="auto", backend="auto", timeout=120):
         report["gpu"] = f"{host}:{gpus[device.index]}"
 
     join.TorchCollectives, join.set_up_cuda = connect, set_up_cuda
-    devices._require_code_for = lambda device: None
     with ExitStack() as cuda:
         cuda.enter_context(patch.object(socket, "gethostname", lambda: host))
         pretence = patch.multiple(

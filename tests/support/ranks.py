@@ -14,38 +14,54 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from subprocess import CompletedProcess
 from tempfile import NamedTemporaryFile
+from unittest.mock import patch
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        *("training.pretrain", "training.probe.job", "training.evaluation.job"),
-        *("tests.support.models", "tests.support.ranks", "torch.distributed.fsdp"),
-        *("av", "matplotlib.figure", "pyarrow.compute", "sklearn.metrics"),
-        *("PIL.PngImagePlugin", "soxr", "torch.utils.tensorboard", "tests.support.preloaded"),
-    ]
-)
+PRELOADED = [
+    *("training.pretrain", "training.probe.job", "training.evaluation.job"),
+    *("tests.support.models", "tests.support.ranks", "torch.distributed.fsdp"),
+    *("av", "matplotlib.figure", "pyarrow.compute", "sklearn.metrics"),
+    *("PIL.PngImagePlugin", "soxr", "torch.utils.tensorboard", "tests.support.preloaded"),
+]
 PATIENCE_SECONDS = 300
+
+
+class Server:
+    """The process that ranks are forked from. `env` has variables that it must start with."""
+
+    def __init__(self, env=()):
+        self.env, self._server = dict(env), forkserver.ForkServer()
+        self._server.set_forkserver_preload(PRELOADED)
+
+    def start(self, process):
+        # Started elsewhere, it would not find the modules to preload, and say nothing.
+        with chdir(Path(__file__).parents[2]), patch.dict(os.environ, self.env):
+            self._server.ensure_running()
+        with patch.object(
+            forkserver, "connect_to_new_process", self._server.connect_to_new_process
+        ):
+            process.start()
+
+
+PLAIN = Server()
 
 
 class Job:
     """Each rank leads a process group, which its loader workers are in too."""
 
-    def __init__(self, arguments, processes=1, module="training.main", env=()):
+    def __init__(self, arguments, processes=1, module="training.main", env=(), server=PLAIN):
         self._streams = [NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
-        shared = {**os.environ, "OMP_NUM_THREADS": "1", **dict(env)}
+        shared = {**os.environ, "OMP_NUM_THREADS": "1", **server.env, **dict(env)}
         if processes > 1:
             shared |= {"WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1"}
             shared["MASTER_PORT"] = str(free_port())
-        # Started elsewhere, it would not find the modules to preload, and say nothing.
-        with chdir(Path(__file__).parents[2]):
-            forkserver.ensure_running()
         self.ranks = []
         for rank in range(processes):
             own = dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) if processes > 1 else {}
             files = [stream.name for stream in self._streams]
             given = module, [*map(str, arguments)], shared | own, files
             self.ranks.append(FORKS.Process(target=_run, args=given))
-            self.ranks[-1].start()
+            server.start(self.ranks[-1])
 
     def __enter__(self):
         return self
@@ -88,9 +104,9 @@ class Job:
         return [stream.read() for stream in self._streams]
 
 
-def spawn(arguments, processes=1, module="training.main", status=0, env=()):
+def spawn(arguments, processes=1, module="training.main", status=0, env=(), server=PLAIN):
     """Run a module to its end. Variables that are read on import need `launch` instead."""
-    with Job(arguments, processes, module, env) as job:
+    with Job(arguments, processes, module, env, server) as job:
         return job.wait(status)
 
 

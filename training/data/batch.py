@@ -1,14 +1,17 @@
 """What the loader hands to the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-FULL_SCALE = 2**15
+from open_clap.audio.fit import stack_samples
+from open_clap.audio.stored import join_log_mels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,8 @@ class Batch:
     """(batch, tokens), padded to the longest caption. Evaluation embeds captions apart."""
     mask: Tensor | None = None
     """(batch, tokens), False at padding."""
+    pad_id: int = 0
+    """What `ids` is padded with."""
     caption_lengths: tuple[int, ...] = ()
     """What the mask says, for the host."""
     targets: Tensor | None = None
@@ -59,30 +64,44 @@ class Batch:
         bounds = pairwise(count * part // parts for part in range(parts + 1))
         return [self._rows(slice(*pair)) for pair in bounds]
 
-    def pin_memory(self) -> Self:
-        """Called by the DataLoader, in a thread of its own."""
-        return self._map(Tensor.pin_memory)
+    @classmethod
+    def join(cls, pieces: Sequence[Self], device: torch.device) -> Self:
+        """Make one batch of consecutive pieces, whose audio is on `device` already.
+
+        The batch's audio is a copy, in which waveforms are float32.
+        """
+        problems = tuple(problem for piece in pieces for problem in piece.problems)
+        # All of a piece's clips may have been left out.
+        pieces = [piece for piece in pieces if piece.clips] or pieces[:1]
+        first, joined = pieces[0], dict[str, Any](problems=problems)
+        empty = partial(torch.empty, device=device)
+        for name in vars(first).keys() - {"problems", "pad_id"}:
+            if not (parts := [one for piece in pieces if (one := vars(piece)[name]) is not None]):
+                continue
+            if name == "teacher":
+                joined[name] = cls.join(parts, device)
+            elif isinstance(parts[0], tuple):
+                joined[name] = sum(parts, ())
+            elif name in ("audio", "views") and parts[0].ndim > 2:
+                joined[name] = join_log_mels(parts, empty)
+            elif name in ("audio", "views"):
+                joined[name] = stack_samples(parts, empty, torch.float32)
+            elif name in ("ids", "mask"):
+                width, filler = max(one.shape[1] for one in parts), first.pad_id * (name == "ids")
+                padded = (F.pad(one, (0, width - one.shape[1]), value=filler) for one in parts)
+                joined[name] = torch.cat([*padded])
+            else:
+                joined[name] = torch.cat(parts)
+        return replace(first, **joined)
 
     def to(self, device: torch.device) -> Self:
-        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+        """Move the tensors without waiting, for which those on the host are pinned first."""
 
-    def in_16_bits(self) -> Self:
-        """For transport. Log-mels stay as they are."""
-        if self.audio.ndim > 2:
-            return self
-        return self._map_audio(
-            lambda x: (x * FULL_SCALE).round_().clamp_(-FULL_SCALE, FULL_SCALE - 1).short()
-        )
+        def moved(tensor: Tensor) -> Tensor:
+            pinned = tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor
+            return pinned.to(device, non_blocking=True)
 
-    def in_floats(self) -> Self:
-        """Undo `in_16_bits`, if that was done."""
-        return (
-            self._map_audio(lambda x: x / FULL_SCALE) if self.audio.dtype == torch.int16 else self
-        )
-
-    def _map_audio(self, function: Callable[[Tensor], Tensor]) -> Self:
-        views = None if self.views is None else function(self.views)
-        return replace(self, audio=function(self.audio), views=views)
+        return self._map(moved)
 
     def _rows(self, rows: slice) -> Self:
         first, has_views = sum(self.has_views[: rows.start]), self.has_views[rows]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from open_clap.audio.decode import resample
 from open_clap.audio.excerpt import Excerpt
-from open_clap.audio.fit import CENTRES, Clip, fit_clip, stack_clips
+from open_clap.audio.fit import CENTRES, Clip, Empty, fit_clip, stack_clips
 from open_clap.audio.frames import Crop
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.mixup import mix_log_mels, mix_waveforms
@@ -23,11 +23,13 @@ from open_clap.audio.stored import (
     stack_log_mels,
     whole_log_mel,
 )
+from open_clap.audio.views import CROPS, view_samples
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.model import CLAP
+from training.data.audio_cache import AudioCache
 from training.data.deadline import Deadline
-from training.data.decoded import MAX_CLIPS, Decoded
+from training.data.decoded import Decoded, decode_short_flac, decode_whole, longest_uncropped
 from training.data.source import LOG_MEL_SUFFIX, Item, Samples, Source
 
 
@@ -37,13 +39,13 @@ class ClipReader:
     deadline: Deadline
     as_log_mels: bool = False
     """If some clips of a batch are stored as log-mels, the others are turned into them."""
-    decoded: Decoded | None = None
+    cache: AudioCache | None = None
+    keeps_16_bits: bool = False
+    """Whether samples that 16 bits hold exactly may stay in them, as no effect is to follow."""
 
     @classmethod
-    def create(
-        cls, model: CLAP, sources: Sequence[Source], timeout: float, epochs: bool = False
-    ) -> Self:
-        """Check that the model can hear what the sources hold. With `epochs`, clips will recur."""
+    def create(cls, model: CLAP, sources: Sequence[Source], timeout: float) -> Self:
+        """Check that the model can hear what the sources hold."""
         front_end = model.config.front_end
         stored = [source for source in sources if source.has_log_mels]
         if stored and not model.audio_tower.takes_log_mels:
@@ -53,8 +55,15 @@ class ClipReader:
         for source in stored:
             for description in source.front_ends:
                 require_same_front_end(description, front_end, source.name)
-        decoded = Decoded() if epochs and sum(map(len, sources)) <= MAX_CLIPS else None
-        return cls(front_end, Deadline(timeout), bool(stored), decoded)
+        return cls(front_end, Deadline(timeout), bool(stored))
+
+    @property
+    def row_bytes(self) -> int:
+        """The most that one clip takes in what `stack` returns."""
+        config, fusion = self.front_end, self.front_end.data_truncating == "fusion"
+        if self.as_log_mels:
+            return 4 * config.clip_frames * config.mels * (1 + CROPS * fusion)
+        return 4 * (config.clip_samples + view_samples(config) * fusion)
 
     def read(self, item: Item, places: Sequence[float] = CENTRES) -> Clip:
         """Fit a clip to the model, or raise an `AudioError` that names it. See `fit_clip`."""
@@ -64,6 +73,9 @@ class ClipReader:
         if item.suffix == LOG_MEL_SUFFIX:
             read = partial(read_log_mel, item.audio, self.front_end)
             return fit_log_mel(self.deadline.run(read, item.audio.name), self.front_end, places)
+        decoded = self._decoded(item.audio)
+        if decoded and (recording := decoded.recording(item.audio, self.front_end, places[0])):
+            return self._fit(recording, places)
         return self.deadline.run(partial(self._decode, item.audio, places), item.audio.name)
 
     def mix(
@@ -81,11 +93,11 @@ class ClipReader:
         mixed = mix_waveforms(self._whole(*one), self._whole(*other), weight)
         return fit_clip(Recording.in_memory(mixed), self.front_end, places)
 
-    def stack(self, clips: Sequence[Clip]) -> dict[str, Any]:
+    def stack(self, clips: Sequence[Clip], empty: Empty = torch.empty) -> dict[str, Any]:
         """The fields of a `Batch` that hold its audio."""
         if self.as_log_mels and clips:
-            return dict(zip(("audio", "lengths"), stack_log_mels(clips), strict=True))
-        fields = dict(zip(("audio", "lengths", "views"), stack_clips(clips), strict=True))
+            return dict(zip(("audio", "lengths"), stack_log_mels(clips, empty), strict=True))
+        fields = dict(zip(("audio", "lengths", "views"), stack_clips(clips, empty), strict=True))
         return {**fields, "has_views": tuple(clip.views is not None for clip in clips)}
 
     def _whole(self, item: Item, clip: Clip) -> Tensor:
@@ -99,10 +111,24 @@ class ClipReader:
             lambda: torch.cat(list(Recording.open(audio, rate).chunks())), audio.name
         )
 
+    def _decoded(self, excerpt: Excerpt) -> Decoded | None:
+        """The whole clip, if it is in the cache, is to go there, or is quick to decode."""
+        config, cache = self.front_end, self.cache
+        # Only the user's files are read under the deadline: a slow cache must not lose a clip.
+        in_time = partial(self.deadline.run, name=excerpt.name)
+        form = config.sample_rate, longest_uncropped(config)
+        entry = cache and in_time(partial(cache.entry, excerpt, form))
+        if cache and entry and (kept := cache.read(entry)):
+            return kept
+        decoded = in_time(partial(decode_short_flac, excerpt, config))
+        if cache and entry and not cache.is_full:
+            decoded = decoded or in_time(partial(decode_whole, excerpt, config))
+            if decoded:
+                cache.write(entry, decoded)
+        return decoded
+
     def _decode(self, excerpt: Excerpt, places: Sequence[float]) -> Clip:
         config = self.front_end
-        if self.decoded and (recording := self.decoded.get(excerpt, config)):
-            return self._fit(recording, places)
         if config.data_truncating != "fusion":
             crop = Crop(config.clip_seconds, places[0])
             # In a file that was cut off, the crop can lie beyond what is left.
@@ -112,9 +138,10 @@ class ClipReader:
 
     def _fit(self, recording: Recording, places: Sequence[float]) -> Clip:
         if not self.as_log_mels:
-            return fit_clip(recording, self.front_end, places)
-        log_mel = whole_log_mel(torch.cat(list(recording.chunks())), self._log_mel)
-        return fit_log_mel(log_mel, self.front_end, places)
+            clip = fit_clip(recording, self.front_end, places)
+            return clip if self.keeps_16_bits else clip.in_floats()
+        whole = Clip(torch.cat(list(recording.chunks())), recording.length).in_floats()
+        return fit_log_mel(whole_log_mel(whole.audio, self._log_mel), self.front_end, places)
 
     @cached_property
     def _log_mel(self) -> LogMel:

@@ -2,16 +2,19 @@
 
 import logging
 from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 
 from open_clap.errors import InputError
 from open_clap.model import CLAP
+from training.data.audio_cache import AudioCache, open_audio_cache
 from training.data.batch import Batch
 from training.data.catalog import Catalog
 from training.data.clip_reader import ClipReader
 from training.data.laion_layout import training_specs
-from training.data.loader import load_batches
+from training.data.loader import TRAINING_BYTES, Prefetch, count_workers, load_batches
 from training.data.omissions import require_few_bad, warn_of_omissions
 from training.data.order import Order
 from training.data.properties import classes_of, lengths_of
@@ -19,9 +22,11 @@ from training.data.selection import Exclusions, keep_share
 from training.data.source import Source
 from training.data.sources.indexed import Subset
 from training.data.sources.stream import Stream
+from training.data.sources.synthetic import Synthetic
 from training.data.training_set import Listener, Targets, TrainingSet
 from training.distributed.world import World
 from training.evaluation.validation_set import open_validation
+from training.settings.methods import AugmentConfig
 from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
@@ -60,6 +65,7 @@ class Data:
                 raise InputError(f"--exclude or --dataset-proportion leaves no clip of {spec.name}")
             self.sources.append(source)
         self._weights = [spec.weight for spec in specs]
+        self._locations = [spec.location for spec in specs]
         self.order = self._order()
         self.validation = open_validation(settings, catalog, world) if loop.eval else []
 
@@ -115,29 +121,44 @@ class Data:
         self, model: CLAP, steps: range, targets: Targets | None = None, teacher: CLAP | None = None
     ) -> Generator[Batch, None, None]:
         """This rank's batch for each of these steps, which count from 0."""
-        settings, world = self._settings, self._world
+        settings, config, world = self._settings, self._settings.data, self._world
         for source in self.sources:
             if isinstance(source, Stream):
                 source.begin(settings.loop.seed, steps.start, world.rank, world.size)
-        training_set = TrainingSet(
-            sources=self.sources,
-            prompts=settings.data.prompt,
-            listeners=[self._listener(one) for one in (model, teacher) if one],
-            targets=targets,
-            fixed_length=model.audio_tower.fixed_length,
-            spec_augment=settings.spec_augment,
-            augment=settings.augment,
-            seed=settings.loop.seed,
-            int16_audio=settings.data.int16_audio,
-        )
-        plans = self.order.batches(steps, world.rank, world.size)
-        return load_batches(training_set.make_batch, plans, settings.data, world.device)
+        with self._audio_cache(steps) as cache:
+            training_set = TrainingSet(
+                sources=self.sources,
+                prompts=config.prompt,
+                listeners=[self._listener(one, cache) for one in (model, teacher) if one],
+                targets=targets,
+                fixed_length=model.audio_tower.fixed_length,
+                spec_augment=settings.spec_augment,
+                augment=settings.augment,
+                seed=settings.loop.seed,
+                int16_audio=config.int16_audio,
+            )
+            prefetch = Prefetch.within(
+                TRAINING_BYTES,
+                self.order.global_batch_size // world.size,
+                training_set.row_bytes,
+                count_workers(config, world.device),
+                config.prefetch_factor,
+            )
+            plans = self.order.batches(steps, world.rank, world.size)
+            yield from load_batches(training_set.make_batch, plans, prefetch, world.device)
 
-    def _listener(self, model: CLAP) -> Listener:
-        timeout = self._settings.data.read_timeout
-        return Listener(
-            ClipReader.create(model, self.sources, timeout, epochs=True), model.tokenizer
-        )
+    def _audio_cache(self, steps: range) -> AbstractContextManager[AudioCache | None]:
+        """None where it cannot pay: nothing is decoded, or no clip comes twice."""
+        order = self.order
+        decodes = any(not isinstance(s, Synthetic) and not s.has_log_mels for s in self.sources)
+        recurs = steps.stop > order.steps_per_epoch or order.weights or order.classes or order.mixup
+        key = self._locations, [source.fingerprint for source in self.sources]
+        return open_audio_cache(self._settings.data, key) if decodes and recurs else nullcontext()
+
+    def _listener(self, model: CLAP, cache: AudioCache | None = None) -> Listener:
+        reader = ClipReader.create(model, self.sources, self._settings.data.read_timeout)
+        no_effects = self._settings.augment == AugmentConfig()
+        return Listener(replace(reader, cache=cache, keeps_16_bits=no_effects), model.tokenizer)
 
     def _order(self) -> Order:
         config, loop, weights = self._settings.data, self._settings.loop, self._weights

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from open_clap.audio.excerpt import Excerpt
-from open_clap.audio.fit import Clip
+from open_clap.audio.fit import Clip, Empty
 from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
 from open_clap.audio.views import CROPS
 from open_clap.errors import AudioError
@@ -76,17 +76,23 @@ class TrainingSet:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def make_batch(self, slots: Sequence[Slot]) -> Batch:
+    @property
+    def row_bytes(self) -> int:
+        """The most that one clip's audio takes in a batch."""
+        return sum(listener.reader.row_bytes for listener in self.listeners)
+
+    def make_batch(self, slots: Sequence[Slot], empty: Empty = torch.empty) -> Batch:
+        """Waveforms may still be in 16 bits, which `Batch.join` turns into floats."""
         problems: list[str] = []
         samples = [self._usable_sample(slot, problems) for slot in slots]
         # A partner's problems are reported in its own slot.
         partners = [self._usable_sample(slot.partner, []) for slot in slots if slot.partner]
         batch, *taught = (
-            self._for_listener(number, slots, samples, partners)
+            self._for_listener(number, slots, samples, partners, empty)
             for number in range(len(self.listeners))
         )
         stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
-        batch = replace(
+        return replace(
             batch,
             **self._answers(slots, samples, partners),
             sources=torch.tensor([sample.source for sample in samples]),
@@ -94,10 +100,14 @@ class TrainingSet:
             problems=tuple(problems),
             teacher=next(iter(taught), None),
         )
-        return batch.in_16_bits() if self.int16_audio else batch
 
     def _for_listener(
-        self, number: int, slots: Sequence[Slot], samples: list[Sample], partners: list[Sample]
+        self,
+        number: int,
+        slots: Sequence[Slot],
+        samples: list[Sample],
+        partners: list[Sample],
+        empty: Empty,
     ) -> Batch:
         """A teacher hears the same crops and mixtures, but no gain, noise or stripes."""
         reader, tokenizer = self.listeners[number]
@@ -108,11 +118,14 @@ class TrainingSet:
         if number == 0 and (self.augment.gain_db or self.augment.noise_snr_db):
             randoms = (random_for(self.seed, Use.AUGMENT, one.epoch, one.position) for one in slots)
             clips = [augmented(clip, self.augment, next(randoms)) for clip in clips]
-        batch = Batch(**reader.stack(clips), clips=tuple(sample.clip for sample in samples))
+        if number == 0 and self.int16_audio:
+            clips = [clip.in_16_bits() for clip in clips]
+        batch = Batch(**reader.stack(clips, empty), clips=tuple(sample.clip for sample in samples))
         if self.targets:
             return batch
         ids, mask = tokenizer([sample.caption for sample in samples])
-        return replace(batch, ids=ids, mask=mask, caption_lengths=tuple(mask.sum(1).tolist()))
+        lengths = tuple(mask.sum(1).tolist())
+        return replace(batch, ids=ids, mask=mask, pad_id=tokenizer.pad_id, caption_lengths=lengths)
 
     def _answers(
         self, slots: Sequence[Slot], samples: list[Sample], partners: list[Sample]

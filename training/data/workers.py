@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from open_clap.errors import InputError
+from training.allocator import keep_freed_memory
 from training.distributed.stopping import ignore_stop_signals
 from training.distributed.watchdog import note_result
 
@@ -29,7 +30,7 @@ def in_workers(
         num_workers=workers,
         # Or starting the loader would draw from the generator that dropout uses.
         generator=torch.Generator(),
-        worker_init_fn=_outlive_signals,
+        worker_init_fn=_set_up_worker,
         **options,
     )
     # Python ends its children with SIGTERM when it exits, and then waits for them.
@@ -54,9 +55,10 @@ class _Calls(Dataset):
             return error
 
 
-def _outlive_signals(_: int) -> None:
-    """A worker that died of one would crash its rank before that could save."""
+def _set_up_worker(_: int) -> None:
+    # A worker that died of one would crash its rank before that could save.
     ignore_stop_signals()
+    keep_freed_memory()
 
 
 def _kill_children() -> None:

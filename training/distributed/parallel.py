@@ -6,6 +6,7 @@ from inspect import signature
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -14,6 +15,9 @@ class Parallel:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self.gradient_buffers: dict[Tensor, Tensor] = {}
+        """By parameter, memory that stays in place for its gradient, as CUDA graphs need it. They
+        add what it lacks. A new dict means that the buffers have moved."""
 
     def __call__(self, *inputs: Any) -> Any:
         """The forward pass of training."""
@@ -42,8 +46,10 @@ class Replicated(Parallel):
     rounding. A resumed run would then differ from an unbroken one, so that pass is a dummy.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, lends_buckets: bool = False) -> None:
+        """With `lends_buckets`, they are the `gradient_buffers`, which saves a copy of each."""
         super().__init__(model)
+        self._lends_buckets = lends_buckets
         self._wrap()
 
     def drop_frozen(self) -> None:
@@ -59,7 +65,15 @@ class Replicated(Parallel):
             "forward_sync_buffers" if renamed else "broadcast_buffers": False
         }
         self._ddp = DistributedDataParallel(_Caller(model), gradient_as_bucket_view=True, **options)
+        self._ddp.logger = _Untimed(self._ddp.logger)  # type: ignore[assignment]
         self._ddp(self._sum_of_weights).backward()
+        if self._lends_buckets:
+            # Without a hook, DDP divides the gradients one by one.
+            self._ddp.register_comm_hook(None, allreduce_hook)
+            # After this pass, they lie in the buckets' final layout.
+            self._ddp(self._sum_of_weights).backward()
+            weights = model.parameters()
+            self.gradient_buffers = {w: w.grad.detach() for w in weights if w.grad is not None}
         model.zero_grad()
 
     def __call__(self, *inputs: Any) -> Any:
@@ -72,6 +86,20 @@ class Replicated(Parallel):
         """Its gradients arrive from the last parameter to the first, much as the real ones do."""
         first, *rest = (weight.sum() for weight in self.model.parameters() if weight.requires_grad)
         return sum(rest, first)
+
+
+class _Untimed:
+    """DDP's logger, less its timing of the first ten steps and every hundredth: that waits for
+    the GPU, for figures that nothing reads."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._logger, name)
+
+    def set_runtime_stats_and_log(self) -> None:
+        pass
 
 
 class _Caller(nn.Module):

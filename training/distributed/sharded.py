@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from training.distributed.blocks import towers_of
 from training.distributed.parallel import Parallel
@@ -12,17 +14,27 @@ from training.distributed.world import World
 
 
 class Sharded(Parallel):
-    def __init__(self, model: Any, plain: nn.Module, world: World) -> None:
-        """`plain` is a copy of the model on the CPU, which gets its weights for evaluation."""
+    def __init__(self, model: Any, plain: nn.Module, world: World, dtype: torch.dtype) -> None:
+        """Shard a model block by block.
+
+        Args:
+            plain: a copy of the model on the CPU, which gets its weights for evaluation.
+            dtype: of the forward pass. GPUs gather a block's weights in bf16 if that is it.
+        """
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         super().__init__(model)
         self._plain, self._device = plain, world.device
         mesh = init_device_mesh(world.device.type, (world.size,))
+        gathers_narrow = world.device.type == "cuda" and dtype == torch.bfloat16
+        narrow = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for tower in towers_of(model):
             for block in tower.blocks():
-                fully_shard(block, mesh=mesh)
+                # Batch norm's weights must match its statistics, which are float32.
+                has_statistics = any(isinstance(one, BatchNorm) for one in block.modules())
+                policy = narrow if gathers_narrow and not has_statistics else MixedPrecisionPolicy()
+                fully_shard(block, mesh=mesh, mp_policy=policy)
         self._root = fully_shard(model, mesh=mesh)
 
     @contextmanager

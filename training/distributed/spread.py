@@ -4,34 +4,35 @@ from copy import deepcopy
 
 from torch import nn
 
-from open_clap.towers.swin import use_kernels
 from training.distributed.batch_norm import share_batch_norms
-from training.distributed.blocks import compile_blocks, recompute_blocks
-from training.distributed.graphs import graph_towers
 from training.distributed.horovod_parallel import HorovodReplicated
 from training.distributed.parallel import Parallel, Replicated
 from training.distributed.sharded import Sharded
 from training.distributed.world import World
+from training.optim.precision import Precision
 from training.settings.sections import HardwareConfig
+from training.speed.choice import SpeedUps
 
 
-def spread(model: nn.Module, config: HardwareConfig, world: World) -> Parallel:
-    """Changes the model, and may replace its parameters: make the optimizers afterwards."""
-    several = world.size > 1
+def spread(model: nn.Module, config: HardwareConfig, world: World, passes: int = 0) -> Parallel:
+    """Changes the model, and may replace its parameters: make the optimizers afterwards.
+
+    Args:
+        passes: how many the run has on this rank, which decides whether compiling pays.
+    """
+    several, precision = world.size > 1, Precision(config.precision, world.device)
     plain = deepcopy(model).cpu() if several and config.parallel == "fsdp" else None
     model.to(world.device)
     if several and config.use_bn_sync:
         share_batch_norms(model, world)
-    if config.kernels:
-        use_kernels(model)
-    if config.grad_checkpointing:
-        recompute_blocks(model)
-    if config.compile:
-        compile_blocks(model)
-    if config.cuda_graphs:
-        graph_towers(model)
+    speed_ups = world.together(lambda: SpeedUps(model, config, precision, passes))
     if not several:
-        return Parallel(model)
-    if plain is not None:
-        return Sharded(model, plain, world)
-    return HorovodReplicated(model, world) if config.parallel == "horovod" else Replicated(model)
+        parallel = Parallel(model)
+    elif plain is not None:
+        parallel = Sharded(model, plain, world, precision.dtype)
+    elif config.parallel == "horovod":
+        parallel = HorovodReplicated(model, world)
+    else:
+        parallel = Replicated(model, lends_buckets=speed_ups.uses_graphs)
+    speed_ups.wrap_towers(parallel)
+    return parallel

@@ -126,12 +126,12 @@ def _likeness(rows: Tensor, side: str) -> dict[str, float]:
 
 def _for_scoring(model: CLAP, audio: Tensor, text: Tensor) -> list[Tensor]:
     """On the model's device. Equal rows stay exactly equal."""
-    sides = [audio.to(model.device), text.to(model.device)]
+    sides = [audio, text]
     if model.config.clap_mlploss:
         for side, function in enumerate([model.audio_for_scoring, model.text_for_scoring]):
             distinct, places = sides[side].float().unique(dim=0, return_inverse=True)
-            sides[side] = function(distinct)[places]
-    return sides
+            sides[side] = function(distinct.to(model.device))[places]
+    return [side.to(model.device) for side in sides]
 
 
 def _scale(model: CLAP) -> float:

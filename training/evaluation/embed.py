@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from open_clap.audio.fit import Empty
 from open_clap.errors import AudioError
 from open_clap.inference import Encode
 from open_clap.model import CLAP
 from open_clap.progress import bar
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
-from training.data.loader import load_batches
+from training.data.loader import EVALUATION_BYTES, Prefetch, count_workers, load_batches
 from training.data.source import Source
 from training.distributed.world import World
 from training.settings.data import DataConfig
@@ -46,12 +47,16 @@ class Embedder:
 
     def clips(self, model: CLAP, source: Source, encode: Encode | None = None) -> Embedded:
         """Run `encode`, by default the model's embedding, on each clip's centre."""
-        make_batch = partial(_centre_crops, source, self.reader(model, source))
-        size = self.batch_size or (CLIPS_ON_CPU if self.world.device.type == "cpu" else AT_ONCE)
-        plans = self._own_batches(len(source), size)
+        reader, device = self.reader(model, source), self.world.device
+        make_batch = partial(_centre_crops, source, reader)
+        size = self.batch_size or (CLIPS_ON_CPU if device.type == "cpu" else AT_ONCE)
+        plans, workers = self._own_batches(len(source), size), count_workers(self.loading, device)
+        prefetch = Prefetch.within(
+            EVALUATION_BYTES, size, reader.row_bytes, workers, self.loading.prefetch_factor
+        )
         parts = []
         problems: list[str] = []
-        with closing(load_batches(make_batch, plans, self.loading, self.world.device)) as batches:
+        with closing(load_batches(make_batch, plans, prefetch, device)) as batches:
             for _ in self._turns(len(source), size):
                 batch = next(batches)
                 problems += batch.problems
@@ -93,11 +98,12 @@ class Embedder:
         return [index for indices, _ in joined for index in indices], torch.cat(blocks)
 
 
-def _centre_crops(source: Source, reader: ClipReader, indices: range) -> Batch:
+def _centre_crops(source: Source, reader: ClipReader, indices: range, empty: Empty) -> Batch:
     clips, problems = {}, []
     for index in indices:
         try:
             clips[index] = reader.read(source.item(index))
         except AudioError as error:
             problems.append(str(error))
-    return Batch(**reader.stack([*clips.values()]), clips=tuple(clips), problems=tuple(problems))
+    audio = reader.stack([*clips.values()], empty)
+    return Batch(**audio, clips=tuple(clips), problems=tuple(problems))

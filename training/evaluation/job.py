@@ -42,6 +42,7 @@ def evaluate_weights(settings: Settings, protocol: str, every_checkpoint: bool) 
         if settings.run.name or settings.tracking.trackers:
             output = str(world.on_main(lambda: output_folder(settings)))
             settings = replace(settings, run=replace(settings.run, output=output))
+        log.info("Opening the data")
         sets = world.together(lambda: _open(settings, protocol, world))
         evaluate = partial(_evaluate, protocol=protocol, sets=sets, world=world)
         visit = partial(checkpoints_to_visit, settings.run.pretrained, every_checkpoint)
@@ -82,6 +83,7 @@ def _evaluate(
     settings: Settings, protocol: str, sets: list[ValidationSet], world: World
 ) -> dict[str, Any]:
     folder = Path(settings.run.output).expanduser() if settings.run.output else None
+    log.info("Building the model")
     model = world.together(lambda: _load(settings, sets))
     weights = world.on_main(lambda: describe_weights(model, pinned(settings.run.pretrained)))
     record = provenance(weights, settings, sets, texts=protocol == "zero_shot")

@@ -88,11 +88,13 @@ def rank(
         candidate's index with its `best_score`.
     """
     # Equal candidates are scored once: a matrix product may round two copies differently.
-    distinct, places, copies = candidates.unique(dim=0, return_inverse=True, return_counts=True)
-    numbers = torch.arange(len(places), device=places.device)
-    first_copy = torch.zeros_like(copies).scatter_reduce(
-        0, places, numbers, "amin", include_self=False
+    distinct, places, copies = candidates.cpu().unique(
+        dim=0, return_inverse=True, return_counts=True
     )
+    first_copy = torch.zeros_like(copies).scatter_reduce(
+        0, places, torch.arange(len(places)), "amin", include_self=False
+    )
+    distinct, places, copies = (one.to(queries.device) for one in (distinct, places, copies))
     figures: dict[str, Tensor] = {}
     for rows in _blocks(answers, len(distinct)):
         right = places[torch.tensor([list(answers[row]) for row in rows])]
@@ -105,7 +107,7 @@ def rank(
             **{f"R@{k}": ranking.recall(k) for k in (1, 5, CUTOFF)},
             "mAP@10": ranking.average_precision(CUTOFF),
             "mAP@10_laion": ranking.laion_average_precision(CUTOFF),
-            "best": first_copy[best].cpu(),
+            "best": first_copy[best.cpu()],
             "best_score": best_score.cpu(),
         }
         for name, values in block.items():

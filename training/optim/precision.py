@@ -15,12 +15,18 @@ def resolve_precision(name: PrecisionName, device: torch.device) -> PrecisionNam
     """Turn any value of `--precision` into `fp32`, `bf16` or `amp`."""
     if name != "auto":
         return "amp" if name == "fp16" else name
+    if has_bf16(device):
+        return "bf16"
+    # The V100 and the T4 have tensor cores for float16 alone.
+    has_fp16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return "amp" if has_fp16 else "fp32"
+
+
+def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        capabilities = torch.cpu.get_capabilities()
-        native = any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
-    return "bf16" if native else "fp32"
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(feature) for feature in ("avx512_bf16", "amx_bf16"))
 
 
 class Precision:

@@ -26,6 +26,7 @@ from training.distributed.sharded import own_shard
 from training.distributed.torch_collectives import new_host_group
 from training.distributed.world import World
 from training.run.callbacks import Callbacks
+from training.run.host_copy import copy_to_host
 from training.run.retention import Retention
 from training.run.score import Results
 from training.state import TrainState
@@ -79,8 +80,7 @@ class Checkpoints:
             "lasting": lasting,
         }
         if world.is_main or self._group:
-            copies = {name: one.detach().to("cpu", copy=True) for name, one in tensors.items()}
-            self._writing = self._writer.submit(self._write, path, copies, notes)
+            self._writing = self._writer.submit(self._write, path, copy_to_host(tensors), notes)
 
     def has_failed(self) -> bool:
         """On this rank; `wait` raises the error on all."""
@@ -97,7 +97,8 @@ class Checkpoints:
     def _require_finite(self, tensors: Mapping[str, Tensor], step: int) -> None:
         """A finite gradient times an absurd learning rate can still overflow."""
         weights = (own_shard(one) for name, one in tensors.items() if not name.startswith("optim"))
-        finite = bool(torch.stack([weight.isfinite().all() for weight in weights]).all())
+        floats = [one for one in weights if one.is_floating_point() and one.numel()]
+        finite = bool(torch.nn.utils.get_total_norm(floats, torch.inf).isfinite())
         if not all(self._world.gather_objects(finite)):
             raise DivergedError(f"the weights overflowed by step {step}: lower --lr")
 
@@ -105,7 +106,8 @@ class Checkpoints:
         partial = partial_path(path)
         allow_one_process()
         try:
-            writer = dcp.FileSystemWriter(partial)
+            # Copying ahead is for tensors on a GPU, and would have this thread wait for GPU 0.
+            writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
             dcp.save(
                 tensors, storage_writer=writer, process_group=self._group, no_dist=not self._group
             )

@@ -36,8 +36,10 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 
 def console(is_main: bool) -> AbstractContextManager[None]:
-    """Show rank 0's messages, and no other's."""
-    return logging_to(AboveTheBar() if is_main else logging.NullHandler())
+    """Show rank 0's messages, and of the others' those that rank 0 cannot know of."""
+    handler = AboveTheBar()
+    handler.addFilter(lambda record: is_main or getattr(record, "any_rank", False))
+    return logging_to(handler)
 
 
 def log_file(path: Path) -> logging.Handler:

@@ -1,5 +1,6 @@
 """Count a model's arithmetic, and measure how much of it a device can do."""
 
+import re
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -16,6 +17,14 @@ TYPICAL_TOKENS = 16
 # Matrices that keep the device busy, yet take no time to speak of.
 MATRIX_SIZES = {"cpu": 768, "cuda": 8192}
 TRIES = 4
+# The maker's TFLOP/s for dense 16-bit products with float32 sums, by words of the card's name.
+RATED_TFLOPS = {
+    **{"B200": 2250, "H200 NVL": 835, "H200": 989, "GH200": 989},
+    **{"H100 NVL": 835, "H100 PCIE": 756, "H100": 989},
+    **{"L40S": 362, "L40": 181, "L4": 121, "RTX 4090": 165},
+    **{"A100": 312, "A40": 150, "A30": 165, "A10": 125, "RTX A6000": 155, "RTX 3090": 71},
+    **{"V100 PCIE": 112, "V100": 125, "T4": 65},
+}
 
 
 class ModelFlops:
@@ -51,6 +60,16 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         (matrix @ matrix)[0, 0].item()
         seconds.append(perf_counter() - started)
     return 2 * size**3 / min(seconds)
+
+
+def rated_flops(card: str, dtype: torch.dtype) -> float | None:
+    """Per second, as the maker of the GPU of that name says; None if that is not known."""
+    words = {*re.split(r"[ -]", card.upper())}
+    # A slice of a card, or its form for laptops, has the name but not the rate.
+    if dtype == torch.float32 or words & {"MIG", "LAPTOP"}:
+        return None
+    rates = (rate for name, rate in RATED_TFLOPS.items() if {*name.split()} <= words)
+    return next((1e12 * rate for rate in rates), None)
 
 
 def _count(work: Callable[[], Any]) -> int:

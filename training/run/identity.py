@@ -21,6 +21,7 @@ MAY_CHANGE = {
     *("output", "logs", "name", "copy_codebase", "profile", "callbacks", "on_non_finite"),
     *names_in(KeepingConfig, EvaluationConfig, TrackingConfig),
     *("workers", "prefetch_factor", "max_bad_fraction", "read_timeout", "index_folder"),
+    *("audio_cache", "audio_cache_gb"),
     *("log_every", "val_every", "val_frequency", "val_at_start", "lp_metrics"),
     *("save_every", "save_frequency", "save_minutes", "save_most_recent"),
     *("device", "dist_backend", "parallel", "compile", "deterministic"),

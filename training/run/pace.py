@@ -5,9 +5,11 @@ import logging
 import torch
 
 from training.data.batch import Batch
-from training.run.flops import peak_flops
+from training.data.loader import count_workers
+from training.distributed.launcher import rank_cores
+from training.run.flops import peak_flops, rated_flops
 from training.run.stopwatch import Stopwatch
-from training.settings.data import DataConfig, usable_cores
+from training.settings.data import DataConfig
 from training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -21,7 +23,10 @@ class Pace:
     def __init__(self, config: DataConfig, state: TrainState) -> None:
         self.stopwatch = Stopwatch(state.world.device)
         self._config, self._state = config, state
-        self._peak = peak_flops(state.world.device, state.precision.dtype)
+        device, dtype = state.world.device, state.precision.dtype
+        self._peak = peak_flops(device, dtype)
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        self._rated = rated_flops(card, dtype)
         self._laps, self._seconds, self._waited, self._warned = 0, 0.0, 0.0, False
 
     def report(self, batch: Batch) -> dict[str, float]:
@@ -39,6 +44,8 @@ class Pace:
         if flops := self._state.task.flops(batch):
             figures["tflops"] = steps * flops / seconds / 1e12
             figures["mfu"] = steps * flops / seconds / self._peak
+            if self._rated:
+                figures["mfu_rated"] = steps * flops / seconds / self._rated
         return figures
 
     def _judge(self, seconds: float, share: float) -> None:
@@ -53,7 +60,9 @@ class Pace:
             self._seconds = self._waited = 0.0
 
     def _remedy(self) -> str:
+        workers = count_workers(self._config, self._state.world.device)
         return (
-            f"raise --workers, which is {self._config.workers} for each rank with {usable_cores()} "
-            "cores here, or train from `training.pack --features`, which needs no decoding"
+            f"each rank has {workers} --workers on {rank_cores()} cores. Give it more of both, "
+            "let --audio-cache-gb hold all the clips for the later epochs, or train from "
+            "`training.pack --features`, which needs no decoding"
         )

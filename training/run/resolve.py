@@ -8,7 +8,7 @@ from typing import Any
 from open_clap.errors import InputError
 from training.data.spec import Spec
 from training.distributed.world import World
-from training.optim.precision import resolve_precision
+from training.optim.precision import has_bf16, resolve_precision
 from training.plugins import pinned_plugin
 from training.run.identity import Identity
 from training.settings.data import DataConfig
@@ -28,6 +28,10 @@ def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | 
     loss, precision = settings.loss, hardware.precision
     if precision == "auto" and earlier:
         precision = earlier.settings["precision"]
+    elif precision == "auto" and settings.optim.on_non_finite == "stop":
+        # float16 finds its loss scale by overflowing.
+        precision = "bf16" if has_bf16(world.device) else "fp32"
+    precision = resolve_precision(precision, world.device)
     global_batch_size = _global_batch_size(settings, world, earlier)
     before = earlier.settings if earlier else {}
     sources: dict[str, Any] = {n: pinned(getattr(run, n), before.get(n)) for n in PRETRAINED}
@@ -48,11 +52,7 @@ def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | 
         ),
         data=_from_any_folder(settings.data),
         loop=replace(settings.loop, batch_size=None, global_batch_size=global_batch_size),
-        hardware=replace(
-            hardware,
-            precision=resolve_precision(precision, world.device),
-            compile=world.device.type == "cuda" if hardware.compile is None else hardware.compile,
-        ),
+        hardware=replace(hardware, precision=precision),
     )
 
 
@@ -66,6 +66,7 @@ def _from_any_folder(data: DataConfig) -> DataConfig:
         data,
         **specs,
         index_folder=_absolute(data.index_folder),
+        audio_cache=_absolute(data.audio_cache),
         reading=replace(
             reading,
             audio_root=_absolute(reading.audio_root),

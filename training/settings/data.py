@@ -103,18 +103,24 @@ class DataConfig:
     """Seconds to wait for one clip, or for the next bytes of a stream."""
     index_folder: str | None = None
     """Where indexes are kept; by default ~/.cache/open_clap/index."""
-    workers: int = 1
-    """Loader processes for each rank; with 0 the rank decodes its own clips."""
+    audio_cache: str | None = None
+    """A folder on each node's own disk, where decoded clips are kept for later epochs. By default
+    $OPEN_CLAP_AUDIO_CACHE, or one in $TMPDIR or /var/tmp."""
+    audio_cache_gb: float = 10.0
+    """The most that this folder holds, and at most half of the free space; 0 is no cache."""
+    workers: int | None = None
+    """Loader processes for each rank; with 0 the rank decodes its own clips. By default one on a
+    CPU, and beside a GPU all but one of the rank's cores."""
     prefetch_factor: int = 4
-    """Batches that each loader process prepares ahead."""
+    """Batches that each loader process prepares ahead, as far as 640 MiB a rank allow."""
     int16_audio: bool = False
-    """Send training audio to the device in 16 bits, which halves the traffic. That changes nothing
-    for 16-bit mono files at the model's rate, and rounds and clips the others."""
+    """Send training audio to the device in 16 bits, which halves the traffic, even where that
+    rounds and clips it. It changes nothing for 16-bit mono files at the model's rate."""
     reading: ReadingConfig = field(default_factory=ReadingConfig)
     layout: LayoutConfig = field(default_factory=LayoutConfig)
 
     def __post_init__(self) -> None:
-        require_range(self, "workers")
+        require_range(self, "workers", "audio_cache_gb")
         require_range(self, "max_bad_fraction", below=1)
         require_positive(self, "prefetch_factor", "shuffle_block", "read_timeout")
         require_slots(self.prompt)
@@ -124,6 +130,9 @@ class DataConfig:
             )
         if self.class_balanced and self.shuffle_block:
             raise InputError("--class-balanced reads all over a source: leave out --shuffle-block")
+
+    def workers_or(self, default: int) -> int:
+        return default if self.workers is None else self.workers
 
     def too_many_bad(self, bad: int, clips: int) -> bool:
         return clips >= MIN_CLIPS_TO_JUDGE and bad > self.max_bad_fraction * clips

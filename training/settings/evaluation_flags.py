@@ -40,7 +40,7 @@ def parse_evaluation(
         action="store_true",
         help="Evaluate each checkpoint of the run folder in --pretrained, for one table.",
     )
-    settings, own = parse_command(sys.argv[1:], parser, names, overrides, defaults)
+    settings, own = parse_command(sys.argv[1:], parser, names, overrides, defaults, announce=True)
     if not settings.run.pretrained:
         raise InputError("give --pretrained: the weights to evaluate")
     return settings, own["every_checkpoint"]

@@ -32,11 +32,14 @@ PRETRAINING = TYPES.keys() - names_in(ProbeConfig)
 
 
 def parse_settings(
-    argv: Sequence[str], command: str = "python -m training.main", description: str | None = None
+    argv: Sequence[str],
+    command: str = "python -m training.main",
+    description: str | None = None,
+    announce: bool = False,
 ) -> Settings:
     """Apply, in rising precedence: defaults, the pretrained model, the config, and flags."""
     parser = Parser(usage=f"{command} [--config NAME] [flags]", description=description)
-    return parse_command(argv, parser, PRETRAINING, pretraining=True)[0]
+    return parse_command(argv, parser, PRETRAINING, pretraining=True, announce=announce)[0]
 
 
 def parse_command(
@@ -46,6 +49,7 @@ def parse_command(
     overrides: Layer | None = None,
     defaults: Callable[[Layer], Layer] = lambda _: {},
     pretraining: bool = False,
+    announce: bool = False,
 ) -> tuple[Settings, dict[str, Any]]:
     """For a command with flags for just some settings. Also return its parser's own arguments.
 
@@ -53,6 +57,7 @@ def parse_command(
         overrides: the command's own values, which win over a config written for training.
         defaults: from the settings that were given, the command's defaults for the others.
         pretraining: whether a checkpoint of the run can stand in for its starting weights.
+        announce: whether to say, once the flags are read, that the slow imports come next.
     """
     _add_flags(parser, names, {**defaults({}), **(overrides or {})})
     # torchrun passes on the `--` that keeps it from reading our flags as its own.
@@ -64,8 +69,8 @@ def parse_command(
     own, notes = translate(vars(parsed), names)
     if unused := [flag(name) for name in own if name in SETTINGS and name not in names]:
         notes.append(f"this command has no use for {', '.join(unused)}")
-    for note in notes if find_placement().rank == 0 else []:
-        print(f"note: {note}", file=sys.stderr)
+    for note in notes:
+        _say(f"note: {note}")
     given = {name: text for name, text in own.items() if name in names}
     own = {name: value for name, value in own.items() if name not in (*given, *SETTINGS)}
     config = own.pop("config", None)
@@ -76,13 +81,24 @@ def parse_command(
     if "fork_from" in names:
         layers.insert(0, inherited(merge(layers)))
     merged = merge([dict(defaults(merge(layers))), *layers])
-    if any(merged.get(name) for name in PRETRAINED):
-        # Only now, as this imports torch.
-        from training.starting_model import inferred_settings, saved_progress
+    if not any(merged.get(name) for name in PRETRAINED):
+        settings = build(Settings, with_defaults(merged))
+        if announce:
+            _say("Loading PyTorch")
+        return settings, own
+    if announce:
+        _say("Loading PyTorch, and finding the weights")
+    # Only now, as this imports torch.
+    from training.starting_model import inferred_settings, saved_progress
 
-        stand_in = saved_progress(merged) if pretraining else None
-        merged = inferred_settings(merged, own.get("every_checkpoint", False), stand_in) | merged
+    stand_in = saved_progress(merged) if pretraining else None
+    merged = inferred_settings(merged, own.get("every_checkpoint", False), stand_in) | merged
     return build(Settings, with_defaults(merged)), own
+
+
+def _say(text: str) -> None:
+    if find_placement().rank == 0:
+        print(text, file=sys.stderr, flush=True)
 
 
 def _add_flags(parser: Parser, names: Container[str], defaults: Layer) -> None:

@@ -69,16 +69,18 @@ class HardwareConfig:
     """cpu, cuda (one GPU for each rank) or cuda:N. auto is cuda where there is a GPU."""
     precision: PrecisionName = "auto"
     """amp (or fp16) is float16 with a GradScaler, very slow on a CPU. auto is bf16 where the
-    hardware has it, else fp32. Weights, spectrograms and the loss are always float32."""
-    compile: bool | None = False
-    """Compile the towers' blocks. In YAML, null compiles on CUDA only."""
-    kernels: bool = False
+    hardware has it, else amp on a GPU with tensor cores, else fp32. Weights, spectrograms and the
+    loss are always float32."""
+    compile: bool | None = None
+    """Compile the towers' blocks. By default on CUDA, in a run that is long enough to gain."""
+    kernels: bool | None = None
     """Run HTS-AT on our own kernels: Triton's on a GPU, and on a CPU C++ that is built at the
-    start."""
-    cuda_graphs: bool = False
-    """Record the towers' passes once for each shape, and replay them with one launch."""
+    start. By default wherever they can run and pay."""
+    cuda_graphs: bool | None = None
+    """Record the towers' passes at the start, and replay each with one launch. By default
+    wherever that works."""
     threads: int | None = None
-    """CPU threads of each rank. By default, the ranks that torchrun starts share the cores."""
+    """CPU threads of each rank. By default, a node's ranks share its cores evenly."""
     dist_backend: Literal["auto", "nccl", "gloo"] = "auto"
     """auto is nccl where each rank has its own GPU, else gloo."""
     parallel: Literal["ddp", "fsdp", "horovod"] = "ddp"

@@ -82,8 +82,9 @@ def test_the_triton_kernels_compile_for_an_h100(name):
 
     from open_clap.kernels import windows_triton as kernels
 
-    kernel, constants = getattr(kernels, name), kernels.constants(4, 24)
+    kernel, constants = getattr(kernels, name), kernels.constants(24)
     types = {"members": "*i64", "regions": "*i64", "windows": "i32", "total": "i32"}
+    types["heads"] = "i32"
     types |= {"bias": "*fp32", "of_bias": "*fp32", **dict.fromkeys(constants, "constexpr")}
     signature = {argument: types.get(argument, "*bf16") for argument in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants)

@@ -1,9 +1,9 @@
 import numpy as np
 import torch
 
+from open_clap.audio.fit import Clip
 from tests.support.runs import flags, prepare
 from tests.support.sounds import tone, write_wav
-from training.data.batch import Batch
 
 
 def test_16_bits_carry_16_bit_files_exactly_and_round_the_rest(table, tmp_path):
@@ -22,5 +22,4 @@ def test_16_bits_carry_16_bit_files_exactly_and_round_the_rest(table, tmp_path):
 
 
 def test_loud_samples_are_clipped_and_not_wrapped():
-    batch = Batch(audio=torch.tensor([[1.0, -1.5]]), lengths=torch.tensor([2]), clips=(0,))
-    assert batch.in_16_bits().audio.tolist() == [[32767, -32768]]
+    assert Clip(torch.tensor([1.0, -1.5]), 2).in_16_bits().audio.tolist() == [32767, -32768]

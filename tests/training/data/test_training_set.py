@@ -9,7 +9,6 @@ from open_clap.tokenizer import ByteTokenizer
 from tests.support.runs import assert_identical
 from tests.support.sounds import write_wav
 from tests.support.sources import open_source, reader
-from training.data.decoded import Decoded
 from training.data.order import Slot
 from training.data.training_set import Listener, TrainingSet
 
@@ -72,12 +71,3 @@ def test_a_bad_clip_is_named_and_replaced_along_with_its_caption(data):
     assert len(batch.problems) >= 8 and all("bad.wav" in problem for problem in batch.problems)
     with pytest.raises(AudioError, match=r"in a row.*bad.wav"):
         replace(data, sources=data.sources[2:]).make_batch([Slot(0, 0, 0)])
-
-
-def test_remembering_decoded_clips_changes_no_batch(data, tmp_path):
-    slots = [Slot(0, position, position % 2) for position in range(8)]
-    remembering = read_by(data, replace(reader(), decoded=Decoded()))
-    expected = data.make_batch(slots).tensors()
-    assert_identical(remembering.make_batch(slots).tensors(), expected)
-    (tmp_path / "short.wav").unlink()
-    assert_identical(remembering.make_batch(slots).tensors(), expected)

@@ -116,7 +116,7 @@ def test_muon_follows_torchs_across_a_skipped_step(shape):
             reference.step()
     # Its polynomial is in bf16.
     assert (ours - theirs).norm() < 0.02 * (theirs - start).norm()
-    assert torch.linalg.svdvals(orthogonalise(start)).sub(0.93).abs().max() < 0.3
+    assert torch.linalg.svdvals(orthogonalise(start[None])).sub(0.93).abs().max() < 0.3
 
 
 def test_muon_and_noise_on_uneven_shards_match_one_process(table, tmp_path):

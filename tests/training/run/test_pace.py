@@ -8,7 +8,7 @@ from open_clap import create_model, model_config
 from tests.support.models import tiny_encoder
 from tests.support.runs import column, flags, prepare, records, train
 from training.data.batch import Batch
-from training.run.flops import ModelFlops
+from training.run.flops import ModelFlops, rated_flops
 from training.run.pace import Pace
 from training.settings.data import DataConfig
 from training.train import train_step
@@ -48,10 +48,20 @@ def test_a_run_logs_its_pace_and_can_trace_its_steps(table, tmp_path):
     train(table, tmp_path, "--profile")
     for record in records(tmp_path):
         assert record["data_wait"] == pytest.approx(record["data_time"] / record["batch_time"])
-        assert record["mfu"] > 0
+        assert record["mfu"] > 0 and "mfu_rated" not in record
     events = json.loads((tmp_path / "profile" / "rank0.json").read_text())["traceEvents"]
     assert sum(event["name"] == "aten::_fused_adamw_" for event in events) == 3 * 2
     assert "aten::addmm" in (tmp_path / "profile" / "rank0.txt").read_text()
+
+
+def test_cards_are_known_by_the_names_that_their_drivers_give():
+    rates = {
+        **{"NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756, "NVIDIA A100-SXM4-80GB": 312},
+        **{"NVIDIA A10": 125, "NVIDIA L40S": 362, "Tesla V100-PCIE-32GB": 112, "Tesla T4": 65},
+        **dict.fromkeys(["NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA RTX A1000", "NVIDIA T400"], 0),
+    }
+    assert {card: (rated_flops(card, torch.half) or 0) / 1e12 for card in rates} == rates
+    assert rated_flops("Tesla T4", torch.float32) is None
 
 
 def test_threads_can_be_set(table, tmp_path):
@@ -69,6 +79,6 @@ def test_kernels_and_packing_leave_the_loss_curve_alone(table, tmp_path, publish
     extra = f"--amodel HTSAT-nano --tmodel {tiny_encoder(tmp_path, 'roberta', **quiet)}"
     extra += " --max-steps 3"
     train(table, tmp_path / "fast", f"{extra} --kernels")
-    state, batches, _ = prepare(flags(table, "unused", extra))
+    state, batches, _ = prepare(flags(table, "unused", f"{extra} --no-kernels"))
     plain = [train_step(state, replace(b, caption_lengths=())).loss.item() for b in batches]
     assert column(tmp_path / "fast", "loss") == pytest.approx(plain, rel=1e-4)

@@ -1,15 +1,9 @@
 """Settings that no test of their own subject gives as flags."""
 
-from contextlib import closing
-
 import pytest
-import torch
 
 from tests.support.runs import column, flags, prepare, records, train
 from tests.support.sources import contents, items, open_source, write_files
-from training.data.batch import Batch
-from training.data.loader import load_batches
-from training.settings.flags import parse_settings
 
 STEPS = "--max-steps 3 --lr 0.01"
 
@@ -50,11 +44,3 @@ def test_a_share_of_the_data_and_descriptions_of_its_classes(table, tmp_path):
 def test_the_starting_weights_can_be_evaluated(table, tmp_path):
     train(table, tmp_path, f"--val-data {table} --val-at-start --max-steps 1")
     assert [record["step"] for record in records(tmp_path, "results")] == [0, 1]
-
-
-def test_a_worker_prepares_as_many_batches_as_it_is_told():
-    config, plans = parse_settings(["--workers=1", "--prefetch-factor=2"]).data, iter(range(9))
-    batch = Batch(audio=torch.zeros(1, 1), lengths=torch.ones(1), clips=(0,))
-    with closing(load_batches(lambda _: batch, plans, config, torch.device("cpu"))) as batches:
-        next(batches)
-        assert next(plans) == 1 + 2

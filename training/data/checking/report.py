@@ -17,11 +17,12 @@ from training.data.selection import Exclusions
 from training.data.source import Source
 from training.data.sources.cache import IndexCache
 from training.data.spec import Spec
-from training.settings.data import DataConfig
+from training.settings.data import DataConfig, usable_cores
 
 
 def check(text: str, config: DataConfig) -> dict[str, object]:
-    catalog = Catalog(config, IndexCache.create(config.index_folder, config.workers, refresh=True))
+    workers = config.workers_or(usable_cores())
+    catalog = Catalog(config, IndexCache.create(config.index_folder, workers, refresh=True))
     source = catalog.open(Spec.parse(text), config.train_where)
     source = Exclusions.read(config.exclude, catalog).apply(source)
     others = [catalog.open(spec, config.val_where) for spec in validation_specs(config)]

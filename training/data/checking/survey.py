@@ -14,7 +14,7 @@ from open_clap.errors import AudioError
 from training.data.deadline import Deadline
 from training.data.source import LOG_MEL_SUFFIX, Annotations, Item, Samples, Source
 from training.data.workers import in_workers
-from training.settings.data import DataConfig
+from training.settings.data import DataConfig, usable_cores
 
 CLIPS_AT_ONCE = 32
 
@@ -36,7 +36,8 @@ def survey(source: Source, config: DataConfig) -> Iterator[Finding | str]:
     starts = range(0, len(source), CLIPS_AT_ONCE)
     look = partial(_some_findings, source, Deadline(config.read_timeout))
     with tqdm(desc=source.name, total=len(source), unit="clip", disable=None, leave=False) as bar:
-        for some in in_workers(look, starts, config.workers if len(starts) > 1 else 0):
+        workers = config.workers_or(usable_cores()) if len(starts) > 1 else 0
+        for some in in_workers(look, starts, workers):
             yield from some
             bar.update(len(some))
 

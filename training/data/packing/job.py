@@ -29,6 +29,7 @@ from training.data.sources.shards import SIZES_FILE
 from training.data.spec import Spec
 from training.data.walks import Clips, Shuffled
 from training.data.workers import in_workers
+from training.settings.data import usable_cores
 from training.settings.sections import Settings
 
 PROBLEMS_FILE = "left_out.txt"
@@ -38,8 +39,8 @@ LOCK_FILE = ".lock"
 def pack(
     settings: Settings, source: str, output: Path, form: str, shard_size: int, shuffle: bool
 ) -> dict[str, object]:
-    config = settings.data
-    catalog = Catalog(config, IndexCache.create(config.index_folder, config.workers))
+    config, workers = settings.data, settings.data.workers_or(usable_cores())
+    catalog = Catalog(config, IndexCache.create(config.index_folder, workers))
     clips = Exclusions.read(config.exclude, catalog).apply(catalog.open(Spec.parse(source)))
     members = _members(clips, form, settings)
     plan = {
@@ -58,7 +59,7 @@ def pack(
     numbers = range(-(-len(clips) // shard_size))
 
     with _claimed(output, plan):
-        results = in_workers(writer.write, numbers, min(config.workers, len(numbers)))
+        results = in_workers(writer.write, numbers, min(workers, len(numbers)))
         shards = list(tqdm(results, total=len(numbers), unit="shard", disable=None))
         sizes = {shard["name"]: shard["clips"] for shard in shards if shard["clips"]}
         failed = [problem for shard in shards for problem in shard["problems"]]

@@ -1,0 +1,37 @@
+"""`training.main` with all that surrounds CUDA graphs on a CPU, where values can be checked."""
+
+import torch
+
+from training.command import run_command
+from training.main import main
+from training.speed import choice, graphs
+
+
+class Rerunner:
+    """Stands in for CUDA's recorder: a replay runs the work again, into the same tensors."""
+
+    def warm_up(self, work):
+        return work()
+
+    def record(self, work):
+        results = [one.clone() for one in work()]
+
+        def replay():
+            with torch.enable_grad():
+                for target, one in zip(results, work(), strict=True):
+                    target.copy_(one)
+
+        return replay, results
+
+    def free_bytes(self):
+        return graphs.SPARE_BYTES
+
+
+def replay_on_a_cpu(patch):
+    patch(graphs, "Recorder", Rerunner)
+    patch(choice.SpeedUps, "_why_no_graphs", lambda _: None)
+
+
+if __name__ == "__main__":
+    replay_on_a_cpu(setattr)
+    run_command(main)

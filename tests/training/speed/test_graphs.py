@@ -1,0 +1,86 @@
+"""On a CPU, these check what lies around the graphs: a stand-in just runs the work again."""
+
+import pytest
+import torch
+
+from open_clap import InputError
+from tests.support.models import tiny_encoder
+from tests.support.ranks import spawn
+from tests.support.replayed import replay_on_a_cpu
+from tests.support.runs import column, flags, prepare, train
+from tests.support.sounds import write_sounds
+from training.distributed.world import World
+from training.speed.shapes import ladder
+from training.train import evaluate, train_step
+
+
+@pytest.fixture(scope="module")
+def steady_roberta(published, tmp_path_factory):
+    """Without dropout, whose draws padding to a few shapes would change."""
+    published("roberta-base")
+    quiet = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    return tiny_encoder(tmp_path_factory.mktemp("roberta"), "roberta", hidden_size=128, **quiet)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "--amodel HTSAT-nano --tmodel {} --micro-batch-size 2 --global-batch-size 5",
+        "--amodel HTSAT-nano --tmodel {} --precision bf16 --freeze-text --lr 1e-3",
+        "--micro-batch-size 3",
+    ],
+)
+def test_replayed_steps_match_plain_ones(
+    table, tmp_path, device, extra, monkeypatch, steady_roberta
+):
+    few = write_sounds(tmp_path / "few", clips=3)
+    common = f"--val-data {few} --max-steps 3 --global-batch-size 4 --optimizer sgd --lr 0.01"
+    arguments = flags(table, "unused", f"{common} {extra.format(steady_roberta)}")
+    runs = []
+    for switch in ("--no-cuda-graphs", "--cuda-graphs"):
+        if device.type == "cpu" and runs:
+            replay_on_a_cpu(monkeypatch.setattr)
+        state, batches, data = prepare([*arguments, switch], World(device=device))
+        norms = [train_step(state, batch).grad_norm for batch in batches]
+        runs.append([*norms, *state.statistics.snapshot()])
+    gradients = state.parallel.gradient_buffers
+    assert {*gradients} >= {*state.task.model.audio_tower.parameters()}
+    torch.testing.assert_close(*runs, rtol=3e-2 if "bf16" in extra else 1e-3, atol=0)
+    assert evaluate(state, data.validation)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "horovod"], indirect=True)
+def test_ranks_exchange_the_gradients_that_replays_leave(table, tmp_path, parallel):
+    extra = "--micro-batch-size 4 --optimizer sgd --lr 0.1 --freeze-text-after 1"
+    train(table, tmp_path / "plain", extra)
+    arguments = flags(table, tmp_path / "replayed", f"{extra} --parallel {parallel}")
+    result = spawn(arguments, 2, "tests.support.replayed")
+    assert "Speed-ups: CUDA graphs" in result.stderr and "going on without" not in result.stderr
+    expected = column(tmp_path / "plain", "grad_norm")
+    assert column(tmp_path / "replayed", "grad_norm") == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_tower_that_a_callback_changes_is_recorded_again_and_then_given_up(
+    table, monkeypatch, caplog
+):
+    replay_on_a_cpu(monkeypatch.setattr)
+    state, batches, _ = prepare(flags(table, "unused", "--max-steps 7"))
+    tower, recorded = state.task.model.text_tower, []
+    for batch in batches:
+        tower.embedding.train(state.step % 2 == 0)
+        train_step(state, batch)
+        recorded.append(next(iter(tower.forward._forward._graphs.values()), None))
+    assert len({*recorded[:5]} - {None}) == 5 and recorded[5:] == [None, None]
+    assert sum("its settings keep changing" in text for text in caplog.messages) == 1
+
+
+def test_the_shapes_reach_the_largest_size_and_waste_little():
+    assert ladder(96, least=2) == [96, 68, 48, 34, 24, 17, 12, 9, 6]
+    assert ladder(77, step=16) == [77, 64, 48, 32, 16]
+    assert ladder(3, least=2) == [3, 2] and ladder(1, least=2) == [1]
+
+
+@pytest.mark.parametrize(("extra", "message"), [("", "needs a GPU"), ("--use-bn-sync", "not go")])
+def test_graphs_are_refused_where_they_cannot_work(table, tmp_path, extra, message):
+    with pytest.raises(InputError, match=f"--cuda-graphs.* {message}"):
+        train(table, tmp_path, f"--cuda-graphs {extra}")

@@ -1,0 +1,242 @@
+"""Keep decoded clips on a local disk, so that later epochs skip the decoder.
+
+The cache has a folder for each set of training data, and in it a file for each clip. All the ranks
+and workers of a node share it, and so do the user's other runs. Nothing in it is trusted: an entry
+that is damaged, or older than its audio, is decoded again.
+"""
+
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from open_clap.audio.excerpt import Excerpt
+from open_clap.errors import InputError
+from training.data.decoded import Decoded
+from training.settings.data import DataConfig
+
+log = logging.getLogger(__name__)
+
+FOLDER_VARIABLE = "OPEN_CLAP_AUDIO_CACHE"
+# Raise it when the entries' layout changes, or what a file decodes to.
+VERSION = 1
+# The checksum, the audio file's stamp, the rate, the seconds, the samples and the bytes of each.
+HEADER = struct.Struct("<Q4qqdqq")
+# A file system may keep times to the second, so a newer file could change again unseen.
+SETTLED_SECONDS = 2
+BLOCK_BYTES = 4096
+IN_USE = "in-use.lock"
+
+Stamp = tuple[int, int, int, int]
+
+
+class Entry(NamedTuple):
+    path: Path
+    stamp: Stamp
+    """Of the audio file, taken before it is decoded."""
+
+
+@dataclass
+class AudioCache:
+    """One data set's folder. Each process that uses it has a copy of this."""
+
+    folder: Path
+    limit: int
+    """In bytes, for all the data sets together."""
+    is_full: bool = False
+    """Once it is, it keeps what it has: in a shuffled epoch, no clip is likelier than another."""
+
+    def entry(self, excerpt: Excerpt, form: object) -> Entry | None:
+        """Where a clip belongs, or None if its file cannot be told from a changed one.
+
+        Args:
+            form: the settings that its decoded samples depend on.
+        """
+        file, stamp = excerpt.file, (0, 0, 0, 0)
+        if isinstance(file, bytes):
+            file = hashlib.sha256(file).digest()
+        else:
+            try:
+                status = os.stat(file)  # noqa: PTH116
+            except OSError:
+                return None
+            if abs(time.time() - status.st_ctime) < SETTLED_SECONDS:
+                return None
+            stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63
+        name = _digest(file, excerpt.place, excerpt.start, excerpt.end, form)
+        return Entry(self.folder / f"{name[:2]}/{name[2:]}", stamp)
+
+    def read(self, entry: Entry) -> Decoded | None:
+        try:
+            with entry.path.open("rb", buffering=0) as file:
+                words = np.empty(os.fstat(file.fileno()).st_size // 8, np.uint64)
+                file.readinto(words.data)
+            checksum, *stamp, rate, seconds, count, width = HEADER.unpack_from(words.data)
+        except (OSError, struct.error):
+            return None
+        if tuple(stamp) != entry.stamp or checksum != _checksum(words):
+            return None
+        samples = np.frombuffer(words, np.int16 if width == 2 else np.float32, count, HEADER.size)
+        return Decoded(samples, rate, seconds or None)
+
+    def write(self, entry: Entry, decoded: Decoded) -> None:
+        """Store a clip if there is room. It appears whole or not at all."""
+        samples, rate, seconds = decoded
+        words = np.empty(-(-(HEADER.size + samples.nbytes) // 8), np.uint64)
+        words[-1] = 0
+        fields = *entry.stamp, rate, seconds or 0, len(samples), samples.itemsize
+        HEADER.pack_into(words.data, 0, 0, *fields)
+        np.frombuffer(words, samples.dtype, len(samples), HEADER.size)[:] = samples
+        words[0] = _checksum(words)
+        partial = self.folder / f"{os.getpid()}.partial"
+        try:
+            if self._reserve(_in_blocks(words.nbytes), entry.path):
+                entry.path.parent.mkdir(parents=True, exist_ok=True)
+                partial.write_bytes(words.data)
+                partial.replace(entry.path)
+                return
+        except OSError:
+            with suppress(OSError):
+                partial.unlink()
+        self.is_full = True
+
+    def _reserve(self, size: int, replaced: Path) -> bool:
+        """Count `size` more bytes as used, if need be at the cost of data that no run is using."""
+        root = self.folder.parent
+        with _usage(root) as usage:
+            with suppress(FileNotFoundError):
+                freed = _in_blocks(replaced.stat().st_size)
+                replaced.unlink()
+                usage.bytes -= freed
+            # It takes at most half of the space, since checkpoints may go to the same disk.
+            while usage.bytes + size > min(self.limit, shutil.disk_usage(root).free - size):
+                if (evicted := _evict_oldest(root)) is None:
+                    return False
+                usage.bytes -= evicted
+            usage.bytes += size
+            return True
+
+
+@contextmanager
+def open_audio_cache(config: DataConfig, data_key: object) -> Iterator[AudioCache | None]:
+    """Yield the cache for the data that `data_key` names, which no other run evicts meanwhile."""
+    if not config.audio_cache_gb:
+        yield None
+        return
+    root = Path(config.audio_cache or _default_root()).expanduser().absolute()
+    folder = root / _digest(VERSION, version("av"), version("soxr"), data_key)
+    cache = None
+    with ExitStack() as stack:
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not config.audio_cache and root.stat().st_uid != os.getuid():
+                raise PermissionError("it belongs to another user")
+            used = _claim(folder, stack)
+        except OSError as error:
+            problem = f"cannot keep decoded audio in {root} ({error.strerror or error})"
+            if config.audio_cache:
+                raise InputError(f"{problem}: choose another --audio-cache") from error
+            log.warning("%s, so each epoch decodes it again: give --audio-cache", problem)
+        else:
+            cache = AudioCache(folder, int(config.audio_cache_gb * 1e9))
+            share = f"{used / 1e9:.1f} of at most {config.audio_cache_gb:g} GB"
+            log.info("Decoded audio is kept in %s, which holds %s", root, share)
+        yield cache
+
+
+def _default_root() -> str:
+    """Not the home folder, which on a cluster is remote, nor /tmp, which may be in memory."""
+    scratch = os.environ.get("TMPDIR") or "/var/tmp"
+    return os.environ.get(FOLDER_VARIABLE) or f"{scratch}/open_clap-audio-{os.getuid()}"
+
+
+def _claim(folder: Path, stack: ExitStack) -> int:
+    """Mark a data set's folder as in use until `stack` closes. Return the whole cache's bytes."""
+    with _usage(folder.parent) as usage:
+        folder.mkdir(exist_ok=True)
+        lock = stack.enter_context((folder / IN_USE).open("a"))
+        os.utime(folder / IN_USE)
+        # The first rank to come counts anew, since a kill or a cleaner may have left it wrong.
+        if _lock_alone(lock):
+            for partial in folder.glob("*.partial"):
+                partial.unlink()
+            usage.bytes = sum(map(_bytes_in, _data_sets(folder.parent)))
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        return usage.bytes
+
+
+@dataclass
+class _Usage:
+    bytes: int
+
+
+@contextmanager
+def _usage(root: Path) -> Iterator[_Usage]:
+    """Lock the whole cache, and yield its count of bytes to read and change."""
+    descriptor = os.open(root / "open_clap-usage", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield (usage := _Usage(int.from_bytes(os.pread(descriptor, 8, 0))))
+        os.pwrite(descriptor, max(usage.bytes, 0).to_bytes(8), 0)
+    finally:
+        os.close(descriptor)
+
+
+def _data_sets(root: Path) -> list[Path]:
+    """The folders that are ours, least recently used first. The user's own may lie beside them."""
+    locks = root.glob(f"{'[0-9a-f]' * 32}/{IN_USE}")
+    return [lock.parent for lock in sorted(locks, key=lambda lock: lock.stat().st_mtime_ns)]
+
+
+def _evict_oldest(root: Path) -> int | None:
+    """Delete a data set that no run is using, and return its bytes; None if all are in use."""
+    for folder in _data_sets(root):
+        with (folder / IN_USE).open("a") as lock:
+            if _lock_alone(lock):
+                size = _bytes_in(folder)
+                # The lock goes last, so that what a kill leaves is still known to be ours.
+                for part in folder.glob("??"):
+                    shutil.rmtree(part)
+                shutil.rmtree(folder)
+                return size
+    return None
+
+
+def _lock_alone(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for part in folder.glob("??"):
+        with os.scandir(part) as files:
+            total += sum(_in_blocks(file.stat().st_size) for file in files)
+    return total
+
+
+def _in_blocks(size: int) -> int:
+    return size + -size % BLOCK_BYTES
+
+
+def _checksum(words: np.ndarray) -> int:
+    """Catches the zeros and the lost ends that a crash leaves, at the speed of reading memory."""
+    return (int(words[1:].sum()) + len(words)) % 2**64
+
+
+def _digest(*key: object) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""What makes a step faster without changing its result: kernels, compiling and CUDA graphs."""

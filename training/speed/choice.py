@@ -1,0 +1,121 @@
+"""Choose the speed-ups that apply to a run and pay for themselves, and turn them on."""
+
+import logging
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+from open_clap.model import CLAP
+from open_clap.towers.base import Tower
+from open_clap.towers.swin import SwinBlock, use_kernels, why_no_kernels
+from training.distributed.batch_norm import SharedBatchNorm
+from training.distributed.blocks import recompute_blocks, towers_of
+from training.distributed.parallel import Parallel
+from training.optim.precision import Precision
+from training.settings.sections import HardwareConfig
+from training.speed.compiling import compile_towers
+from training.speed.fallback import Fallback
+from training.speed.graphs import GraphedForward
+from training.speed.shapes import use_few_shapes
+
+log = logging.getLogger(__name__)
+
+# Compiling takes a minute or two, and by its memory traffic saves about 10 ms of an H100's step.
+PASSES_WORTH_COMPILING = 5000
+
+
+class SpeedUps:
+    """A setting that is None is decided here. True insists, and False forbids."""
+
+    def __init__(
+        self, model: nn.Module, config: HardwareConfig, precision: Precision, passes: int
+    ) -> None:
+        """Turn on all that goes inside the towers. The model must be on its device.
+
+        Args:
+            passes: this rank's steps, times its micro-batches, in the whole run. Not in what is
+                left of it, so that a resume makes the same choice.
+        """
+        self._model, self._config, self._precision = model, config, precision
+        self._reasons: dict[str, str | None] = {}
+        """For each speed-up, why it is off."""
+        if self._choose("kernels", config.kernels, self._why_no_kernels()):
+            try:
+                use_kernels(model, precision.dtype)
+            except Exception as error:
+                Fallback("kernels", bool(config.kernels)).give_up("our kernels", error)
+                self._reasons["kernels"] = "they failed"
+        self._compiles = self._choose("compiling", config.compile, self._why_no_compiling(passes))
+        if self._compiles:
+            compile_towers(model, Fallback("compile", bool(config.compile)))
+        # Around the compiled code, within which dropout would keep a random state of its own.
+        if config.grad_checkpointing:
+            recompute_blocks(model)
+        self._graphed: list[Tower] = []
+        if self._choose("CUDA graphs", config.cuda_graphs, self._why_no_graphs()):
+            self._graphed = [one for one in towers_of(model) if not self._why_no_graph(one)]
+
+    @property
+    def uses_graphs(self) -> bool:
+        return bool(self._graphed)
+
+    def wrap_towers(self, parallel: Parallel) -> None:
+        """Turn on the rest, which needs to know where the gradients go, and say what was chosen."""
+        on_gpu = self._precision.device.type == "cuda"
+        for clap in (module for module in self._model.modules() if isinstance(module, CLAP)):
+            for side, tower in (("audio", clap.audio_tower), ("text", clap.text_tower)):
+                plain = tower.forward
+                if tower in self._graphed:
+                    fallback = Fallback("cuda_graphs", bool(self._config.cuda_graphs))
+                    vars(tower)["forward"] = GraphedForward(tower, side, parallel, fallback)
+                elif self._graphed:
+                    self._reasons[f"graph of the {side} tower"] = self._why_no_graph(tower)
+                if tower in self._graphed or (self._compiles and on_gpu):
+                    use_few_shapes(tower, clap, plain)
+        chosen = ", ".join(name for name, reason in self._reasons.items() if not reason)
+        others = [f"no {name} ({reason})" for name, reason in self._reasons.items() if reason]
+        log.info("Speed-ups: %s", "; ".join(filter(None, [chosen, *others])))
+        if self._compiles:
+            log.info("The first step compiles the model, which can take minutes")
+
+    def _choose(self, name: str, setting: bool | None, reason_against: str | None) -> bool:
+        reasons = {None: reason_against, True: None, False: "turned off"}
+        self._reasons[name] = reasons[setting]
+        return not reasons[setting]
+
+    def _why_no_kernels(self) -> str | None:
+        device, dtype = self._precision.device, self._precision.dtype
+        if not any(isinstance(module, SwinBlock) for module in self._model.modules()):
+            return "they are for training HTS-AT"
+        if device.type == "cuda" and dtype == torch.float32:
+            return "in fp32 they cannot use the tensor cores"
+        return why_no_kernels(device, dtype)
+
+    def _why_no_compiling(self, passes: int) -> str | None:
+        if self._precision.device.type != "cuda":
+            return "it does not pay on a CPU"
+        if not towers_of(self._model):
+            return "no tower is trained"
+        if not find_spec("triton"):
+            return "Triton is not installed"
+        if passes < PASSES_WORTH_COMPILING:
+            return f"it pays from {PASSES_WORTH_COMPILING:,} passes, and this run has {passes:,}"
+        return None
+
+    def _why_no_graphs(self) -> str | None:
+        if self._precision.device.type != "cuda":
+            return "they need a GPU"
+        if self._config.parallel == "fsdp":
+            return "FSDP2 moves the weights"
+        if self._config.grad_checkpointing:
+            return "--grad-checkpointing reads the random state"
+        reasons = [self._why_no_graph(tower) for tower in towers_of(self._model)]
+        return next(iter(reasons), "no tower is trained") if all(reasons) else None
+
+    def _why_no_graph(self, tower: Tower) -> str | None:
+        if any(isinstance(module, SharedBatchNorm) for module in tower.modules()):
+            return "--use-bn-sync talks to the other ranks within it"
+        if not (tower.graphable or self._config.cuda_graphs):
+            return f"{type(tower).__name__} does not say that it is graphable"
+        return None

@@ -1,0 +1,66 @@
+"""Compile the towers a part at a time: like blocks share their code, so it takes little time."""
+
+import warnings
+from collections.abc import Callable
+from subprocess import SubprocessError
+from typing import Any
+
+import torch
+from torch import nn
+
+from open_clap.towers.fusion import Fusion
+from training.distributed.blocks import towers_of
+from training.speed.fallback import Fallback
+
+# HTS-AT's blocks are one function with four shapes. Micro-batches of two sizes, passes with and
+# without gradients, and frozen layers each double that.
+GRAPHS_PER_FUNCTION = 256
+# Inductor's own random numbers differ between a pass with gradients and one without, so a replayed
+# micro-batch would drop other units than its first pass did.
+OPTIONS: dict[str, Any] = {"fallback_random": True}
+# That fusion is only for inputs above some size, so a tower that meets both would compile twice.
+FOR_ANY_SIZE = {**OPTIONS, "triton.mix_order_reduction": False}
+
+
+def compile_towers(model: nn.Module, fallback: Fallback) -> None:
+    """Each part is compiled in its first pass. If one fails, all go back to eager mode."""
+    from torch._functorch import config as functorch_config
+    from torch.fx.experimental import _config as shapes_config
+
+    limits = torch._dynamo.config
+    limits.recompile_limit = limits.accumulated_recompile_limit = GRAPHS_PER_FUNCTION
+    # Splitting graphs at DDP's buckets is for whole-model graphs.
+    torch._dynamo.config.optimize_ddp = False
+    # So that a backward pass that cannot be compiled fails while there is still a way back.
+    functorch_config.force_non_lazy_backward_lowering = True
+    # Sizes that are equal by chance in the first batch must not be taken for one size.
+    shapes_config.use_duck_shape = False
+    # The FFT stays with cuFFT, and float32 stays float32, both as intended.
+    warnings.filterwarnings("ignore", "Torchinductor does not support .* complex|TensorFloat32")
+    for tower in towers_of(model):
+        fusions = [(one, "forward") for one in tower.modules() if isinstance(one, Fusion)]
+        options = OPTIONS if tower.fixed_length else FOR_ANY_SIZE
+        for module, method in [*tower.methods_to_compile(), *fusions]:
+            eager = getattr(module, method)
+            compiled = torch.compile(eager, dynamic=not tower.fixed_length, options=options)
+            # A wrapping module would change the parameters' names.
+            vars(module)[method] = _with_fallback(compiled, eager, fallback)
+
+
+def _with_fallback(
+    compiled: Callable[..., Any], eager: Callable[..., Any], fallback: Fallback
+) -> Callable[..., Any]:
+    def run(*inputs: Any, **options: Any) -> Any:
+        if fallback.failed:
+            return eager(*inputs, **options)
+        try:
+            return compiled(*inputs, **options)
+        except torch.OutOfMemoryError:
+            raise
+        except (ImportError, OSError, RuntimeError, SubprocessError) as error:
+            # If the fault is the model's own, this raises it.
+            result = eager(*inputs, **options)
+            fallback.give_up("compiling", error)
+            return result
+
+    return run

@@ -1,0 +1,30 @@
+"""What happens when a speed-up fails on a user's machine."""
+
+import logging
+from dataclasses import dataclass
+
+from open_clap.errors import InputError, flag
+from open_clap.messages import first_line
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Fallback:
+    """Each rank decides for itself: going without a speed-up changes none of its collectives."""
+
+    setting: str
+    required: bool
+    """Whether the user asked for it by name."""
+    failed: bool = False
+
+    def give_up(self, what: str, error: Exception) -> None:
+        """Warn that the run goes on without `what` or, if it is required, raise an `InputError`."""
+        # Dynamo wraps the compiler's error in a page of advice.
+        cause = getattr(error, "inner_exception", error)
+        reason = first_line(cause) or type(cause).__name__
+        if self.required:
+            raise InputError(f"{flag(self.setting)} failed: {reason}") from error
+        self.failed = True
+        message = f"going on without {what} ({reason}); {flag(f'no_{self.setting}')} skips the try"
+        log.warning("%s", message, extra={"any_rank": True})
