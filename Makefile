@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Two processes, unless there is exactly one GPU.
 DEMO_PROCESSES = $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
-.PHONY: install horovod demo test gpu lint docs
+.PHONY: install horovod demo test gpu gpu-kit lint docs
 
 install: .venv/installed
 
@@ -29,9 +29,15 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-# Every GPU test and benchmark. A failure does not stop the later ones.
-gpu: install
-	$(BIN)/python -m benchmarks.on_gpu
+# The GPU tests, a real run and the benchmarks, in ten minutes. With a kit it installs nothing, and
+# uses the machine's own Python.
+KIT := $(wildcard gpu-kit)
+gpu: $(if $(KIT),,install)
+	$(if $(KIT),$(PYTHON),$(BIN)/python) -m benchmarks.on_gpu $(GPU_FLAGS)
+
+# What `make gpu` needs on a machine with no network.
+gpu-kit:
+	$(PYTHON) -m benchmarks.gpu_kit
 
 docs: install
 	$(BIN)/python -m training.settings.reference >docs/flags.md

@@ -1,5 +1,9 @@
-"""A trainer in a process of its own, which times a round of steps when asked."""
+"""A trainer in a process of its own, which times a round of steps when asked.
 
+Run as a module, it only warms one up, which fills the compilers' caches.
+"""
+
+import argparse
 import json
 import os
 import subprocess
@@ -14,16 +18,15 @@ from typing import Any
 
 import torch
 
+from benchmarks.gpu_kit import ROOT
 from benchmarks.peers import KEEP_FREED_MEMORY
 from training.optim.precision import resolve_precision
 
-ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PRECISION = resolve_precision("auto", torch.device(DEVICE))
 # A CPU without bf16 takes twice as long over a step.
 CPU_STEPS = 4 if PRECISION == "bf16" else 2
 BATCH_SIZE, STEPS = (128, 20) if DEVICE == "cuda" else (16, CPU_STEPS)
-OUR_FLAGS = "--compile" if DEVICE == "cuda" else "--kernels"
 
 
 @dataclass(frozen=True)
@@ -79,3 +82,12 @@ def started(entry: Entry, cold: bool = True) -> Iterator[Contender]:
             text=True,
         ) as process:
             yield Contender(entry, process)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=["open_clap", "open_clip", "laion"])
+    parser.add_argument("python", type=Path, help="an interpreter that has it")
+    parser.add_argument("--flags", default="")
+    with started(Entry(**vars(parser.parse_args())), cold=False) as contender:
+        print(f"Warm after {contender.startup_seconds:.0f} s")

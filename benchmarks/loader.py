@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.clips import write_clips
+from benchmarks.gpu_kit import ROOT
 from benchmarks.peers import KEEP_FREED_MEMORY, open_clip_python
 
 
@@ -20,8 +21,7 @@ def run(python: str | Path, module: str, *arguments: object) -> str:
     """In a new process, with one thread."""
     command = [str(python), "-m", module, *map(str, arguments)]
     env = {**os.environ, **KEEP_FREED_MEMORY, "OMP_NUM_THREADS": "1"}
-    root = Path(__file__).parent.parent
-    return subprocess.check_output(command, cwd=root, env=env, text=True).splitlines()[-1]
+    return subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()[-1]
 
 
 def main() -> None:
@@ -47,20 +47,16 @@ def main() -> None:
                 index,
                 *extra,
             )
-        contenders = {
-            f"open_clap {form}": (
-                sys.executable,
-                "benchmarks.loader_open_clap",
-                folder / form,
-                index,
-            )
-            for form in ("flac", "features")
-        }
         rates: dict[str, list[float]] = {}
         peer = None if flags.no_peers else open_clip_python()
         for _ in range(flags.rounds):
-            for contender, command in contenders.items():
-                rates.setdefault(contender, []).append(float(run(*command)))
+            for form in ("flac", "features"):
+                with TemporaryDirectory() as cache:
+                    ours = "benchmarks.loader_open_clap", folder / form, f"--audio-cache={cache}"
+                    first, second = map(float, run(sys.executable, *ours, index).split())
+                rates.setdefault(f"open_clap {form}", []).append(first)
+                if form == "flac":
+                    rates.setdefault("open_clap flac, cached", []).append(second)
             if peer:
                 rate = run(peer, "benchmarks.loader_open_clip", folder / "flac")
                 rates.setdefault("open_clip flac", []).append(float(rate))

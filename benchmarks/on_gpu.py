@@ -1,74 +1,140 @@
-"""Run every GPU test and benchmark within ten minutes, not counting the peers' installation.
+"""Run the GPU tests, a real training run and the benchmarks, in that order, within ten minutes.
 
-The tests run side by side, and then the benchmarks one at a time. Each writes its own log.
+Each part writes its own log as it goes, and its last line is added to `results.jsonl` as soon as it
+ends. A failure does not stop the later parts. With a kit from `make gpu-kit`, nothing is fetched.
 """
 
 import argparse
+import json
 import os
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
-import torch
+from benchmarks.gpu_kit import KIT, ROOT, recordings
 
-from benchmarks.contender import ROOT
-from benchmarks.peers import laion_python, open_clip_python
 
-LIMIT_SECONDS = 590
-FASTEST = "--compile --kernels --cuda-graphs"
-# Each part's arguments to Python, and its share of the time. What it does not use is passed on.
+class Part(NamedTuple):
+    arguments: str
+    """To Python."""
+    share: int
+    """Of the time. What a part does not use is passed on."""
+    meanwhile: str = ""
+    """Fills the compilers' caches on spare cores, and has until the next part that is timed."""
+    is_timed: bool = False
+
+
 PARTS = {
-    "tests": ("-m pytest -m gpu --numprocesses 12", 4),
-    "train_step": (
-        f"-m benchmarks.train_step --rounds 3 --compile --ours=--compile '--ours={FASTEST}' "
-        "--open-clip-python {open_clip} --laion-python {laion}",
-        12,
+    "tests": Part(
+        "-m pytest -m gpu --numprocesses {processes} -v --tb=short --show-capture=no",
+        share=16,
+        meanwhile="-m benchmarks.contender open_clip {open_clip} --flags=--compile",
     ),
-    "whole_trainer": (f"-m benchmarks.whole_trainer --rounds 2 '--ours={FASTEST}'", 4),
-    "embed_files": ("-m benchmarks.embed_files --rounds 1 --files 128", 1),
+    "learn": Part(
+        "-m benchmarks.learn {data}", 10, meanwhile="-m benchmarks.contender open_clap {python}"
+    ),
+    "train_step": Part(
+        "-m benchmarks.train_step --rounds 3 --warm --open-clip-python {open_clip} "
+        "--laion-python {laion}",
+        share=22,
+        is_timed=True,
+    ),
+    "whole_trainer": Part(
+        "-m benchmarks.whole_trainer --rounds 3 --forms cached", share=11, is_timed=True
+    ),
 }
+# Of a timed part's seconds, the most that it waits for a compiler.
+PATIENCE = 0.25
 
 
-def run(arguments: str, log: Path, seconds: float) -> str:
-    """Return how it ended."""
+def start(arguments: str, log: Path, stack: ExitStack) -> "subprocess.Popen[bytes]":
+    """Start Python. It is ended, with its children, when `stack` closes."""
     with log.open("w") as file:
         command = [sys.executable, *shlex.split(arguments)]
         process = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, process_group=0)
+
+    def end() -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+    stack.callback(end)
+    return process
+
+
+def wait(process: "subprocess.Popen[bytes]", until: float) -> str:
+    """Return how it ended."""
     try:
-        return "failed" if process.wait(seconds) else "passed"
+        return "failed" if process.wait(max(0, until - time.monotonic())) else "passed"
     except subprocess.TimeoutExpired:
         return "ran out of time"
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
+
+
+def unpack_kit(folder: str) -> None:
+    """Install the kit's wheels for the parts alone, which are to reach for no network."""
+    options = "--quiet --no-index --no-deps --no-compile --no-cache-dir --root-user-action=ignore"
+    install = [sys.executable, "-m", "pip", "install", *options.split(), "--target", folder]
+    subprocess.run([*install, *map(str, (KIT / "wheels").glob("*.whl"))], check=True)
+    paths = filter(None, [str(ROOT), folder, os.environ.get("PYTHONPATH")])
+    os.environ.update(PYTHONPATH=os.pathsep.join(paths), HF_HUB_OFFLINE="1")
+
+
+def run_parts(names: list[str], values: dict[str, object], output: Path, end: float) -> bool:
+    """Return whether all passed."""
+    quoted = {name: shlex.quote(str(value)) for name, value in values.items()}
+    compilers, endings = [], set()
+    with ExitStack() as background:
+        for place, name in enumerate(names):
+            part, log, started = PARTS[name], output / f"{name}.log", time.monotonic()
+            seconds = (end - started) * part.share / sum(PARTS[one].share for one in names[place:])
+            if part.is_timed:
+                for compiler in compilers:
+                    wait(compiler, started + PATIENCE * seconds)
+                background.close()
+            elif "train_step" in names:
+                arguments = part.meanwhile.format(**quoted)
+                compilers.append(start(arguments, output / f"{name}-meanwhile.log", background))
+            with ExitStack() as stack:
+                ending = wait(start(part.arguments.format(**quoted), log, stack), started + seconds)
+            last = "".join(log.read_text(errors="replace").splitlines()[-1:])
+            result = {"part": name, "ending": ending, "seconds": round(time.monotonic() - started)}
+            line = json.dumps({**result, "last_line": last})
+            with (output / "results.jsonl").open("a") as file:
+                print(line, file=file)
+            print(line, flush=True)
+            endings.add(ending)
+    return endings == {"passed"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--output", type=Path, default=Path("logs/gpu"), help="gets the logs")
-    parser.add_argument("--open-clip-python", type=Path, help="an interpreter that has open_clip")
-    parser.add_argument("--laion-python", type=Path, help="an interpreter that has laion-clap")
-    flags = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU")
+    parser.add_argument("--seconds", type=float, default=580, help="for all the parts")
+    flags, started = parser.parse_args(), time.monotonic()
+    if subprocess.run([sys.executable, "-c", "import torch; torch.ones(1).cuda()"]).returncode:
+        parser.error("PyTorch cannot use a GPU")
 
-    peers = {}
-    if "train_step" in flags.parts:
-        peers["open_clip"] = shlex.quote(str(flags.open_clip_python or open_clip_python()))
-        peers["laion"] = shlex.quote(str(flags.laion_python or laion_python()))
+    values: dict[str, object] = dict.fromkeys(["python", "open_clip", "laion"], sys.executable)
+    values |= {"data": recordings(), "processes": max(1, min(8, (os.cpu_count() or 1) // 2))}
+    os.environ["PYTHONUNBUFFERED"] = "1"
     flags.output.mkdir(parents=True, exist_ok=True)
-    end, endings = time.monotonic() + LIMIT_SECONDS, set()
-    for place, name in enumerate(flags.parts):
-        (arguments, share), log = PARTS[name], flags.output / f"{name}.log"
-        share_of_rest = share / sum(PARTS[later][1] for later in flags.parts[place:])
-        ending = run(arguments.format(**peers), log, share_of_rest * (end - time.monotonic()))
-        print(f"{name} {ending}, see {log}:", *log.read_text().splitlines()[-1:], flush=True)
-        endings.add(ending)
-    sys.exit(endings != {"passed"})
+    with TemporaryDirectory() as packages:
+        if KIT.is_dir():
+            unpack_kit(packages)
+        elif "train_step" in flags.parts:
+            from benchmarks.peers import laion_python, open_clip_python
+
+            values |= {"open_clip": open_clip_python(), "laion": laion_python()}
+            started = time.monotonic()
+        passed = run_parts(flags.parts, values, flags.output, started + flags.seconds)
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.gpu_kit import LAION_CLAP, OPEN_CLIP
 from open_clap.folders import cache_folder
 
 # Our trainer tunes glibc like this from inside, so the peer gets the same help.
@@ -15,13 +16,13 @@ def open_clip_python() -> Path:
     """With what its trainer and its audio loader need, and our version of transformers."""
     trainer = ("pandas", "soundfile", "webdataset<=0.2.86")
     transformers = f"transformers=={version('transformers')}"
-    return peer_python("open_clip", "open-clip-torch==4.3.0", transformers, *trainer)
+    return peer_python("open_clip", OPEN_CLIP, transformers, *trainer)
 
 
 def laion_python() -> Path:
     """It imports torchvision without asking for it."""
     transformers = f"transformers=={version('transformers')}"
-    return peer_python("laion", "laion-clap==1.1.7", "torchvision", transformers)
+    return peer_python("laion", LAION_CLAP, "torchvision", transformers)
 
 
 def peer_python(name: str, *requirements: str) -> Path:

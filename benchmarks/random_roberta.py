@@ -10,19 +10,19 @@ VOCABULARY = 50265
 START, PAD, END = 0, 1, 2
 
 
-def roberta_base() -> Any:
+def roberta_base(**changes: Any) -> Any:
     from transformers import RobertaConfig
 
-    return RobertaConfig(
-        vocab_size=VOCABULARY, max_position_embeddings=514, type_vocab_size=1, layer_norm_eps=1e-5
-    )
+    published = {"max_position_embeddings": 514, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
+    return RobertaConfig(**{"vocab_size": VOCABULARY, **published, **changes})
 
 
-def save_random_roberta(folder: Path) -> None:
-    """A folder for `--tmodel`, whose tokenizer makes one token of each letter."""
+def save_random_roberta(folder: Path, **changes: Any) -> None:
+    """Write a folder for `--tmodel`, whose tokenizer makes one token of each byte."""
+    from tokenizers.pre_tokenizers import ByteLevel
     from transformers import RobertaModel, RobertaTokenizer
 
-    tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *"abcdefghijklmnopqrstuvwxyz"]
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(ByteLevel.alphabet())]
     vocabulary = {token: number for number, token in enumerate(tokens)}
     RobertaTokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
-    RobertaModel(roberta_base()).save_pretrained(folder)
+    RobertaModel(roberta_base(**changes)).save_pretrained(folder)

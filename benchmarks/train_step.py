@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.contender import BATCH_SIZE, DEVICE, OUR_FLAGS, STEPS, Contender, Entry, started
+from benchmarks.contender import BATCH_SIZE, DEVICE, STEPS, Contender, Entry, started
 from benchmarks.peers import laion_python, open_clip_python
 
 
@@ -26,17 +26,21 @@ def race(contenders: Sequence[Contender], rounds: int) -> list[list[float]]:
     return [list(rates) for rates in zip(*turns, strict=True)]
 
 
-def measure(ours: Sequence[Entry], peers: Sequence[Entry], rounds: int) -> list[dict[str, Any]]:
+def measure(
+    ours: Sequence[Entry], peers: Sequence[Entry], rounds: int, cold: bool
+) -> list[dict[str, Any]]:
     """Race each peer against all of ours. Together, the peers would not fit in memory."""
     rows = []
     with ExitStack() as stack:
-        own = [stack.enter_context(started(entry)) for entry in ours]
+        own = [stack.enter_context(started(entry, cold)) for entry in ours]
         races = [] if peers else [race(own, rounds)]
         for entry in peers:
-            with started(entry) as peer:
+            with started(entry, cold) as peer:
                 theirs, *beside = race([peer, *own], rounds)
             races.append(beside)
             rows.append({**row(peer, theirs), "ours_beside_it": max(map(median, beside))})
+            # A run that is cut short still leaves the races that it finished.
+            print(json.dumps(rows[-1]), file=sys.stderr)
         pooled = [[rate for one in races for rate in one[place]] for place in range(len(own))]
         return [*map(row, own, pooled), *rows]
 
@@ -77,8 +81,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=STEPS, help="steps in a round")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds, after two to warm up")
     parser.add_argument(
-        "--ours", action="append", metavar="FLAGS", help="as in --ours=--compile; can be repeated"
+        "--ours",
+        action="append",
+        metavar="FLAGS",
+        help="as in --ours=--no-kernels; repeatable",
     )
+    parser.add_argument("--warm", action="store_true", help="use what earlier runs compiled")
     parser.add_argument("--no-peers", action="store_true", help="time open_clap alone")
     parser.add_argument(
         "--compile", action=argparse.BooleanOptionalAction, help="open_clip; by default both ways"
@@ -88,7 +96,7 @@ def main() -> None:
     flags = parser.parse_args()
 
     plain = Entry("open_clap", Path(sys.executable), "", flags.batch_size, flags.steps)
-    ours = [replace(plain, flags=some) for some in flags.ours or [OUR_FLAGS]]
+    ours = [replace(plain, flags=some) for some in flags.ours or [""]]
     peers = []
     if not flags.no_peers:
         with ThreadPoolExecutor() as pool:
@@ -99,8 +107,10 @@ def main() -> None:
             peers.append(replace(plain, name="open_clip", python=open_clip.result(), flags=some))
         # Its steps are slow, and all of one shape.
         peers.append(replace(plain, name="laion", python=laion, steps=-(-flags.steps // 4)))
+        # The one that takes longest to start comes last.
+        peers.sort(key=lambda peer: bool(peer.flags))
 
-    rows = measure(ours, peers, flags.rounds)
+    rows = measure(ours, peers, flags.rounds, cold=not flags.warm)
     result = {"device": DEVICE, "batch_size": flags.batch_size, "torch": torch.__version__}
     for name in dict.fromkeys(peer.name for peer in peers):
         result[f"speedup_vs_{name}"] = min(speedup(one) for one in rows if one["name"] == name)

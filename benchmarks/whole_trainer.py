@@ -13,14 +13,16 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from benchmarks.clips import write_clips
-from benchmarks.contender import BATCH_SIZE, DEVICE, OUR_FLAGS, ROOT, STEPS, Entry, started
+from benchmarks.contender import BATCH_SIZE, DEVICE, STEPS, Entry, started
+from benchmarks.gpu_kit import ROOT
 from benchmarks.random_roberta import save_random_roberta
-from training.data.decoded import MAX_CLIPS
 from training.run.jsonl import read_records
-from training.settings.data import usable_cores
 
 WARM_UP_ROUNDS, ROUNDS_BESIDE = 2, 2
-FORMS = {"flac": [], "features": ["--features"]}
+# The flags of `training.pack` and of `training.main` for each form of the data.
+FORMS = {"flac": ("", "--audio-cache-gb=0"), "cached": ("", ""), "features": ("--features", "")}
+# A long run would choose this by itself, as the step benchmark does.
+OUR_FLAGS = "--compile" if DEVICE == "cuda" else ""
 
 
 def run(module: str, *arguments: object) -> None:
@@ -39,23 +41,25 @@ def main() -> None:
     entry = Entry("open_clap", Path(sys.executable), flags.ours)
     with TemporaryDirectory() as name, started(entry, cold=False) as steps_alone:
         folder = Path(name)
-        write_clips(folder / "clips", 4 * BATCH_SIZE, letter_tokens=True)
+        write_clips(folder / "clips", min(4, STEPS) * BATCH_SIZE, letter_tokens=True)
         save_random_roberta(folder / "roberta")
         index = f"--index-folder={folder / 'index'}"
         settings = f"""--tmodel={folder / "roberta"} --text-pooling=pooler {index} {flags.ours}
             --batch-size={BATCH_SIZE} --max-steps={(WARM_UP_ROUNDS + flags.rounds) * STEPS}
-            --log-every={STEPS} --save-frequency=0 --workers={max(1, usable_cores() - 2)}"""
+            --log-every={STEPS} --save-frequency=0 --audio-cache={folder / "audio"}"""
         for form in flags.forms:
-            run("pack", folder / "clips", "--output", folder / form, index, *FORMS[form])
-            # Named often enough, the clips are too many for the loader to keep them decoded.
-            sources = [folder / form] * (1 + MAX_CLIPS // (4 * BATCH_SIZE))
+            packing, training = FORMS[form]
+            run("pack", folder / "clips", "--output", folder / form, index, *packing.split())
             output = folder / f"{form}-run"
             beside = [steps_alone.time_round() for _ in range(ROUNDS_BESIDE)]
-            run("main", *shlex.split(settings), "--output", output, "--train-data", *sources)
+            arguments = shlex.split(f"{settings} {training}")
+            run("main", *arguments, "--output", output, "--train-data", folder / form)
             beside += [steps_alone.time_round() for _ in range(ROUNDS_BESIDE)]
             records = read_records(output / "train.jsonl")[WARM_UP_ROUNDS:]
-            keys = ("samples_per_second", "data_wait", "mfu")
-            figures = {key: median(record[key] for record in records) for key in keys}
+            keys = ("samples_per_second", "data_wait", "mfu", "mfu_rated")
+            figures = {
+                key: median(record[key] for record in records) for key in keys if key in records[0]
+            }
             share = figures["samples_per_second"] / median(beside)
             result[form] = {**figures, "steps_alone": median(beside), "share": share}
     print(json.dumps({"device": DEVICE, **result}))

@@ -10,7 +10,7 @@ import torch
 
 import open_clap
 from open_clap.commands.start import collect_less
-from tests.support.models import FUSED, tiny_model
+from tests.support.models import FUSED, tiny_model, tiny_roberta
 from tests.support.sounds import write_sounds
 from training.allocator import keep_freed_memory
 
@@ -126,6 +126,19 @@ def model_folder(tmp_path_factory):
     torch.manual_seed(0)
     open_clap.save(tiny_model(), folder := tmp_path_factory.mktemp("tiny") / "model")
     return folder
+
+
+@pytest.fixture(scope="session")
+def roberta(tmp_path_factory):
+    torch.manual_seed(0)
+    return tiny_roberta(tmp_path_factory.mktemp("roberta"))
+
+
+@pytest.fixture(scope="session")
+def steady_roberta(tmp_path_factory):
+    """Without dropout, whose draws depend on the device and on the padding."""
+    torch.manual_seed(0)
+    return tiny_roberta(tmp_path_factory.mktemp("roberta"), dropout=0)
 
 
 @pytest.fixture(scope="session")

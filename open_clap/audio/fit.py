@@ -1,6 +1,7 @@
 """Fit recordings of any length to the length that a model takes, and stack them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import torch
@@ -108,7 +109,8 @@ def stack_samples(
     dtype = dtype or (torch.int16 if narrow else torch.float32)
     longest = max((block.shape[1] for block in blocks), default=0)
     joined = empty((sum(map(len, blocks)), longest), dtype=dtype)
-    for block, rows in zip(blocks, joined.split([*map(len, blocks)]), strict=True):
+    for block, end in zip(blocks, accumulate(map(len, blocks)), strict=True):
+        rows = joined[end - len(block) : end]
         if block.shape[1] < longest:
             rows[:, block.shape[1] :] = 0
         if block.dtype == torch.int16 != dtype:

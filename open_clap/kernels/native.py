@@ -61,7 +61,7 @@ def _build(source: str, *definitions: str) -> ctypes.CDLL:
     except (OSError, subprocess.CalledProcessError) as error:
         cause = error.stderr.decode() if isinstance(error, subprocess.CalledProcessError) else error
         raise InputError(
-            "on a CPU, our kernels need a C++ compiler with OpenMP, such as g++, which CXX can "
+            "on a CPU, --kernels needs a C++ compiler with OpenMP, such as g++, which CXX can "
             f"name: {cause}"
         ) from error
 

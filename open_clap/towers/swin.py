@@ -102,10 +102,10 @@ def use_kernels(model: nn.Module, dtype: torch.dtype = torch.float32) -> None:
     """
     blocks = [module for module in model.modules() if isinstance(module, SwinBlock)]
     if not blocks:
-        raise InputError("our kernels have no effect on this audio tower: they are for HTS-AT")
+        raise InputError("--kernels has no effect on this audio tower: it is for HTS-AT")
     device = blocks[0].attention.position_bias.device
     if reason := why_no_kernels(device, dtype):
-        raise InputError(f"our kernels cannot run here: {reason}")
+        raise InputError(f"--kernels cannot be used here: {reason}")
     for attention in (block.attention for block in blocks):
         check_kernels(device, dtype, attention.heads, attention.out.in_features // attention.heads)
     for block in blocks:
@@ -115,7 +115,7 @@ def use_kernels(model: nn.Module, dtype: torch.dtype = torch.float32) -> None:
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type == "cpu":
         return "on a CPU they need bf16 or fp32" if dtype == torch.float16 else None
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
         return "they need a GPU of compute capability 8.0, such as an A100, or later"
     return None if find_spec("triton") else "Triton is not installed"
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import pytest
 
 from tests.conftest import absent
-from tests.support.models import tiny_encoder
 from tests.support.ranks import Server, spawn
 
 # Read before the tests move the user's cache, since the library and Triton's kernels take a while.
@@ -68,10 +67,3 @@ def on_null_gpu(null_server, tmp_path):
         return Counted(result.stdout, result.stderr, steps, totals)
 
     return run
-
-
-@pytest.fixture(scope="session")
-def roberta(published, tmp_path_factory):
-    """With heads of the real size, which decides the attention kernel."""
-    published("roberta-base")
-    return tiny_encoder(tmp_path_factory.mktemp("roberta"), "roberta", hidden_size=128)

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.random_roberta import save_random_roberta
 from open_clap import create_model, model_config
 from open_clap.towers.htsat import HTSAT
 from open_clap.towers.pann import PANN
@@ -37,6 +38,15 @@ def unsettle(model):
         if value.is_floating_point() and (value.ndim == 1 or "bias" in name):
             value += 0.2 * torch.rand_like(value)
     return model.eval()
+
+
+def tiny_roberta(folder, dropout=0.1):
+    """Save a random RoBERTa that needs no download. Its heads have the real size, which decides
+    the attention kernel, and each byte is a token."""
+    size = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    chances = dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], dropout)
+    save_random_roberta(folder, vocab_size=300, intermediate_size=256, **size, **chances)
+    return str(folder)
 
 
 def tiny_encoder(folder, family, **changes):

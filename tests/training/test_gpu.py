@@ -1,4 +1,7 @@
+"""What only a real GPU can show: values. None of it needs a download or the recordings."""
+
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -8,39 +11,75 @@ from tests.support.runs import assert_identical, column, flags, launch, prepare,
 from training.distributed.launcher import Placement
 from training.distributed.torch_collectives import TorchCollectives
 from training.distributed.world import World
-from training.train import train_step
+from training.gradient import compute_gradient
 
 pytestmark = pytest.mark.gpu
-FASTEST = "--compile --kernels --cuda-graphs --int16-audio"
+GPU = torch.device("cuda", 0)
 
 
-@pytest.mark.parametrize("extra", ["", "--precision amp --kernels", f"--precision bf16 {FASTEST}"])
-def test_the_first_step_matches_the_cpu_and_the_run_resumes(table, tmp_path, extra):
-    common = f"--amodel HTSAT-nano --drop-path 0 --val-data {table} --save-every 3 --max-steps 12"
-    train(table, tmp_path / "cpu", common)
-    run, on_gpu = tmp_path / "gpu", f"{common} --device cuda --workers 2 {extra}"
-    train(table, run, on_gpu)
-    losses = column(run, "loss")
-    assert losses[0] == pytest.approx(column(tmp_path / "cpu", "loss")[0], rel=0.02)
-    shutil.rmtree(run / "model")
-    shutil.rmtree(run / "checkpoints" / "step_000000012")
-    train(table, run, on_gpu)
-    assert column(run, "loss") == pytest.approx(losses, rel=0.01)
+@cache
+def third_gradient(table, roberta, device, extra=""):
+    """HTSAT-tiny's, by name. By the third batch, graphs are replayed and buffers used again."""
+    common = f"--amodel HTSAT-tiny --drop-path 0 --tmodel {roberta} --global-batch-size 4"
+    arguments = flags(table, "unused", f"{common} --workers 1 --prefetch-factor 1 {extra}")
+    state, batches, _ = prepare(arguments, World(device=device))
+    # Low enough that float16 does not overflow.
+    state.precision.scaler = torch.GradScaler(device.type, 256, enabled="amp" in extra)
+    for _ in range(3):
+        state.task.model.zero_grad()
+        batch = next(batches)
+        compute_gradient(state, batch)
+    named = state.task.model.named_parameters()
+    return {name: one.grad.cpu() for name, one in named if one.requires_grad}
 
 
-@pytest.mark.parametrize("precision", ["bf16", "amp", "bf16 --kernels"])
-def test_steps_never_wait_for_the_device(table, precision):
-    extra = f"--amodel HTSAT-nano --precision {precision} --grad-clip-norm 1"
-    state, batches, _ = prepare(
-        flags(table, "unused", extra), World(device=torch.device("cuda", 0))
-    )
-    train_step(state, next(batches))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        losses = [train_step(state, batch).loss for batch in batches]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.stack(losses).isfinite().all()
+@pytest.mark.parametrize(
+    ("extra", "tolerance"),
+    [
+        ("--precision bf16 --compile --cuda-graphs", 0.15),
+        ("--precision bf16 --kernels --cuda-graphs", 0.15),
+        ("--precision amp --kernels --cuda-graphs", 0.03),
+        ("--precision amp --no-kernels --no-cuda-graphs", 0.03),
+        # cuDNN rounds the first convolution to TF32.
+        ("--precision fp32 --kernels --cuda-graphs", 0.01),
+        ("--precision fp32 --no-cuda-graphs", 0.01),
+    ],
+)
+def test_the_gradient_is_the_cpus(table, steady_roberta, extra, tolerance):
+    if torch.cuda.get_device_capability() < (8, 0) and ("--kernels" in extra or "bf16" in extra):
+        pytest.skip("needs an A100 or later")
+    found = third_gradient(table, steady_roberta, GPU, extra)
+    expected = third_gradient(table, steady_roberta, torch.device("cpu"), "--no-kernels")
+    # Some gradients are nothing but rounding, such as that of the keys' bias.
+    floor = 1e-3 * max(one.norm() for one in expected.values())
+    errors = {
+        n: float((found[n] - one).norm() / (one.norm() + floor)) for n, one in expected.items()
+    }
+    assert max(errors.values()) < tolerance, sorted(errors.items(), key=lambda pair: -pair[1])[:5]
+
+
+@pytest.mark.parametrize("precision", ["auto", "amp"])
+def test_a_run_with_no_speed_flags_keeps_them_all_and_resumes(table, tmp_path, roberta, precision):
+    extra = f"--amodel HTSAT-tiny --tmodel {roberta} --device cuda --precision {precision}"
+    extra += f" --val-data {table} --val-frequency 0 --save-every 6 --max-steps 9 --workers 2"
+    train(table, tmp_path, extra)
+    losses, log = column(tmp_path, "loss"), (tmp_path / "out.log").read_text()
+    assert "CUDA graphs;" in log and "going on without" not in log
+    shutil.rmtree(tmp_path / "model")
+    shutil.rmtree(tmp_path / "checkpoints" / "step_000000009")
+    train(table, tmp_path, extra)
+    assert column(tmp_path, "loss") == pytest.approx(losses, rel=0.01) and min(losses) > 0
+
+
+def test_graphs_draw_new_dropout_at_each_step_and_the_same_in_a_replay(table, roberta):
+    extra = f"--tmodel {roberta} --device cuda --cuda-graphs"
+    state, batches, _ = prepare(flags(table, "unused", extra), World(device=GPU))
+    batch, losses = next(batches), []
+    for step in (0, 1, 0):
+        state.step = step
+        losses.append(compute_gradient(state, batch).tolist())
+    assert losses[0] == pytest.approx(losses[2], abs=1e-5)
+    assert losses[0] != pytest.approx(losses[1], abs=1e-5)
 
 
 def test_nccl_carries_each_collective():
@@ -64,7 +103,7 @@ def test_deterministic_kernels_make_a_resume_exact(table, tmp_path):
     assert_identical(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
 
 
-@pytest.mark.parametrize("extra", ["", "--cuda-graphs", "--parallel fsdp --micro-batch-size 2"])
+@pytest.mark.parametrize("extra", ["--micro-batch-size 4", "--parallel fsdp --micro-batch-size 2"])
 def test_two_processes_match_one(table, tmp_path, extra):
     """On NCCL where there are two GPUs, else on gloo."""
     train(table, tmp_path / "one", "--device cuda")

@@ -102,9 +102,20 @@ def test_pretrained_brings_weights_and_settings(table, tmp_path):
 )
 def test_a_mistake_gives_one_line_and_exit_code_2(table, tmp_path, extra, message):
     result = spawn(flags(table, tmp_path / "run", extra), status=2)
-    (line,) = result.stderr.splitlines()
+    *progress, line = result.stderr.splitlines()
+    assert all(text.startswith(("Loading PyTorch", "Opening", "Building")) for text in progress)
     assert line.startswith("error: ") and message in line
     assert not result.stdout and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("command", ["main", "zero_shot"])
+def test_a_command_says_that_it_has_started_before_it_imports_torch(
+    model_folder, tmp_path, command
+):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch is imported now')")
+    arguments, env = ["--pretrained", model_folder], {"PYTHONPATH": str(tmp_path)}
+    result = launch(arguments, module=f"training.{command}", env=env, status=1)
+    assert result.stderr == "Loading PyTorch, and finding the weights\ntorch is imported now\n"
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ class HostReads(TorchDispatchMode):
 def test_a_step_never_reads_a_value_on_the_host(table, published, monkeypatch, extra):
     if "roberta" in extra:
         published("roberta-base")
-    extra += " --split-opt --grad-clip-norm 1 --global-batch-size 2"
+    extra += " --split-opt --grad-clip-norm 1 --global-batch-size 2 --no-kernels"
     state, batches, _ = prepare(flags(table, "unused", extra))
     batch, health = next(batches), Health(state.world, 0.1)
     # Take a GPU's path: on a CPU, HTS-AT looks at which clips drop a branch.

@@ -15,6 +15,7 @@ def augmented(clip: Clip, config: AugmentConfig, random: np.random.RandomState) 
     if clip.audio.ndim > 1:
         louder = (clip.audio.float() + gain_db).clamp(min=SILENCE_DB)
         return clip._replace(audio=louder.where(clip.audio > SILENCE_DB, SILENCE_DB).to(clip.audio))
+    clip = clip.in_floats()
     samples = (clip.audio if clip.views is None else clip.views) * 10 ** (gain_db / 20)
     if config.noise_snr_db and random.rand() < config.noise_chance:
         snr_db = random.uniform(min(config.noise_snr_db), max(config.noise_snr_db))

@@ -41,7 +41,7 @@ class ClipReader:
     """If some clips of a batch are stored as log-mels, the others are turned into them."""
     cache: AudioCache | None = None
     keeps_16_bits: bool = False
-    """Whether samples that 16 bits hold exactly may stay in them, as no effect is to follow."""
+    """Whether samples that 16 bits hold exactly stay in them, which halves their traffic."""
 
     @classmethod
     def create(cls, model: CLAP, sources: Sequence[Source], timeout: float) -> Self:
@@ -103,7 +103,7 @@ class ClipReader:
     def _whole(self, item: Item, clip: Clip) -> Tensor:
         """All the samples that a clip stands for."""
         if clip.views is None:
-            return clip.audio
+            return clip.in_floats().audio
         audio, rate = item.audio, self.front_end.sample_rate
         if isinstance(audio, Samples):
             return torch.from_numpy(resample(*audio, rate))

@@ -26,7 +26,6 @@ from training.data.sources.synthetic import Synthetic
 from training.data.training_set import Listener, Targets, TrainingSet
 from training.distributed.world import World
 from training.evaluation.validation_set import open_validation
-from training.settings.methods import AugmentConfig
 from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
@@ -157,8 +156,7 @@ class Data:
 
     def _listener(self, model: CLAP, cache: AudioCache | None = None) -> Listener:
         reader = ClipReader.create(model, self.sources, self._settings.data.read_timeout)
-        no_effects = self._settings.augment == AugmentConfig()
-        return Listener(replace(reader, cache=cache, keeps_16_bits=no_effects), model.tokenizer)
+        return Listener(replace(reader, cache=cache, keeps_16_bits=True), model.tokenizer)
 
     def _order(self) -> Order:
         config, loop, weights = self._settings.data, self._settings.loop, self._weights

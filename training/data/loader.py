@@ -37,9 +37,8 @@ MakeBatch = Callable[[Any, Empty], Batch]
 
 
 def count_workers(config: DataConfig, device: torch.device) -> int:
-    """Beside a GPU, all of a rank's cores but one decode. On a CPU, the model needs them."""
-    spare_cores = 1 if device.type == "cpu" else rank_cores() - 1
-    return config.workers_or(max(1, min(spare_cores, MAX_AUTO_WORKERS)))
+    """One for each of a rank's cores, of which driving a GPU takes little. On a CPU, just one."""
+    return config.workers_or(1 if device.type == "cpu" else min(rank_cores(), MAX_AUTO_WORKERS))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -110,7 +110,7 @@ class DataConfig:
     """The most that this folder holds, and at most half of the free space; 0 is no cache."""
     workers: int | None = None
     """Loader processes for each rank; with 0 the rank decodes its own clips. By default one on a
-    CPU, and beside a GPU all but one of the rank's cores."""
+    CPU, and beside a GPU one for each of the rank's cores, up to 24."""
     prefetch_factor: int = 4
     """Batches that each loader process prepares ahead, as far as 640 MiB a rank allow."""
     int16_audio: bool = False

@@ -23,6 +23,8 @@ class Fallback:
         # Dynamo wraps the compiler's error in a page of advice.
         cause = getattr(error, "inner_exception", error)
         reason = first_line(cause) or type(cause).__name__
+        if self.required and isinstance(error, InputError):
+            raise error
         if self.required:
             raise InputError(f"{flag(self.setting)} failed: {reason}") from error
         self.failed = True

@@ -257,7 +257,7 @@ class _Replay(torch.autograd.Function):
         earlier = torch._foreach_mul([weight.grad for weight in held], 1) if held else []
         graphs.backward()
         if held:
-            torch._foreach_add_([*held.values()], earlier)
+            torch._foreach_add_([*held.values()], [*earlier])
         for weight in held:
             weight.grad = None
         return None, *(buffer.detach() for buffer in graphs.gradients)

@@ -12,7 +12,7 @@ def test_the_shortcut_gives_ffmpegs_samples_and_leaves_it_all_that_is_unusual(re
     rate, samples = read_short_flac(Excerpt.of(music), seconds=20)
     # Bytes have no name that ends in .flac, so they go the long way.
     expected = read_audio(content := music.read_bytes(), rate)
-    np.testing.assert_array_equal(samples.mean(1), expected)
+    np.testing.assert_array_equal(samples.mean(1) / 32768, expected)
     assert read_short_flac(Excerpt.of(music), seconds=15) is None
     assert read_short_flac(Excerpt.of(music.with_name("unknown-length.flac")), 20) is None
 

@@ -35,6 +35,7 @@ def test_flops_are_those_worked_out_by_hand():
 def test_a_starved_run_is_told_the_remedy_once(table, waited, warnings, caplog, monkeypatch):
     state, batches, _ = prepare(flags(table, "unused"))
     pace, batch = Pace(DataConfig(), state), next(batches)
+    caplog.clear()
     laps = iter([(10, 99, 98), *[(10, 20, waited)] * 4])
     monkeypatch.setattr(pace.stopwatch, "lap", lambda: next(laps))
     *_, figures = [pace.report(batch) for _ in range(5)]

@@ -49,7 +49,7 @@ def test_kernels_that_fail_are_dropped_unless_they_were_asked_for(
             windows_cpu, "backward", lambda *x: (backward(*x)[0], backward(*x)[1].mT.contiguous())
         )
     reason = "C\\+\\+ compiler" if fault == "no compiler" else "differs from its reference"
-    with pytest.raises(InputError, match=f"--kernels failed: .*{reason}"):
+    with pytest.raises(InputError, match=f"--kernels .*{reason}"):
         prepare(flags(table, "unused", f"{SWIN} --kernels"))
     state, batches, _ = prepare(flags(table, "unused", SWIN))
     assert "going on without our kernels" in caplog.text and uses_kernels(state) == {False}

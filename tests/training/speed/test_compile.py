@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from tests.support.models import tiny_encoder
+from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
 from tests.support.ranks import spawn
 from tests.support.runs import column, flags, prepare
 from tests.support.sounds import write_sounds
+from training import gradient
+from training.distributed.world import World
 from training.train import evaluate, train_step
 
 
@@ -28,23 +30,37 @@ def test_compiled_steps_match_eager_ones_and_never_recompile(table, tmp_path, mo
     torch.testing.assert_close(*losses.values(), rtol=1e-3, atol=0)
 
 
-def test_recomputed_blocks_are_still_compiled_and_replay_their_dropout(
-    table, monkeypatch, tmp_path, published
+def test_a_replayed_micro_batch_drops_the_units_that_its_first_pass_did(
+    table, monkeypatch, roberta, device
 ):
-    published("roberta-base")
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    extra = (
-        f"--tmodel {tiny_encoder(tmp_path, 'roberta')} --micro-batch-size 6 --grad-checkpointing"
-    )
-    norms = []
+    """With Inductor itself, whose own random numbers are what could differ."""
+    extra = f"--tmodel {roberta} --micro-batch-size 6 --grad-checkpointing --freeze-audio"
+    passes, real_forward = [], gradient._forward
+
+    def forward(*given):
+        passes.append(outputs := real_forward(*given))
+        return outputs
+
+    monkeypatch.setattr(gradient, "_forward", forward)
+    monkeypatch.setattr(SpectrogramTransformer, "methods_to_compile", lambda _: [])
+    gradients = []
     for switch in ("--no-compile", "--compile"):
-        state, batches, _ = prepare(flags(table, "unused", f"{extra} {switch}"))
-        torch.compiler.reset()
+        state, batches, _ = prepare(
+            flags(table, "unused", f"{extra} {switch}"), World(device=device)
+        )
         counters.clear()
-        norms.append(train_step(state, next(batches)).grad_norm)
-    # Each tower's block, with a graph and without.
-    assert counters["stats"]["unique_graphs"] >= 4 and not counters["graph_break"]
-    torch.testing.assert_close(*norms, rtol=1e-3, atol=0)
+        batch = next(batches)
+        # The second time, any random state that the compiled code keeps would have moved on.
+        for _ in range(2):
+            state.task.model.zero_grad()
+            gradient.compute_gradient(state, batch)
+            torch.testing.assert_close(passes[-4:-2], passes[-2:], rtol=0, atol=1e-4)
+            weights = state.task.model.text_tower.parameters()
+            gradients.append(torch.cat([weight.grad.flatten() for weight in weights]).cpu())
+    assert counters["stats"]["unique_graphs"] >= 2 and not counters["graph_break"]
+    # On a GPU, compiling pads the captions, and so draws other masks than eager mode.
+    for other in gradients[:-1] if device.type == "cpu" else gradients[2:-1]:
+        assert (other - gradients[-1]).norm() < 1e-3 * other.norm()
 
 
 def test_compiling_works_under_ddp(table, tmp_path):

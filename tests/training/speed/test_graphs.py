@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from open_clap import InputError
-from tests.support.models import tiny_encoder
 from tests.support.ranks import spawn
 from tests.support.replayed import replay_on_a_cpu
 from tests.support.runs import column, flags, prepare, train
@@ -12,14 +11,6 @@ from tests.support.sounds import write_sounds
 from training.distributed.world import World
 from training.speed.shapes import ladder
 from training.train import evaluate, train_step
-
-
-@pytest.fixture(scope="module")
-def steady_roberta(published, tmp_path_factory):
-    """Without dropout, whose draws padding to a few shapes would change."""
-    published("roberta-base")
-    quiet = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    return tiny_encoder(tmp_path_factory.mktemp("roberta"), "roberta", hidden_size=128, **quiet)
 
 
 @pytest.mark.parametrize(
