@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_kit import ROOT
-from benchmarks.peers import KEEP_FREED_MEMORY
+from benchmarks.peers import KEEP_FREED_MEMORY, NO_HUB_KERNELS
 from training.optim.precision import resolve_precision
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -72,7 +72,7 @@ def started(entry: Entry, cold: bool = True) -> Iterator[Contender]:
     }
     with TemporaryDirectory() as cache:
         caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
-        env: dict[str, str] = {**os.environ, **(caches if cold else {})}
+        env: dict[str, str] = {**os.environ, **NO_HUB_KERNELS, **(caches if cold else {})}
         with subprocess.Popen(
             [entry.python, "-m", f"benchmarks.step_{entry.name}", json.dumps(workload)],
             cwd=ROOT,

@@ -10,6 +10,8 @@ from open_clap.folders import cache_folder
 
 # Our trainer tunes glibc like this from inside, so the peer gets the same help.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+# Or on a GPU, transformers would fetch code from the Hub for the peers to run.
+NO_HUB_KERNELS = {"USE_HUB_KERNELS": "0"}
 
 
 def open_clip_python() -> Path:

@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.clips import write_clips
 from benchmarks.gpu_kit import ROOT
-from benchmarks.peers import KEEP_FREED_MEMORY, open_clip_python
+from benchmarks.peers import KEEP_FREED_MEMORY, NO_HUB_KERNELS, open_clip_python
 from training.distributed.launcher import rank_cores
 
 BATCH_SIZE, LOG_EVERY = 96, 8
@@ -97,7 +97,7 @@ def main() -> None:
     runs: dict[str, list[dict[str, float]]] = {"open_clap": [], "open_clip": []}
     with TemporaryDirectory() as name:
         clips, shards = Path(name, "clips"), Path(name, "shards")
-        env = {**os.environ, "PYTHONUNBUFFERED": "1"}
+        env = {**os.environ, **NO_HUB_KERNELS, "PYTHONUNBUFFERED": "1"}
         write_clips(clips, flags.steps * BATCH_SIZE)
         # A shard for each batch, so that any number of their workers get equal shares.
         packing = [clips, f"--output={shards}", f"--shard-size={BATCH_SIZE}"]

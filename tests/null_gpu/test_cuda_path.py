@@ -49,7 +49,7 @@ def test_the_recipe_takes_few_launches_and_never_waits(
     assert run.launches() <= 300
     assert run.after_warm_up("graph_launches") == 3 * 4 * processes
     assert run.after_warm_up("syncs") == run.after_warm_up("unpinned_bytes") == 0
-    assert all(total["pinned_bytes"] <= 640 << 20 for total in run.totals)
+    assert all(total["pinned_bytes"] <= 576 << 20 for total in run.totals)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from training.settings.data import DataConfig
 log = logging.getLogger(__name__)
 
 # With a checkpoint's staging buffer, a rank stays under 1 GiB of pinned memory.
-TRAINING_BYTES, EVALUATION_BYTES = 640 << 20, 192 << 20
+TRAINING_BYTES, EVALUATION_BYTES = 576 << 20, 240 << 20
 MAX_AUTO_WORKERS = 24
 ALIGNMENT = 64
 

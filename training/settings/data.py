@@ -112,7 +112,7 @@ class DataConfig:
     """Loader processes for each rank; with 0 the rank decodes its own clips. By default one on a
     CPU, and beside a GPU one for each of the rank's cores, up to 24."""
     prefetch_factor: int = 4
-    """Batches that each loader process prepares ahead, as far as 640 MiB a rank allow."""
+    """Batches that each loader process prepares ahead, as far as 576 MiB a rank allow."""
     int16_audio: bool = False
     """Send training audio to the device in 16 bits, which halves the traffic, even where that
     rounds and clips it. It changes nothing for 16-bit mono files at the model's rate."""
