@@ -88,7 +88,8 @@ def unpack_kit(folder: str) -> None:
 def run_parts(names: list[str], values: dict[str, object], output: Path, end: float) -> bool:
     """Return whether all passed."""
     quoted = {name: shlex.quote(str(value)) for name, value in values.items()}
-    compilers, endings = [], set()
+    compilers: list[subprocess.Popen[bytes]] = []
+    endings = set()
     with ExitStack() as background:
         for place, name in enumerate(names):
             part, log, started = PARTS[name], output / f"{name}.log", time.monotonic()
