@@ -30,9 +30,14 @@ class Part(NamedTuple):
     is_timed: bool = False
 
 
+# Named, since other files import packages that a GPU machine may lack.
+TESTS = (
+    "tests/training/test_gpu.py tests/training/speed tests/open_clap/kernels "
+    "tests/training/run/test_host_copy.py"
+)
 PARTS = {
     "tests": Part(
-        "-m pytest -m gpu --numprocesses {processes} -v --tb=short --show-capture=no",
+        "-m pytest -m gpu --numprocesses {processes} -v --tb=short --show-capture=no " + TESTS,
         share=16,
         meanwhile="-m benchmarks.contender open_clip {open_clip} --flags=--compile",
     ),

@@ -21,26 +21,6 @@ export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-${XDG_CACHE_HOME:-$HOM
 # Or torchrun would kill the ranks 30 s after a signal, however long SLURM waits.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-$SAVE_SECONDS}
 
-# Print the first scratch folder that is on a disk of this node. Files in memory would count against
-# the job's. Network file systems are too many to list, so this lists the local ones.
-local_scratch() {
-    local folder
-    for folder in "${SLURM_TMPDIR-}" "${TMPDIR-}" /tmp /var/tmp; do
-        [[ -d $folder && -w $folder ]] || continue
-        case $(stat --file-system --format=%T -- "$folder") in
-        ext[234]* | xfs | btrfs | zfs | f2fs | jfs | reiserfs | bcachefs | overlayfs)
-            echo "${folder%/}"
-            return
-            ;;
-        esac
-    done
-    return 1
-}
-
-if [[ -z ${OPEN_CLAP_AUDIO_CACHE+set} ]] && scratch=$(local_scratch); then
-    export OPEN_CLAP_AUDIO_CACHE=$scratch/open_clap-audio-$UID
-fi
-
 # Unlike a plain sleep, this lets a trap run at once.
 pause() {
     sleep 0.5 &

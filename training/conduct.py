@@ -150,7 +150,7 @@ class _Attempt:
             world=world,
             health=Health(state.world, settings.data, settings.optim.on_non_finite == "stop"),
             shares=Shares(self._experiment.data.source_names, state.world),
-            pace=Pace(settings.data, state),
+            pace=Pace(self._experiment.data.workers, state),
             callbacks=self._callbacks,
             early_stopping=early_stopping,
             results=results,

@@ -18,6 +18,7 @@ CLIPS, GRID = 5, 2 * WINDOW
 
 
 @cache
+@torch.inference_mode(False)
 def check_kernels(device: torch.device, dtype: torch.dtype, heads: int, head_dim: int) -> None:
     """Build the kernels for one size of block. Raise unless results and gradients are right."""
     windows = Windows(*(index.to(device) for index in lay_out_windows(GRID, WINDOW // 2)))
@@ -26,8 +27,9 @@ def check_kernels(device: torch.device, dtype: torch.dtype, heads: int, head_dim
     def compare(name: str, kernel: Callable, reference: Callable, *shapes: tuple[int, ...]) -> None:
         x, bias, incoming = (torch.randn(shape, generator=random).to(device) for shape in shapes)
         x, incoming = x.to(dtype), incoming.to(dtype)
-        found = _with_gradients(kernel, x, bias, incoming)
-        expected = _with_gradients(reference, x.float(), bias, incoming.float())
+        with torch.autocast(device.type, enabled=False):
+            found = _with_gradients(kernel, x, bias, incoming)
+            expected = _with_gradients(reference, x.float(), bias, incoming.float())
         for one, other in zip(found, expected, strict=True):
             if not bool((one - other).abs().max() <= TOLERANCES[dtype] * other.abs().max()):
                 raise RuntimeError(f"the {name} kernel differs from its reference on this device")

@@ -64,16 +64,21 @@ def attend_in_windows(qkv: Tensor, bias: Tensor, windows: Windows) -> Tensor:
 
 def _permuted(tokens: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     """Reorder axis 1. The gradient goes back by the inverse, and not by atomic additions."""
-    if not tokens.requires_grad:
+    if not tokens.requires_grad or torch.jit.is_tracing():
         return tokens.index_select(1, order)
     return _Permute.apply(tokens, order, inverse)
 
 
 class _Permute(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(context: Any, tokens: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        context.save_for_backward(inverse)
+    def forward(tokens: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         return tokens.index_select(1, order)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[2])
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -14,8 +14,6 @@ from open_clap.towers.huggingface_audio import HuggingFaceAudio
 
 
 class AST(HuggingFaceAudio):
-    graphable = True
-
     def __init__(self, config: ModelConfig, model: Any, extractor: Any) -> None:
         super().__init__(KaldiFbank(config.front_end), model, extractor)
         self.framing, self.frames = config.front_end, model.config.max_length

@@ -460,7 +460,8 @@ API(cudaStreamIsCapturing, Handle stream, int* status) {
 }
 API(cudaGraphGetNodes, Handle graph, void*, size_t* count) { LOCK; return give(count, gpu.nodes[graph]); }
 API(cudaGraphLaunch, Handle, Handle stream) { return launch(stream, gpu.graph_launches); }
-CREATES(cudaGraphInstantiateWithFlags) NOTHING(cudaGraphDestroy) NOTHING(cudaGraphExecDestroy)
+CREATES(cudaGraphInstantiateWithFlags) NOTHING(cudaGraphDestroy)
+API(cudaGraphExecDestroy) { return unsafe("cudaGraphExecDestroy"); }
 DESCRIBES(cudaUserObjectCreate) NOTHING(cudaGraphRetainUserObject) NOTHING(cudaUserObjectRelease)
 
 // ---- Driver, through which Triton and Inductor load and launch their kernels

@@ -8,6 +8,7 @@ import pytest
 
 import open_clap
 from tests.support.models import tiny_model
+from tests.support.ranks import spawn
 from tests.support.runs import column, flags, records, saved_steps
 from tests.support.sounds import tone, write_wav
 
@@ -173,6 +174,20 @@ def test_graphs_give_way_to_a_hook_and_to_a_full_card(on_null_gpu, gpu_flags, tm
     assert [step["graph_launches"] for step in run.steps[0][1:]] == [4, 2, 2, 2]
     run = on_null_gpu(gpu_flags(), NULL_GPU_MEMORY_GIB=2, LAST_STEP=3)
     assert "GiB of the GPU free" in run.stderr and run.after_warm_up("graph_launches") == 0
+
+
+def test_a_batch_that_fits_only_without_graphs_goes_without_them(on_null_gpu, tmp_path, roberta):
+    """Its log-mels take more than is kept spare for evaluation."""
+    arguments = ["--train-data=synthetic:train", f"--tmodel={roberta}", f"--output={tmp_path}/run"]
+    arguments += ["--batch-size=256", "--epochs=1", "--workers=0"]
+    run = on_null_gpu(arguments, NULL_GPU_MEMORY_GIB=24, LAST_STEP=3)
+    assert "a CUDA graph of the audio tower (it would leave only" in run.stderr
+
+
+def test_fsdp_on_a_shared_gpu_is_refused(null_server, gpu_flags):
+    """gloo would read the GPU's memory from the host, and crash."""
+    result = spawn(gpu_flags("--parallel fsdp"), 2, status=2, server=null_server)
+    assert "error: --parallel fsdp needs NCCL" in result.stderr
 
 
 def test_memory_that_cannot_be_pinned_is_copied_anyway(on_null_gpu, gpu_flags):

@@ -10,6 +10,9 @@ from training.speed import choice, graphs
 class Rerunner:
     """Stands in for CUDA's recorder: a replay runs the work again, into the same tensors."""
 
+    def start_afresh(self):
+        pass
+
     def warm_up(self, work):
         return work()
 

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.models import TINY_FLAGS
+from training.distributed.cuda import set_up_cuda
 from training.distributed.world import World
 from training.pretrain import Pretraining, pretrain
 from training.run.resolve import resolve
@@ -52,6 +53,8 @@ def launch(arguments, processes=1, module="training.main", status=0, env=(), cwd
 def prepare(arguments, world=None):
     """Return the state, batches and data that the trainer would start with."""
     world = world or World(device=torch.device("cpu"))
+    if world.device.type == "cuda":
+        set_up_cuda(world.device)
     settings = resolve(parse_settings(arguments), Path("unused"), world, None)
     experiment, steps = Pretraining(settings, world), settings.loop.max_steps
     state = create_state(experiment.create_task(), settings, steps, world)

@@ -17,12 +17,18 @@ pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
 
 
+def closeness(pairs, config):
+    """Under InfoNCE, an untrained model's clips would nearly cancel each other's gradients."""
+    return 1 - (pairs.embeddings.audio * pairs.embeddings.text).sum(1)
+
+
 @cache
 def third_gradient(table, roberta, device, extra=""):
     """HTSAT-tiny's, by name. By the third batch, graphs are replayed and buffers used again."""
     common = f"--amodel HTSAT-tiny --drop-path 0 --tmodel {roberta} --global-batch-size 4"
     arguments = flags(table, "unused", f"{common} --workers 1 --prefetch-factor 1 {extra}")
     state, batches, _ = prepare(arguments, World(device=device))
+    state.task._loss = closeness
     # Low enough that float16 does not overflow.
     state.precision.scaler = torch.GradScaler(device.type, 256, enabled="amp" in extra)
     for _ in range(3):
@@ -106,6 +112,8 @@ def test_deterministic_kernels_make_a_resume_exact(table, tmp_path):
 @pytest.mark.parametrize("extra", ["--micro-batch-size 4", "--parallel fsdp --micro-batch-size 2"])
 def test_two_processes_match_one(table, tmp_path, extra):
     """On NCCL where there are two GPUs, else on gloo."""
+    if "fsdp" in extra and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     train(table, tmp_path / "one", "--device cuda")
     launch(flags(table, tmp_path / "two", f"--device cuda --val-data {table} {extra}"), processes=2)
     expected = column(tmp_path / "one", "grad_norm")

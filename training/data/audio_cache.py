@@ -18,17 +18,20 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import IO, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import InputError
 from training.data.decoded import Decoded
+from training.data.scratch import local_scratch
 from training.settings.data import DataConfig
 
 log = logging.getLogger(__name__)
 
 FOLDER_VARIABLE = "OPEN_CLAP_AUDIO_CACHE"
+HINT = "--audio-cache names a folder"
 # Raise it when the entries' layout changes, or what a file decodes to.
 VERSION = 1
 # The checksum, the audio file's stamp, the rate, the seconds, the samples and the bytes of each.
@@ -36,7 +39,10 @@ HEADER = struct.Struct("<Q4qqdqq")
 # A file system may keep times to the second, so a newer file could change again unseen.
 SETTLED_SECONDS = 2
 BLOCK_BYTES = 4096
+# For this long, a small run does not evict what a run with a higher limit has kept.
+SPARED_SECONDS = 7 * 24 * 3600
 IN_USE = "in-use.lock"
+"""Locked by the runs that use a data set. It holds the latest one's limit."""
 
 Stamp = tuple[int, int, int, int]
 
@@ -85,7 +91,7 @@ class AudioCache:
             checksum, *stamp, rate, seconds, count, width = HEADER.unpack_from(words.data)
         except (OSError, struct.error):
             return None
-        if tuple(stamp) != entry.stamp or checksum != _checksum(words):
+        if tuple(stamp) != entry.stamp or checksum != _checksum(words, entry):
             return None
         samples = np.frombuffer(words, np.int16 if width == 2 else np.float32, count, HEADER.size)
         return Decoded(samples, rate, seconds or None)
@@ -98,8 +104,8 @@ class AudioCache:
         fields = *entry.stamp, rate, seconds or 0, len(samples), samples.itemsize
         HEADER.pack_into(words.data, 0, 0, *fields)
         np.frombuffer(words, samples.dtype, len(samples), HEADER.size)[:] = samples
-        words[0] = _checksum(words)
-        partial = self.folder / f"{os.getpid()}.partial"
+        words[0] = _checksum(words, entry)
+        partial = self.folder / f"{uuid4().hex}.partial"
         try:
             if self._reserve(_in_blocks(words.nbytes), entry.path):
                 entry.path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,7 +127,7 @@ class AudioCache:
                 usage.bytes -= freed
             # It takes at most half of the space, since checkpoints may go to the same disk.
             while usage.bytes + size > min(self.limit, shutil.disk_usage(root).free - size):
-                if (evicted := _evict_oldest(root)) is None:
+                if (evicted := _evict_oldest(root, self.limit)) is None:
                     return False
                 usage.bytes -= evicted
             usage.bytes += size
@@ -134,7 +140,13 @@ def open_audio_cache(config: DataConfig, data_key: object) -> Iterator[AudioCach
     if not config.audio_cache_gb:
         yield None
         return
-    root = Path(config.audio_cache or _default_root()).expanduser().absolute()
+    if not (named := config.audio_cache or os.environ.get(FOLDER_VARIABLE) or _default_root()):
+        log.warning(
+            "found no local disk for decoded audio, so each epoch decodes it again: %s", HINT
+        )
+        yield None
+        return
+    root, limit = Path(named).expanduser().absolute(), min(int(config.audio_cache_gb * 1e9), 2**63)
     folder = root / _digest(VERSION, version("av"), version("soxr"), data_key)
     cache = None
     with ExitStack() as stack:
@@ -142,31 +154,30 @@ def open_audio_cache(config: DataConfig, data_key: object) -> Iterator[AudioCach
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not config.audio_cache and root.stat().st_uid != os.getuid():
                 raise PermissionError("it belongs to another user")
-            used = _claim(folder, stack)
+            used = _claim(folder, limit, stack)
         except OSError as error:
             problem = f"cannot keep decoded audio in {root} ({error.strerror or error})"
             if config.audio_cache:
                 raise InputError(f"{problem}: choose another --audio-cache") from error
-            log.warning("%s, so each epoch decodes it again: give --audio-cache", problem)
+            log.warning("%s, so each epoch decodes it again: %s", problem, HINT)
         else:
-            cache = AudioCache(folder, int(config.audio_cache_gb * 1e9))
+            cache = AudioCache(folder, limit)
             share = f"{used / 1e9:.1f} of at most {config.audio_cache_gb:g} GB"
             log.info("Decoded audio is kept in %s, which holds %s", root, share)
         yield cache
 
 
-def _default_root() -> str:
-    """Not the home folder, which on a cluster is remote, nor /tmp, which may be in memory."""
-    scratch = os.environ.get("TMPDIR") or "/var/tmp"
-    return os.environ.get(FOLDER_VARIABLE) or f"{scratch}/open_clap-audio-{os.getuid()}"
+def _default_root() -> Path | None:
+    scratch = local_scratch()
+    return scratch and scratch / f"open_clap-audio-{os.getuid()}"
 
 
-def _claim(folder: Path, stack: ExitStack) -> int:
+def _claim(folder: Path, limit: int, stack: ExitStack) -> int:
     """Mark a data set's folder as in use until `stack` closes. Return the whole cache's bytes."""
     with _usage(folder.parent) as usage:
         folder.mkdir(exist_ok=True)
         lock = stack.enter_context((folder / IN_USE).open("a"))
-        os.utime(folder / IN_USE)
+        (folder / IN_USE).write_bytes(limit.to_bytes(8))
         # The first rank to come counts anew, since a kill or a cleaner may have left it wrong.
         if _lock_alone(lock):
             for partial in folder.glob("*.partial"):
@@ -199,9 +210,12 @@ def _data_sets(root: Path) -> list[Path]:
     return [lock.parent for lock in sorted(locks, key=lambda lock: lock.stat().st_mtime_ns)]
 
 
-def _evict_oldest(root: Path) -> int | None:
-    """Delete a data set that no run is using, and return its bytes; None if all are in use."""
+def _evict_oldest(root: Path, limit: int) -> int | None:
+    """Delete a data set that no run is using, and return its bytes; None if there is none."""
     for folder in _data_sets(root):
+        is_recent = time.time() - (folder / IN_USE).stat().st_mtime < SPARED_SECONDS
+        if is_recent and int.from_bytes((folder / IN_USE).read_bytes()) > limit:
+            continue
         with (folder / IN_USE).open("a") as lock:
             if _lock_alone(lock):
                 size = _bytes_in(folder)
@@ -233,9 +247,9 @@ def _in_blocks(size: int) -> int:
     return size + -size % BLOCK_BYTES
 
 
-def _checksum(words: np.ndarray) -> int:
-    """Catches the zeros and the lost ends that a crash leaves, at the speed of reading memory."""
-    return (int(words[1:].sum()) + len(words)) % 2**64
+def _checksum(words: np.ndarray, entry: Entry) -> int:
+    """Catches what a crash leaves, and another clip's entry, at the speed of reading memory."""
+    return (int(words[1:].sum()) + len(words) + int(entry.path.name, 16)) % 2**64
 
 
 def _digest(*key: object) -> str:

@@ -83,6 +83,12 @@ class Data:
         repeats = [names[:place].count(name) for place, name in enumerate(names)]
         return [f"{name}-{n + 1}" if n else name for name, n in zip(names, repeats, strict=True)]
 
+    @property
+    def workers(self) -> int:
+        """Of the training loader, on this rank."""
+        streams = any(isinstance(source, Stream) for source in self.sources)
+        return count_workers(self._settings.data, self._world.device, streams)
+
     def fingerprints(self) -> dict[str, list[str]]:
         total = sum(weights := self.order.weights or [])
         shares = [f"share={weight / total:.9g}" for weight in weights]
@@ -140,7 +146,7 @@ class Data:
                 TRAINING_BYTES,
                 self.order.global_batch_size // world.size,
                 training_set.row_bytes,
-                count_workers(config, world.device),
+                self.workers,
                 config.prefetch_factor,
             )
             plans = self.order.batches(steps, world.rank, world.size)

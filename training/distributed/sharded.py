@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
+from open_clap.errors import InputError
 from training.distributed.blocks import towers_of
 from training.distributed.parallel import Parallel
 from training.distributed.world import World
@@ -24,6 +25,9 @@ class Sharded(Parallel):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+        # To gather a sharded tensor, gloo would read the GPU's memory from the host, and crash.
+        if world.device.type == "cuda" and torch.distributed.get_backend() == "gloo":
+            raise InputError("--parallel fsdp needs NCCL, and so a GPU for each process: use ddp")
         super().__init__(model)
         self._plain, self._device = plain, world.device
         mesh = init_device_mesh(world.device.type, (world.size,))

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import torch
 from torch import nn
 
 from training.distributed.batch_norm import share_batch_norms
@@ -9,6 +10,7 @@ from training.distributed.horovod_parallel import HorovodReplicated
 from training.distributed.parallel import Parallel, Replicated
 from training.distributed.sharded import Sharded
 from training.distributed.world import World
+from training.optim.layer_norm import mend_layer_norms
 from training.optim.precision import Precision
 from training.settings.sections import HardwareConfig
 from training.speed.choice import SpeedUps
@@ -23,6 +25,8 @@ def spread(model: nn.Module, config: HardwareConfig, world: World, passes: int =
     several, precision = world.size > 1, Precision(config.precision, world.device)
     plain = deepcopy(model).cpu() if several and config.parallel == "fsdp" else None
     model.to(world.device)
+    if world.device.type == "cpu" and precision.dtype == torch.bfloat16:
+        mend_layer_norms(model)
     if several and config.use_bn_sync:
         share_batch_norms(model, world)
     speed_ups = world.together(lambda: SpeedUps(model, config, precision, passes))

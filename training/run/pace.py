@@ -5,11 +5,9 @@ import logging
 import torch
 
 from training.data.batch import Batch
-from training.data.loader import count_workers
 from training.distributed.launcher import rank_cores
 from training.run.flops import peak_flops, rated_flops
 from training.run.stopwatch import Stopwatch
-from training.settings.data import DataConfig
 from training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -20,9 +18,9 @@ JUDGED_SECONDS = 30
 
 
 class Pace:
-    def __init__(self, config: DataConfig, state: TrainState) -> None:
+    def __init__(self, workers: int, state: TrainState) -> None:
         self.stopwatch = Stopwatch(state.world.device)
-        self._config, self._state = config, state
+        self._workers, self._state = workers, state
         device, dtype = state.world.device, state.precision.dtype
         self._peak = peak_flops(device, dtype)
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
@@ -60,9 +58,8 @@ class Pace:
             self._seconds = self._waited = 0.0
 
     def _remedy(self) -> str:
-        workers = count_workers(self._config, self._state.world.device)
         return (
-            f"each rank has {workers} --workers on {rank_cores()} cores. Give it more of both, "
+            f"each rank has {self._workers} --workers on {rank_cores()} cores. Give it more, "
             "let --audio-cache-gb hold all the clips for the later epochs, or train from "
             "`training.pack --features`, which needs no decoding"
         )

@@ -105,7 +105,7 @@ class DataConfig:
     """Where indexes are kept; by default ~/.cache/open_clap/index."""
     audio_cache: str | None = None
     """A folder on each node's own disk, where decoded clips are kept for later epochs. By default
-    $OPEN_CLAP_AUDIO_CACHE, or one in $TMPDIR or /var/tmp."""
+    $OPEN_CLAP_AUDIO_CACHE, or one in the first temporary folder that is on such a disk."""
     audio_cache_gb: float = 10.0
     """The most that this folder holds, and at most half of the free space; 0 is no cache."""
     workers: int | None = None

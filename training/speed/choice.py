@@ -16,7 +16,7 @@ from training.optim.precision import Precision
 from training.settings.sections import HardwareConfig
 from training.speed.compiling import compile_towers
 from training.speed.fallback import Fallback
-from training.speed.graphs import GraphedForward
+from training.speed.graphs import GraphedForward, Headroom
 from training.speed.shapes import use_few_shapes
 
 log = logging.getLogger(__name__)
@@ -63,16 +63,18 @@ class SpeedUps:
     def wrap_towers(self, parallel: Parallel) -> None:
         """Turn on the rest, which needs to know where the gradients go, and say what was chosen."""
         on_gpu = self._precision.device.type == "cuda"
+        # Under FSDP2 a pass is a collective, which a rank that runs out of memory cannot leave.
+        warms_up, headroom = self._config.parallel != "fsdp", Headroom()
         for clap in (module for module in self._model.modules() if isinstance(module, CLAP)):
             for side, tower in (("audio", clap.audio_tower), ("text", clap.text_tower)):
                 plain = tower.forward
                 if tower in self._graphed:
                     fallback = Fallback("cuda_graphs", bool(self._config.cuda_graphs))
-                    vars(tower)["forward"] = GraphedForward(tower, side, parallel, fallback)
+                    GraphedForward(tower, side, parallel, fallback, headroom)
                 elif self._graphed:
                     self._reasons[f"graph of the {side} tower"] = self._why_no_graph(tower)
                 if tower in self._graphed or (self._compiles and on_gpu):
-                    use_few_shapes(tower, clap, plain)
+                    use_few_shapes(tower, clap, plain, warms_up)
         chosen = ", ".join(name for name, reason in self._reasons.items() if not reason)
         others = [f"no {name} ({reason})" for name, reason in self._reasons.items() if reason]
         log.info("Speed-ups: %s", "; ".join(filter(None, [chosen, *others])))

@@ -1,7 +1,7 @@
 """Compile the towers a part at a time: like blocks share their code, so it takes little time."""
 
 import warnings
-from collections.abc import Callable
+from contextlib import nullcontext
 from subprocess import SubprocessError
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from open_clap.towers.fusion import Fusion
 from training.distributed.blocks import towers_of
 from training.speed.fallback import Fallback
+from training.speed.stand_in import StandIn
 
 # HTS-AT's blocks are one function with four shapes. Micro-batches of two sizes, passes with and
 # without gradients, and frozen layers each double that.
@@ -23,7 +24,7 @@ FOR_ANY_SIZE = {**OPTIONS, "triton.mix_order_reduction": False}
 
 
 def compile_towers(model: nn.Module, fallback: Fallback) -> None:
-    """Each part is compiled in its first pass. If one fails, all go back to eager mode."""
+    """Each part is compiled in its first pass. Once one has failed, nothing more is."""
     from torch._functorch import config as functorch_config
     from torch.fx.experimental import _config as shapes_config
 
@@ -39,28 +40,32 @@ def compile_towers(model: nn.Module, fallback: Fallback) -> None:
     warnings.filterwarnings("ignore", "Torchinductor does not support .* complex|TensorFloat32")
     for tower in towers_of(model):
         fusions = [(one, "forward") for one in tower.modules() if isinstance(one, Fusion)]
-        options = OPTIONS if tower.fixed_length else FOR_ANY_SIZE
         for module, method in [*tower.methods_to_compile(), *fusions]:
-            eager = getattr(module, method)
-            compiled = torch.compile(eager, dynamic=not tower.fixed_length, options=options)
-            # A wrapping module would change the parameters' names.
-            vars(module)[method] = _with_fallback(compiled, eager, fallback)
+            _Compiled(module, method, not tower.fixed_length, fallback)
 
 
-def _with_fallback(
-    compiled: Callable[..., Any], eager: Callable[..., Any], fallback: Fallback
-) -> Callable[..., Any]:
-    def run(*inputs: Any, **options: Any) -> Any:
-        if fallback.failed:
-            return eager(*inputs, **options)
+class _Compiled(StandIn):
+    def __init__(self, module: nn.Module, method: str, dynamic: bool, fallback: Fallback) -> None:
+        super().__init__(module, method)
+        options = FOR_ANY_SIZE if dynamic else OPTIONS
+        self._compiled = torch.compile(self.replaced, dynamic=dynamic, options=options)
+        self._fallback, self._has_run = fallback, False
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        # What has been compiled stays in use: checkpointing must recompute a block as it first ran.
+        failed = self._fallback.failed
+        if failed and not self._has_run:
+            return self.replaced(*inputs, **options)
         try:
-            return compiled(*inputs, **options)
+            with torch.compiler.set_stance("eager_on_recompile") if failed else nullcontext():
+                result = self._compiled(*inputs, **options)
+            self._has_run = True
+            return result
         except torch.OutOfMemoryError:
             raise
         except (ImportError, OSError, RuntimeError, SubprocessError) as error:
             # If the fault is the model's own, this raises it.
-            result = eager(*inputs, **options)
-            fallback.give_up("compiling", error)
+            result = self.replaced(*inputs, **options)
+            if not failed:
+                self._fallback.give_up("compiling", error)
             return result
-
-    return run

@@ -9,6 +9,7 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,14 +20,16 @@ from open_clap.towers.base import Tower, TowerOutput
 from training.distributed.parallel import Parallel
 from training.optim.running_statistics import RunningStatistics
 from training.speed.fallback import Fallback
+from training.speed.stand_in import StandIn
 
-# Graphs keep their memory between steps, and evaluation and the next batches need some too.
+# For evaluation, and for the batches that wait on the device.
 SPARE_BYTES = 2 << 30
 # A callback that keeps changing a tower, as by a schedule for dropout, would have it recorded anew
 # at every step.
 MAX_CHANGES = 4
 # Of a replay against a plain pass, which differ only in the order of their atomic additions.
 TOLERANCE = 0.05
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 Pass = Callable[[], Sequence[Tensor]]
 
@@ -35,7 +38,13 @@ class Recorder:
     """One tower's graphs never run at once, so they share their memory."""
 
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._stream = torch.cuda.Stream()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Call once the earlier graphs are dropped, whose memory only the collector may free."""
+        gc.collect()
+        self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Pass) -> Sequence[Tensor]:
         """Do the work once: compiling, and libraries' first calls, cannot be recorded."""
@@ -45,7 +54,7 @@ class Recorder:
     def record(self, work: Pass) -> tuple[Callable[[], None], Sequence[Tensor]]:
         """Return a function that does the work again, and the tensors that it overwrites."""
         graph = torch.cuda.CUDAGraph()
-        with self._on_own_stream():
+        with self._on_own_stream(), _without_collecting():
             torch.cuda.empty_cache()
             # NCCL's watchdog goes on asking about its events meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -70,7 +79,8 @@ class Recorder:
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
             # Only a capture that succeeds takes the random generator out of its capture mode.
-            Recorder().record(lambda: [torch.ones(1, device="cuda")])
+            self._pool = torch.cuda.graph_pool_handle()
+            self.record(lambda: [torch.ones(1, device="cuda")])
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -80,22 +90,51 @@ class Recorder:
         torch.cuda.synchronize()
 
 
-class GraphedForward:
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The collector might destroy an old graph, which CUDA forbids during a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class Headroom:
+    """The memory that graphs must leave free, since nothing else can use theirs between steps."""
+
+    def __init__(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats()
+
+    @cached_property
+    def bytes(self) -> int:
+        """First read before any recording, by when the first batch's log-mels have been made."""
+        return SPARE_BYTES + torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+class GraphedForward(StandIn):
     """Stands in for a tower's `forward` in training, and records each shape when it first comes."""
 
-    def __init__(self, tower: Tower, side: str, parallel: Parallel, fallback: Fallback) -> None:
-        self._tower, self._forward = tower, tower.forward
-        self._side, self._parallel, self._fallback = side, parallel, fallback
+    def __init__(
+        self, tower: Tower, side: str, parallel: Parallel, fallback: Fallback, headroom: Headroom
+    ) -> None:
+        super().__init__(tower)
+        self._tower, self._side, self._parallel = tower, side, parallel
+        self._fallback, self._headroom = fallback, headroom
         self._modules, self._weights = list(tower.modules()), dict(tower.named_parameters())
         self._graphs: dict[object, _Graphs] = {}
-        self._recorder: Recorder | None = None
-        self._changes = 0
+        self._recorder, self._changes = Recorder(), 0
+        self._latest: list[object] = [None]
+        """Names the forward pass whose activations the graphs' memory holds."""
         self._state: object = None
         self._buffers: dict[Tensor, Tensor] | None = None
 
     def __call__(self, *inputs: Any) -> TowerOutput:
         if self._fallback.failed or not self._tower.training:
-            return self._forward(*inputs)
+            return self.replaced(*inputs)
         leaves, structure = tree_flatten(inputs)
         shapes = tuple(None if leaf is None else leaf.shape for leaf in leaves)
         try:
@@ -106,15 +145,15 @@ class GraphedForward:
             self._fallback.give_up(f"a CUDA graph of the {self._side} tower", error)
         if self._fallback.failed:
             self._forget()
-            return self._forward(*inputs)
+            return self.replaced(*inputs)
         graphs = self._graphs[shapes]
         graphs.fill(leaves)
-        return TowerOutput(*_Replay.apply(graphs, *graphs.weights))
+        return TowerOutput(*_Replay.apply(graphs, self._latest, *graphs.weights))
 
     def _forget_if_changed(self) -> None:
         """A graph has the tower as it was, which freezing or a callback may have changed."""
         modules = [vars(module) for module in self._modules[1:]]
-        if any(one[name] for one in modules for name in ("_forward_hooks", "_forward_pre_hooks")):
+        if any(one[name] for one in modules for name in HOOKS):
             raise RuntimeError("a replay would not call the hooks on its layers")
         state = (
             [(one["training"], one.get("p")) for one in modules],
@@ -129,9 +168,8 @@ class GraphedForward:
         self._state, self._buffers = state, buffers
 
     def _forget(self) -> None:
-        self._graphs, self._recorder = {}, None
-        # Or the collector might destroy a graph during another's capture, which CUDA forbids.
-        gc.collect()
+        self._graphs = {}
+        self._recorder.start_afresh()
 
     def _record(self, leaves: list[Any], structure: Any) -> "_Graphs":
         """Leaves batch norm's statistics and the random state as they were."""
@@ -142,7 +180,7 @@ class GraphedForward:
         }
         device, statistics = leaves[0].device, RunningStatistics(self._tower)
         casting = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-        plain = _Plain(self._tower, self._forward)
+        plain = _Plain(self._tower, self.replaced)
 
         def run(own: list[Any]) -> TowerOutput:
             # A cached cast of a weight would be replayed long after the weight has changed.
@@ -151,7 +189,7 @@ class GraphedForward:
 
         buffers = self._parallel.gradient_buffers
         buffers |= {one: torch.empty_like(one) for one in trained.values() if one not in buffers}
-        recorder = self._recorder = self._recorder or Recorder()
+        recorder, spare = self._recorder, self._headroom.bytes
         graphs = _Graphs(leaves, [*trained.values()], [buffers[one] for one in trained.values()])
         before = statistics.snapshot()
         try:
@@ -163,7 +201,7 @@ class GraphedForward:
                 graphs.record(run, [*aliases.values()], recorder, check=not self._graphs)
         finally:
             statistics.restore(before)
-        if not self._fallback.required and (free := recorder.free_bytes()) < SPARE_BYTES:
+        if not self._fallback.required and (free := recorder.free_bytes()) < spare:
             raise RuntimeError(f"it would leave only {free / 2**30:.1f} GiB of the GPU free")
         return graphs
 
@@ -239,9 +277,10 @@ class _Graphs:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, graphs: _Graphs, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(context: Any, graphs: _Graphs, latest: list[object], *_: Tensor) -> tuple[Any, ...]:
         """Hands out copies, since the next replay overwrites the graphs' own tensors."""
-        context.graphs = graphs
+        context.graphs, context.latest = graphs, latest
+        context.token = latest[0] = object()
         graphs.forward()
         return tuple(one.clone() for one in graphs.outputs)
 
@@ -249,6 +288,11 @@ class _Replay(torch.autograd.Function):
     def backward(context: Any, *of_outputs: Tensor) -> tuple[Any, ...]:
         """Hands out the buffers themselves, which autograd takes as `.grad` with no copy."""
         graphs = context.graphs
+        if context.token is not context.latest[0]:
+            raise RuntimeError(
+                "a tower's CUDA graph keeps only its latest forward pass for the backward pass: "
+                "to run it twice before that, give --no-cuda-graphs"
+            )
         for place, incoming in graphs.incoming.items():
             incoming.copy_(of_outputs[place])
         # What earlier micro-batches left lies in the buffers, which the replay overwrites.
@@ -260,4 +304,4 @@ class _Replay(torch.autograd.Function):
             torch._foreach_add_([*held.values()], [*earlier])
         for weight in held:
             weight.grad = None
-        return None, *(buffer.detach() for buffer in graphs.gradients)
+        return None, None, *(buffer.detach() for buffer in graphs.gradients)

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from open_clap.model import CLAP
 from open_clap.towers.base import AudioInput, AudioTower, Tower, TowerOutput
 from open_clap.towers.packing import WIDTH_STEP, round_up
+from training.speed.stand_in import StandIn
 
 # Each size is this much of the next, and the smallest a sixteenth of the largest.
 RATIO, SIZES = 2**-0.5, 9
@@ -26,17 +27,17 @@ FRAMES_PER_TOKEN = 4
 Forward = Callable[..., TowerOutput]
 
 
-def use_few_shapes(tower: Tower, model: CLAP, plain: Forward) -> None:
+def use_few_shapes(tower: Tower, model: CLAP, plain: Forward, warms_up: bool) -> None:
     """Wrap the tower's `forward`. Inputs that fit none of the shapes go to `plain` instead."""
     if tower.fixed_length:
         return
     if tower.packs:
         tower.row_width = round_up(model.config.text_max_length, WIDTH_STEP)
-        vars(tower)["forward"] = _PackedCaptions(tower, model, plain)
+        _PackedCaptions(tower, model, plain, warms_up)
     elif not isinstance(tower, AudioTower):
-        vars(tower)["forward"] = _Captions(tower, model, plain)
+        _Captions(tower, model, plain, warms_up)
     elif tower.takes_log_mels:
-        vars(tower)["forward"] = _Spectrograms(tower, model, plain)
+        _Spectrograms(tower, model, plain, warms_up)
 
 
 def ladder(most: int, step: int = 1, least: int = 1) -> list[int]:
@@ -45,11 +46,12 @@ def ladder(most: int, step: int = 1, least: int = 1) -> list[int]:
     return sorted({min(max(size, least), most) for size in sizes}, reverse=True)
 
 
-class _FewShapes:
+class _FewShapes(StandIn):
     """Stands in for a tower's `forward`. A subclass says which size varies, and how to set it."""
 
-    def __init__(self, tower: Tower, model: CLAP, plain: Forward) -> None:
-        self._tower, self._model, self._plain, self._forward = tower, model, plain, tower.forward
+    def __init__(self, tower: Tower, model: CLAP, plain: Forward, warms_up: bool) -> None:
+        super().__init__(tower)
+        self._tower, self._model, self._plain, self._warms_up = tower, model, plain, warms_up
         self._weights = list(tower.parameters())
         self._sizes: dict[object, list[int]] = {}
 
@@ -60,10 +62,11 @@ class _FewShapes:
         case = batch, torch.is_grad_enabled(), sum(one.requires_grad for one in self._weights)
         if case not in self._sizes:
             self._sizes[case] = self._ladder(batch)
-            self._warm_up(self._sizes[case], inputs)
+            if self._warms_up:
+                self._warm_up(self._sizes[case], inputs)
         if not (fitting := [one for one in self._sizes[case] if one >= size]):
             return self._plain(*inputs)
-        return self._forward(*self._resized(fitting[-1], *inputs))
+        return self.replaced(*self._resized(fitting[-1], *inputs))
 
     def _warm_up(self, sizes: list[int], inputs: tuple[Any, ...]) -> None:
         """The largest comes first, so that the others find room in its memory."""
@@ -71,7 +74,7 @@ class _FewShapes:
         for size in sizes:
             # A run whose batches never get that large may have no room for it.
             with torch.random.fork_rng(gpus), suppress(torch.OutOfMemoryError):
-                self._forward(*self._resized(size, *inputs))
+                self.replaced(*self._resized(size, *inputs))
 
     def _shape(self, *inputs: Any) -> tuple[int, int] | None:
         """The batch's rows, and the size that varies."""

@@ -5,6 +5,7 @@ import torch
 
 from open_clap.kernels import windows_cpu
 from open_clap.kernels.fused_windows import attend_fused
+from open_clap.kernels.self_check import check_kernels
 from open_clap.kernels.windows import attend_in_windows, lay_out_windows
 from tests.support.runs import launch
 
@@ -90,3 +91,22 @@ def test_the_triton_kernels_compile_for_an_h100(name):
     source = triton.compiler.ASTSource(kernel, signature, constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
     assert compiled.asm["cubin"] and "wgmma" in compiled.asm["ptx"]
+
+
+def test_the_reference_works_under_torch_func_and_tracing():
+    qkv, bias, windows, _ = case((16, 4, 1, 2, 8))
+
+    def total(qkv):
+        return attend_in_windows(qkv, bias, windows).square().sum()
+
+    traced = torch.jit.trace(total, qkv.requires_grad_())
+    traced.save_to_buffer()
+    torch.testing.assert_close(torch.func.grad(total)(qkv), *torch.autograd.grad(traced(qkv), qkv))
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_self_check_passes_whatever_mode_its_caller_is_in(context):
+    check_kernels.cache_clear()
+    with context():
+        check_kernels(torch.device("cpu"), torch.float32, 4, 4)
+    assert check_kernels.cache_info().currsize == 1

@@ -2,6 +2,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
@@ -15,7 +16,7 @@ from open_clap.audio.excerpt import Excerpt
 from tests.support.runs import assert_identical, train, weights
 from tests.support.sounds import tone, write_wav
 from tests.support.sources import reader
-from training.data import audio_cache, clip_reader
+from training.data import audio_cache, clip_reader, scratch
 from training.data.audio_cache import open_audio_cache
 from training.data.source import Annotations, Item
 from training.settings.data import DataConfig
@@ -266,3 +267,51 @@ def test_a_run_learns_the_same_with_a_cache_that_is_off_empty_or_partly_full(
         train(table, tmp_path / name, f"{common} --audio-cache-gb {gigabytes} --workers 2")
         assert len(entries(tmp_path / "cache")) in counts
         assert_identical(weights(tmp_path / name), weights(tmp_path / "off"))
+
+
+def test_an_entry_under_another_clips_name_is_not_taken(cache_of):
+    flacs = (encode_losslessly(np.full((800, 1), n / 8, "f"), 16000)[1] for n in (1, 2))
+    clips = [*map(item, flacs)]
+    with cache_of() as cache:
+        caching = replace(reader(), cache=cache)
+        expected = [*map(caching.read, clips)]
+        shutil.copy(*entries(cache.folder))
+        assert_identical([*map(caching.read, clips)], expected)
+
+
+def test_a_small_run_spares_what_a_large_one_kept_until_that_is_old(tmp_path, cache_of):
+    clips = tones(tmp_path, 3)
+    with cache_of("large") as large:
+        for clip in clips:
+            replace(reader(), cache=large).read(clip)
+    for age_days, left in ((6, 3), (8, 0)):
+        os.utime(large.folder / audio_cache.IN_USE, (time.time() - age_days * 86400,) * 2)
+        with cache_of("small", entries=2) as small:
+            replace(reader(), cache=small).read(clips[0])
+        assert len(entries(large.folder)) == left
+
+
+@pytest.mark.parametrize(
+    ("kinds", "expected"),
+    [
+        ("xfs ext4 xfs", 0),
+        ("lustre tmpfs overlay", 2),
+        ("absent ext4 xfs", 1),
+        ("nfs4 tmpfs gpfs", None),
+    ],
+)
+def test_by_default_it_is_on_a_local_disk_or_off(tmp_path, monkeypatch, caplog, kinds, expected):
+    folders, mounts = [tmp_path / f"disk {n}" / "tmp" for n in range(3)], ["root / ext4 rw 0 0"]
+    for folder, kind in zip(folders, kinds.split(), strict=True):
+        if kind != "absent":
+            folder.mkdir(parents=True)
+            mounts.append(f"device {folder.parent} {kind} rw".replace("disk ", r"disk\040"))
+    (tmp_path / "mounts").write_text("\n".join(mounts))
+    monkeypatch.setattr(scratch, "MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(scratch, "USUAL_FOLDERS", folders[2:])
+    monkeypatch.setenv("SLURM_TMPDIR", str(folders[0]))
+    monkeypatch.setenv("TMPDIR", str(folders[1]))
+    monkeypatch.delenv("OPEN_CLAP_AUDIO_CACHE")
+    with open_audio_cache(DataConfig(), "data") as cache:
+        assert (cache and folders.index(cache.folder.parents[1])) == expected
+    assert ("no local disk" in caplog.text) == (expected is None)

@@ -131,7 +131,7 @@ def test_a_bound_rank_finds_mpiruns_cores_through_a_wrapper():
 
 
 @pytest.mark.parametrize(
-    ("visible", "device", "taken", "warning"),
+    ("visible", "asked_for", "taken", "warning"),
     [
         # As --gpu-bind=closest has it when tasks alternate between two sockets.
         (["0,1", "2,3", "0,1", "2,3"], "auto", "0312", None),
@@ -140,8 +140,8 @@ def test_a_bound_rank_finds_mpiruns_cores_through_a_wrapper():
         (["0,1"] * 2, "cuda:1", "11", "2 ranks on host share 1 GPU of the job's 2 there"),
     ],
 )
-def test_ranks_spread_over_the_gpus_that_they_see(visible, device, taken, warning):
-    (reports,), messages = replay(seeing(*visible), device)
+def test_ranks_spread_over_the_gpus_that_they_see(visible, asked_for, taken, warning):
+    (reports,), messages = replay(seeing(*visible), asked_for)
     assert [one["gpu"] for one in reports] == [f"host:{gpu}" for gpu in taken]
     assert {one["backend"] for one in reports} == {"gloo" if warning else "nccl"}
     assert messages.count(f"warning: {warning or ''}") == bool(warning)
@@ -189,31 +189,6 @@ def test_mpirun_on_several_nodes_needs_an_address():
     with pytest.raises(InputError, match="-x MASTER_ADDR="):
         mpirun_endpoint(place, MPIRUN)
     assert mpirun_endpoint(place, {"MASTER_ADDR": "a", "MASTER_PORT": "7"}) == ("a", 7)
-
-
-@pytest.mark.parametrize(
-    ("kinds", "given", "expected"),
-    [
-        ("xfs xfs xfs xfs", None, "{}/slurm/open_clap-audio-{}"),
-        ("missing ext2/ext3 xfs xfs", None, "{}/own/open_clap-audio-{}"),
-        ("lustre nfs tmpfs btrfs", None, "/var/tmp/open_clap-audio-{1}"),
-        ("gpfs ramfs tmpfs tmpfs", None, "unset"),
-        ("xfs xfs xfs xfs", "/mine", "/mine"),
-    ],
-)
-def test_a_job_keeps_decoded_audio_on_a_local_disk(monkeypatch, tmp_path, kinds, given, expected):
-    folders = [tmp_path / "slurm", tmp_path / "own", Path("/tmp"), Path("/var/tmp")]
-    cases = ""
-    for folder, kind in zip(folders, kinds.split(), strict=True):
-        cases += f"{folder}) echo {kind.replace('missing', 'xfs')};; "
-        if kind != "missing":
-            folder.mkdir(exist_ok=True)
-    monkeypatch.delenv("OPEN_CLAP_AUDIO_CACHE", raising=False)
-    env = {"SLURM_TMPDIR": str(folders[0]), "TMPDIR": str(folders[1])}
-    env |= {"OPEN_CLAP_AUDIO_CACHE": given} if given else {}
-    script = f"stat() {{ case ${{@: -1}} in {cases} esac; }}; source slurm/job.sh; "
-    found = output("bash", "-c", script + "printenv OPEN_CLAP_AUDIO_CACHE || echo unset", env=env)
-    assert found.strip() == expected.format(tmp_path, os.getuid())
 
 
 def test_a_batch_script_is_one_process_however_many_tasks_it_asked_for():

@@ -10,7 +10,6 @@ from tests.support.runs import column, flags, prepare, records, train
 from training.data.batch import Batch
 from training.run.flops import ModelFlops, rated_flops
 from training.run.pace import Pace
-from training.settings.data import DataConfig
 from training.train import train_step
 
 
@@ -34,7 +33,7 @@ def test_flops_are_those_worked_out_by_hand():
 @pytest.mark.parametrize(("waited", "warnings"), [(1, 0), (8, 1)])
 def test_a_starved_run_is_told_the_remedy_once(table, waited, warnings, caplog, monkeypatch):
     state, batches, _ = prepare(flags(table, "unused"))
-    pace, batch = Pace(DataConfig(), state), next(batches)
+    pace, batch = Pace(1, state), next(batches)
     caplog.clear()
     laps = iter([(10, 99, 98), *[(10, 20, waited)] * 4])
     monkeypatch.setattr(pace.stopwatch, "lap", lambda: next(laps))

@@ -10,6 +10,7 @@ from tests.support.runs import column, flags, prepare
 from tests.support.sounds import write_sounds
 from training import gradient
 from training.distributed.world import World
+from training.speed.choice import SpeedUps
 from training.train import evaluate, train_step
 
 
@@ -61,6 +62,30 @@ def test_a_replayed_micro_batch_drops_the_units_that_its_first_pass_did(
     # On a GPU, compiling pads the captions, and so draws other masks than eager mode.
     for other in gradients[:-1] if device.type == "cpu" else gradients[2:-1]:
         assert (other - gradients[-1]).norm() < 1e-3 * other.norm()
+
+
+def test_a_failure_after_some_blocks_are_compiled_leaves_the_gradient_right(
+    table, monkeypatch, caplog
+):
+    """Checkpointing recomputes each block, which must then run as it first did."""
+    graphs = []
+
+    def fails_second(graph, inputs, **_):
+        if graphs:
+            raise OSError("no space left")
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fails_second))
+    monkeypatch.setattr(SpeedUps, "_why_no_compiling", lambda *_: None)
+    torch.compiler.reset()
+    norms = []
+    for switch in ("--no-compile", ""):
+        extra = f"--grad-checkpointing --max-steps 2 --text-width 48 {switch}"
+        state, batches, _ = prepare(flags(table, "unused", extra))
+        norms.append([train_step(state, batch).grad_norm for batch in batches])
+    assert graphs and caplog.text.count("going on without compiling (no space left)") == 1
+    torch.testing.assert_close(*norms, rtol=1e-3, atol=0)
 
 
 def test_compiling_works_under_ddp(table, tmp_path):

@@ -1,5 +1,8 @@
 """On a CPU, these check what lies around the graphs: a stand-in just runs the work again."""
 
+import pickle
+from copy import deepcopy
+
 import pytest
 import torch
 
@@ -60,9 +63,31 @@ def test_a_tower_that_a_callback_changes_is_recorded_again_and_then_given_up(
     for batch in batches:
         tower.embedding.train(state.step % 2 == 0)
         train_step(state, batch)
-        recorded.append(next(iter(tower.forward._forward._graphs.values()), None))
+        recorded.append(next(iter(tower.forward.replaced._graphs.values()), None))
     assert len({*recorded[:5]} - {None}) == 5 and recorded[5:] == [None, None]
     assert sum("its settings keep changing" in text for text in caplog.messages) == 1
+
+
+def test_a_copy_of_the_model_is_plain_and_has_its_own_weights(table, monkeypatch):
+    replay_on_a_cpu(monkeypatch.setattr)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *given: function(*given))
+    state, batches, _ = prepare(flags(table, "unused", "--compile"))
+    inputs = state.task.inputs(batch := next(batches))
+    train_step(state, batch)
+    expected = state.task.model(*inputs)
+    copies = deepcopy(state.task.model), pickle.loads(pickle.dumps(state.task.model))
+    train_step(state, next(batches))
+    for copy in copies:
+        torch.testing.assert_close(copy(*inputs), expected)
+
+
+def test_a_backward_pass_whose_activations_are_gone_is_refused(table, monkeypatch):
+    replay_on_a_cpu(monkeypatch.setattr)
+    state, batches, _ = prepare(flags(table, "unused"))
+    first, second = (state.task.model(*state.task.inputs(next(batches)))[0] for _ in range(2))
+    second.sum().backward()
+    with pytest.raises(RuntimeError, match="only its latest forward pass"):
+        first.sum().backward()
 
 
 def test_the_shapes_reach_the_largest_size_and_waste_little():

@@ -1,0 +1,1 @@
+"""A regular package, or one of this name that some wheel installs would be found first."""
