@@ -42,16 +42,17 @@ def third_gradient(table, roberta, device, extra=""):
 @pytest.mark.parametrize(
     ("extra", "tolerance"),
     [
-        ("--precision bf16 --compile --cuda-graphs", 0.15),
-        ("--precision bf16 --kernels --cuda-graphs", 0.15),
-        ("--precision amp --kernels --cuda-graphs", 0.03),
-        ("--precision amp --no-kernels --no-cuda-graphs", 0.03),
+        ("--precision bf16 --compile --cuda-graphs", 0.05),
+        ("--precision bf16 --kernels --cuda-graphs", 0.05),
+        ("--precision amp --kernels --cuda-graphs", 0.01),
+        ("--precision amp --no-kernels --no-cuda-graphs", 0.01),
         # cuDNN rounds the first convolution to TF32.
         ("--precision fp32 --kernels --cuda-graphs", 0.01),
         ("--precision fp32 --no-cuda-graphs", 0.01),
     ],
 )
 def test_the_gradient_is_the_cpus(table, steady_roberta, extra, tolerance):
+    """On a CPU, the worst tensor is off by 0.011 in bf16, and by 0.0013 in float16."""
     if torch.cuda.get_device_capability() < (8, 0) and ("--kernels" in extra or "bf16" in extra):
         pytest.skip("needs an A100 or later")
     found = third_gradient(table, steady_roberta, GPU, extra)
