@@ -38,6 +38,8 @@ class Counted(NamedTuple):
 def null_server():
     printing = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
     env = os.environ | {"NULL_GPU_CACHE": str(CACHE)}
+    # A pool of compilers takes longer to start, and to end, than these models take to compile.
+    env["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     command = [Path(__file__).with_name("run"), *printing]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     if result.returncode:

@@ -166,6 +166,7 @@ def test_a_speed_up_that_fails_is_dropped_unless_it_was_asked_for(
     assert run.steps[0][1]["graph_launches"] == graph_launches and run.steps[0][1]["kernels"]
     refused = on_null_gpu(gpu_flags(f"{extra} --{name}"), status=2, **fault).stderr
     assert f"error: --{name} failed: " in refused and "Traceback" not in refused
+    assert "(--" not in refused
 
 
 def test_graphs_give_way_to_a_hook_and_to_a_full_card(on_null_gpu, gpu_flags, tmp_path):

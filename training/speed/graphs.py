@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from open_clap.errors import InputError
 from open_clap.towers.base import Tower, TowerOutput
 from training.distributed.parallel import Parallel
 from training.optim.running_statistics import RunningStatistics
@@ -141,6 +142,8 @@ class GraphedForward(StandIn):
             self._forget_if_changed()
             if shapes not in self._graphs:
                 self._graphs[shapes] = self._record(leaves, structure)
+        except InputError:
+            raise
         except Exception as error:
             self._fallback.give_up(f"a CUDA graph of the {self._side} tower", error)
         if self._fallback.failed:
