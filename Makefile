@@ -40,9 +40,10 @@ gpu-kit:
 	$(PYTHON) -m benchmarks.gpu_kit
 
 docs: install
-	$(BIN)/python -m training.settings.reference >docs/flags.md
+	$(BIN)/python -m training.flag_reference >docs/flags.md
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy

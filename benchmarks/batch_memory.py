@@ -10,14 +10,12 @@ import time
 import torch
 
 from benchmarks.memory import in_new_process, peak_mb
+from benchmarks.state import state_for
 from open_clap.devices import choose_device
-from open_clap.model import create_model
-from training.allocator import keep_freed_memory
-from training.contrastive_task import ContrastiveTask
 from training.data.batch import Batch
+from training.distributed.allocator import keep_freed_memory
 from training.distributed.world import World
 from training.settings.flags import parse_settings
-from training.state import create_state
 from training.train import train_step
 
 TOKENS = 32
@@ -26,10 +24,10 @@ TOKENS = 32
 def measure(pairs: int, micro_batch: int | None) -> dict[str, float]:
     keep_freed_memory()
     torch.manual_seed(0)
-    flags = f"--config small --clip-seconds 1 --precision fp32 --micro-batch-size {micro_batch}"
+    flags = "--config small --clip-seconds 1 --precision fp32 --no-compile"
+    flags += f" --micro-batch-size {micro_batch}"
     settings, world = parse_settings(flags.split()), World(device=choose_device("auto"))
-    task = ContrastiveTask(create_model(settings.model), settings, world)
-    state, samples = create_state(task, settings, 1, world), settings.model.front_end.clip_samples
+    state, samples = state_for(settings, world), settings.model.front_end.clip_samples
     batch = Batch(
         audio=torch.randn(pairs, samples),
         lengths=torch.full((pairs,), samples),

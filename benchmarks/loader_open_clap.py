@@ -7,8 +7,8 @@ from itertools import islice
 import torch
 
 from open_clap import create_model
-from training.allocator import keep_freed_memory
 from training.data.data import Data
+from training.distributed.allocator import keep_freed_memory
 from training.distributed.world import World
 from training.settings.flags import parse_settings
 

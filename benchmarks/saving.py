@@ -12,18 +12,16 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from benchmarks.state import state_for
 from open_clap.devices import choose_device
-from training.allocator import keep_freed_memory
-from training.contrastive_task import ContrastiveTask
+from training.checkpoint.manager import CheckpointManager
+from training.checkpoint.retention import Retention, Score
 from training.data.batch import Batch
+from training.distributed.allocator import keep_freed_memory
 from training.distributed.world import World
-from training.run.checkpoints import Checkpoints
-from training.run.retention import Retention
-from training.run.score import Score
 from training.settings.flags import parse_settings
-from training.starting_model import starting_model
-from training.state import create_state
 from training.train import train_step
+from training.tuning.starting_model import starting_model
 
 
 def main() -> None:
@@ -37,7 +35,7 @@ def main() -> None:
     keep_freed_memory()
     settings = parse_settings(["--keep-checkpoints=1"])
     world, model = World(device=choose_device("auto")), starting_model(settings)
-    state = create_state(ContrastiveTask(model, settings, world), settings, 10**6, world)
+    state = state_for(settings, world, model)
     size, samples = options.batch_size, settings.model.front_end.clip_samples
     ids, mask = model.tokenizer([f"a dog barks {n} times, far away" for n in range(size)])
     batch = Batch(
@@ -52,11 +50,13 @@ def main() -> None:
     times: dict[str, list[float]] = {"plain": [], "saving": [], "pause": [], "write": []}
     with TemporaryDirectory(dir=options.folder) as name:
         retention = Retention(Path(name), settings.keeping, Score(settings.keeping, []))
-        checkpoints = Checkpoints(Path(name), retention, {}, "benchmark", world, sharded=False)
+        checkpoints = CheckpointManager(
+            Path(name), retention, {}, "benchmark", world, sharded=False
+        )
         for kind in ["plain", "saving"] * options.rounds:
             started, clock = time.perf_counter(), time.time()
             if kind == "saving":
-                checkpoints.save(state, None)
+                checkpoints.save(state.step, state.tensors(), {}, None)
                 times["pause"].append(time.perf_counter() - started)
             for _ in range(options.steps):
                 train_step(state, batch).loss.item()

@@ -10,14 +10,12 @@ import numpy as np
 import torch
 
 from benchmarks.random_roberta import PAD, save_random_roberta
+from benchmarks.state import state_for
 from benchmarks.workload import CLIP_SAMPLES, Step, Workload, serve
 from open_clap.audio.specaugment import draw_stripes
-from open_clap.model import create_model
-from training.contrastive_task import ContrastiveTask
 from training.data.batch import Batch
 from training.distributed.join import join_world
 from training.settings.flags import parse_settings
-from training.state import create_state
 from training.train import train_step
 
 
@@ -27,9 +25,8 @@ def build(workload: Workload, stack: ExitStack) -> Step:
         flags = ["--tmodel", folder, "--text-pooling=pooler", f"--device={workload.device}"]
         flags += [f"--precision={workload.precision}", "--hang-timeout=36000"]
         settings = parse_settings([*flags, *shlex.split(workload.flags)])
-        model = create_model(settings.model)
-    world = stack.enter_context(join_world(settings.hardware))
-    state = create_state(ContrastiveTask(model, settings, world), settings, 1_000_000, world)
+        world = stack.enter_context(join_world(settings.hardware))
+        state = state_for(settings, world)
 
     random, front_end = np.random.RandomState(0), settings.model.front_end
     size = len(workload.waveform)

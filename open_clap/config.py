@@ -97,8 +97,8 @@ class ModelConfig:
 
     amodel: str = "HTSAT-tiny"
     """Audio tower: HTSAT-tiny, HTSAT-base, HTSAT-large, PANN-6, PANN-10, PANN-14, a variant such as
-    PANN-14-fmax-18k, spectrogram-transformer, or the Hugging Face name or folder of a Whisper,
-    wav2vec2 or AST model."""
+    PANN-14-fmax-18k, spectrogram-transformer, the Hugging Face name or folder of a Whisper,
+    wav2vec2 or AST model, or your own, as file.py:Class."""
     enable_fusion: bool = False
     """Let HTS-AT or PANN hear all of a long clip, by fusing three crops into an overview of it."""
     fusion_type: FusionType | None = None
@@ -113,7 +113,8 @@ class ModelConfig:
     """Chance that HTS-AT's last block drops a branch in training; it rises from 0 at the first."""
     tmodel: str = "roberta"
     """Text tower: roberta, bert, bart, any Hugging Face text model's name or folder, or from
-    scratch text-transformer, or transformer, which is CLIP's and has its size and tokenizer."""
+    scratch text-transformer, transformer, which is CLIP's and has its size and tokenizer, or your
+    own, as file.py:Class."""
     text_width: int = 256
     """Channels of a text tower from scratch."""
     text_depth: int = 4

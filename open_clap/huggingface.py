@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from open_clap.errors import InputError
 from open_clap.messages import first_line
+from open_clap.plugins import is_plugin
 
 if TYPE_CHECKING:
     from torch import nn
@@ -45,7 +46,7 @@ def fetching(what: str, name: Location) -> Iterator[str]:
 
 def is_location(name: str) -> bool:
     """Whether an audio tower's name points to the Hub or a folder, not to one of ours."""
-    return "/" in name or (Path(name) / "config.json").is_file()
+    return not is_plugin(name) and ("/" in name or (Path(name) / "config.json").is_file())
 
 
 def read_architecture(what: str, name: Location, **overrides: Any) -> Any:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,11 @@ from open_clap.audio.ahead import read_ahead
 from open_clap.audio.arrays import Audio, open_audio, split_audio
 from open_clap.audio.fit import Clip, covering_clips, filled, stack_clips
 from open_clap.audio.recording import Recording
+from open_clap.config import ModelConfig
 from open_clap.errors import InputError
 from open_clap.progress import bar
 from open_clap.prompts import fill_prompts, require_slots
-
-if TYPE_CHECKING:
-    from open_clap.model import CLAP
+from open_clap.tokenizer import Tokenizer
 
 Key = TypeVar("Key")
 Encode = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -31,6 +30,25 @@ Encode = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 # A larger batch of clips makes a CPU no faster.
 CLIPS_ON_CPU, CLIPS_ON_GPU, TEXTS = 4, 64, 64
+
+
+class Encoder(Protocol):
+    """What these functions need from a `CLAP`, which documents each part."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer
+    logit_scale_a: nn.Parameter
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def encode_clips(self, audio: Tensor, lengths: Tensor, views: Tensor | None) -> Tensor: ...
+
+    def encode_text(self, ids: Tensor, mask: Tensor) -> Tensor: ...
+
+    def audio_for_scoring(self, embeddings: Tensor) -> Tensor: ...
+
+    def text_for_scoring(self, embeddings: Tensor) -> Tensor: ...
 
 
 class Windows(NamedTuple):
@@ -41,7 +59,7 @@ class Windows(NamedTuple):
 
 
 def embed_audio(
-    model: "CLAP",
+    model: Encoder,
     audio: Audio | Iterable[Audio],
     *,
     sample_rate: float | None = None,
@@ -69,7 +87,7 @@ def embed_audio(
 
 
 def embed_windows(
-    model: "CLAP",
+    model: Encoder,
     audio: Audio,
     *,
     window_seconds: float | None = None,
@@ -109,7 +127,7 @@ def embed_windows(
 
 
 def embed_text(
-    model: "CLAP",
+    model: Encoder,
     texts: str | Iterable[str],
     *,
     batch_size: int | None = None,
@@ -132,7 +150,7 @@ def embed_text(
 
 
 def classify(
-    model: "CLAP",
+    model: Encoder,
     audio: Audio | Iterable[Audio],
     labels: Iterable[str],
     *,
@@ -162,7 +180,7 @@ def classify(
 
 
 def embed_labels(
-    model: "CLAP", labels: Iterable[str], prompt: str | Sequence[str]
+    model: Encoder, labels: Iterable[str], prompt: str | Sequence[str]
 ) -> dict[str, Tensor]:
     """Each label's (dim,) embedding: the normalised mean over the prompts."""
     names, prompts = list(dict.fromkeys(_strings(labels, "label"))), _strings(prompt, "prompt")
@@ -176,7 +194,7 @@ def embed_labels(
 
 @torch.no_grad()
 def score_labels(
-    model: "CLAP", embeddings: Tensor, classes: dict[str, Tensor], cosines: bool
+    model: Encoder, embeddings: Tensor, classes: dict[str, Tensor], cosines: bool
 ) -> list[dict[str, float]]:
     scores = similarities(model, embeddings, torch.stack(list(classes.values())))
     if not cosines:
@@ -184,7 +202,7 @@ def score_labels(
     return [best_first(classes, row) for row in scores]
 
 
-def similarities(model: "CLAP", audio: Tensor, text: Tensor) -> Tensor:
+def similarities(model: Encoder, audio: Tensor, text: Tensor) -> Tensor:
     """(clips, texts), from their embeddings: cosines, except under `clap_mlploss`."""
     with inferring(model, gradients=torch.is_grad_enabled()):
         return model.audio_for_scoring(audio) @ model.text_for_scoring(text).T
@@ -196,7 +214,7 @@ def best_first(labels: Iterable[str], scores: Tensor) -> dict[str, float]:
 
 
 def open_recordings(
-    model: "CLAP", items: Sequence[Audio], sample_rate: float | None, progress: bool | None
+    model: Encoder, items: Sequence[Audio], sample_rate: float | None, progress: bool | None
 ) -> Iterator[Recording]:
     rate = model.config.front_end.sample_rate
     opened = partial(open_audio, sample_rate=sample_rate, model_rate=rate)
@@ -204,7 +222,7 @@ def open_recordings(
 
 
 def embed_recordings(
-    model: "CLAP", recordings: Iterable[tuple[Key, Recording]], batch_size: int | None = None
+    model: Encoder, recordings: Iterable[tuple[Key, Recording]], batch_size: int | None = None
 ) -> Iterator[tuple[Key, Tensor]]:
     """Yield each recording's key and (dim,) embedding, in order. Call this within `inferring`."""
     for key, mean in mean_over_clips(model, model.encode_clips, recordings, batch_size):
@@ -212,7 +230,7 @@ def embed_recordings(
 
 
 def mean_over_clips(
-    model: "CLAP",
+    model: Encoder,
     encode: Encode,
     recordings: Iterable[tuple[Key, Recording]],
     batch_size: int | None,
@@ -229,7 +247,7 @@ def mean_over_clips(
 
 
 @contextmanager
-def inferring(model: nn.Module, gradients: bool) -> Iterator[None]:
+def inferring(model: Any, gradients: bool) -> Iterator[None]:
     """Put a model in evaluation mode, in which no batch can change a clip's result."""
     modes = {module: module.training for module in model.modules()}
     on_gpu = any(weight.is_cuda for weight in islice(model.parameters(), 1))
@@ -259,7 +277,7 @@ def _cudnn_for_inference() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(attends)
 
 
-def stack_rows(model: "CLAP", rows: Iterable[Tensor]) -> Tensor:
+def stack_rows(model: Encoder, rows: Iterable[Tensor]) -> Tensor:
     """(rows, dim), also when there are none."""
     listed = list(rows)
     return (
@@ -268,7 +286,7 @@ def stack_rows(model: "CLAP", rows: Iterable[Tensor]) -> Tensor:
 
 
 def _encode(
-    model: "CLAP", encode: Encode, clips: Iterable[tuple[Key, Clip]], batch_size: int | None
+    model: Encoder, encode: Encode, clips: Iterable[tuple[Key, Clip]], batch_size: int | None
 ) -> Iterator[tuple[Key, Tensor]]:
     default = CLIPS_ON_CPU if model.device.type == "cpu" else CLIPS_ON_GPU
     for some in _batches(clips, batch_size or default):

@@ -10,24 +10,17 @@ from torch.nn import functional as F
 LOGITS_PER_TILE = 1 << 24
 
 
-def info_nce(audio: Tensor, text: Tensor, scale: Tensor, rows: range | None = None) -> Tensor:
-    """Symmetric InfoNCE, in float32: each clip must pick its caption, and each caption its clip.
+def one_way(queries: Tensor, candidates: Tensor, scale: Tensor, rows: range) -> Tensor:
+    """Compute one direction of InfoNCE, in float32: each query must pick its own row.
 
     Args:
-        audio, text: (batch, dim), of unit length; row i of each is a pair.
+        queries, candidates: (batch, dim), of unit length; row i of each is a pair.
         scale: the factor from cosines to logits, as (1,) or as (rows, 1).
-        rows: the consecutive pairs whose terms are computed, by default all. The others serve
-            only as negatives, so equal shares of the rows average to the whole loss.
+        rows: the consecutive queries that are scored. Equal shares of them average to the loss.
 
     Returns:
-        (rows,): each pair's mean of both directions' cross-entropies. Their mean is the loss.
+        (rows,), the cross-entropies.
     """
-    rows = range(len(audio)) if rows is None else rows
-    return (one_way(audio, text, scale, rows) + one_way(text, audio, scale, rows)) / 2
-
-
-def one_way(queries: Tensor, candidates: Tensor, scale: Tensor, rows: range) -> Tensor:
-    """(rows,): one direction of `info_nce`, in which each query must pick its own row."""
     targets = torch.arange(rows.start, rows.stop, device=queries.device)
     return cross_entropies(scale * queries[rows.start : rows.stop], candidates, targets)
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from open_clap.config import ModelConfig
 from open_clap.errors import InputError
 from open_clap.huggingface import Location
 from open_clap.tokenizer import Tokenizer, create_tokenizer
-from open_clap.towers.base import AudioInput, AudioTower, Tower
+from open_clap.towers.base import AudioInput, AudioTower, Tower, TowerOutput
 from open_clap.towers.registry import create_audio_tower, create_text_tower
 
 INITIAL_LOG_SCALE = math.log(1 / 0.07)
@@ -66,20 +67,40 @@ class CLAP(nn.Module):
         ids: Tensor,
         mask: Tensor,
         layout: Tensor | None = None,
-    ) -> tuple[Tensor, ...]:
-        """Return what the loss needs: both embeddings (batch, dim), and the scale (batch, 1).
+        *,
+        return_dict: bool = False,
+        output_tokens: bool = False,
+    ) -> Any:
+        """Compute what a loss needs from a loader's batch.
 
-        After them come the MLPs' outputs and the second scale, or a bias that is being trained.
+        Returns:
+            With `return_dict`, these by name, and otherwise a tuple in this order:
+
+            - `audio_embeddings` and `text_embeddings` (batch, dim), and `logit_scale` (batch, 1).
+            - Under `clap_mlploss`, `audio_mlp`, `text_mlp` and `logit_scale_mlp`; or else a
+              `logit_bias` (batch, 1) that is being trained.
+            - With `output_tokens`, `audio_tokens` (batch, tokens, the tower's dim) and `audio_mask`
+              (batch, tokens), then `text_tokens` and `text_mask`.
         """
-        heard = self.encode_clips(audio, lengths, views, stripes)
-        read, rows = self.encode_text(ids, mask, layout), (len(ids), 1)
-        outputs = heard, read, self.logit_scale_a.exp().repeat(rows)
+        of_audio = self._run_audio_tower(audio, lengths, views, stripes)
+        audio_embeddings = F.normalize(self.audio_projection(of_audio.pooled).float(), dim=1)
+        of_text, rows = self._run_text_tower(ids, mask, layout), (len(ids), 1)
+        text_embeddings = F.normalize(self.text_projection(of_text.pooled).float(), dim=1)
+        outputs = {
+            "audio_embeddings": audio_embeddings,
+            "text_embeddings": text_embeddings,
+            "logit_scale": self.logit_scale_a.exp().repeat(rows),
+        }
         if self.config.clap_mlploss:
-            transformed = self.audio_transform(heard).float(), self.text_transform(read).float()
-            return *outputs, *transformed, self.logit_scale_t.exp().repeat(rows)
-        if self.logit_bias is not None and self.logit_bias.requires_grad:
-            return *outputs, self.logit_bias.repeat(rows)
-        return outputs
+            outputs["audio_mlp"] = self.audio_transform(audio_embeddings).float()
+            outputs["text_mlp"] = self.text_transform(text_embeddings).float()
+            outputs["logit_scale_mlp"] = self.logit_scale_t.exp().repeat(rows)
+        elif self.logit_bias is not None and self.logit_bias.requires_grad:
+            outputs["logit_bias"] = self.logit_bias.repeat(rows)
+        if output_tokens:
+            outputs |= {"audio_tokens": of_audio.tokens.float(), "audio_mask": of_audio.mask}
+            outputs |= {"text_tokens": of_text.tokens.float(), "text_mask": of_text.mask}
+        return outputs if return_dict else tuple(outputs.values())
 
     def encode_clips(
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
@@ -90,12 +111,9 @@ class CLAP(nn.Module):
     def project_clips(
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
     ) -> Tensor:
-        """The embeddings (batch, dim) before they are normalised, which is what a probe reads."""
-        if audio.ndim > 2:
-            heard = self._from_log_mels(audio, lengths, stripes)
-        else:
-            heard = self._from_waveform(audio, lengths, views, stripes)
-        return self.audio_projection(self.audio_tower(heard).pooled).float()
+        """Compute the embeddings (batch, dim) before they are normalised, as a probe reads them."""
+        pooled = self._run_audio_tower(audio, lengths, views, stripes).pooled
+        return self.audio_projection(pooled).float()
 
     def encode_audio(
         self,
@@ -129,6 +147,16 @@ class CLAP(nn.Module):
             log_mels: (batch, frames, mels) or, under fusion, (batch, 4, frames, mels); in dB.
         """
         return self.encode_clips(log_mels, lengths, None, stripes)
+
+    def _run_audio_tower(
+        self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None
+    ) -> TowerOutput:
+        if audio.ndim > 2:
+            return self.audio_tower(self._from_log_mels(audio, lengths, stripes))
+        return self.audio_tower(self._from_waveform(audio, lengths, views, stripes))
+
+    def _run_text_tower(self, ids: Tensor, mask: Tensor, layout: Tensor | None) -> TowerOutput:
+        return self.text_tower(ids, mask, *([] if layout is None else [layout]))
 
     def _from_waveform(
         self, waveform: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None
@@ -169,7 +197,7 @@ class CLAP(nn.Module):
         Returns:
             (batch, dim), float32, each row of unit length.
         """
-        pooled = self.text_tower(ids, mask, *([] if layout is None else [layout])).pooled
+        pooled = self._run_text_tower(ids, mask, layout).pooled
         return F.normalize(self.text_projection(pooled).float(), dim=1)
 
     def audio_for_scoring(self, embeddings: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from open_clap.config import CLIP_TEXT, FrontEndConfig, ModelConfig
 from open_clap.errors import InputError
 from open_clap.huggingface import encoder_front_end, fetching, is_location
+from open_clap.plugins import pinned_plugin
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "HTSAT-tiny-win-1536": {"amodel": "HTSAT-tiny", "fft_samples": 1536},
@@ -48,6 +49,7 @@ def flat_settings(config: ModelConfig) -> dict[str, Any]:
 def with_implied(layer: Mapping[str, Any]) -> dict[str, Any]:
     """Add what one layer of settings implies, which thereby wins over the layers below it."""
     amodel, settings = layer.get("amodel", ""), dict(layer)
+    settings |= {name: pinned_plugin(layer[name]) for name in ("amodel", "tmodel") if name in layer}
     if "enable_fusion" in layer:
         fused = layer["enable_fusion"]
         settings.setdefault("data_truncating", "fusion" if fused else "rand_trunc")

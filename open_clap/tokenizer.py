@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from open_clap.config import BYTES, ModelConfig
 from open_clap.errors import InputError
 from open_clap.huggingface import Location, fetching
+from open_clap.plugins import is_plugin
 from open_clap.towers.base import length_mask
 from open_clap.towers.registry import TEXT_TOWERS
 
@@ -76,7 +77,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
 def create_tokenizer(config: ModelConfig, saved: Location | None = None) -> Tokenizer:
     """Build the text tower's tokenizer, from the files in `saved` if that is given."""
-    if config.tmodel in TEXT_TOWERS:
+    if config.tmodel in TEXT_TOWERS or is_plugin(config.tmodel):
         if config.tokenizer == BYTES:
             return ByteTokenizer(config.text_max_length)
         return HuggingFaceTokenizer(saved or config.tokenizer, config.text_max_length)

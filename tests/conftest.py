@@ -12,7 +12,7 @@ import open_clap
 from open_clap.commands.start import collect_less
 from tests.support.models import FUSED, tiny_model, tiny_roberta
 from tests.support.sounds import write_sounds
-from training.allocator import keep_freed_memory
+from training.distributed.allocator import keep_freed_memory
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 PROCESSOR_FILES = (

@@ -9,7 +9,7 @@ from tests.support import readme
 from tests.support.models import FUSED
 from tests.support.ranks import spawn
 from tests.support.runs import ROOT
-from training.settings.reference import flag_reference
+from training.flag_reference import flag_reference
 from training.settings.schema import NESTED, TYPES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

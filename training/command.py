@@ -8,14 +8,9 @@ from collections.abc import Callable, Mapping
 from open_clap.commands.start import collect_less
 from open_clap.errors import InputError
 from training.distributed.launcher import Placement, find_placement
+from training.distributed.stopping import DivergedError
 
 GRACE_SECONDS = 15
-STOPPED = "stopped_at_step"
-"""The one key in the result of a run that was asked to stop, and saved."""
-
-
-class DivergedError(RuntimeError):
-    """Training can no longer make progress."""
 
 
 def run_command(main: Callable[[], Mapping[str, object]]) -> None:

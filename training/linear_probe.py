@@ -10,6 +10,7 @@ once, and the head takes 1500 steps of 240 clips. `open-clap classify` labels ne
 from typing import Any
 
 from training.command import run_command
+from training.distributed.launcher import find_placement
 from training.settings.evaluation_flags import DEFAULTS, parse_evaluation
 from training.settings.layers import Layer
 from training.settings.methods import LossConfig, TuningConfig
@@ -45,9 +46,9 @@ def defaults(given: Layer) -> Layer:
 
 def main() -> dict[str, Any]:
     settings, every_checkpoint = parse_evaluation(
-        "linear_probe", __doc__, SETTINGS, defaults, FOR_A_PROBE
+        "linear_probe", __doc__, SETTINGS, find_placement().rank, defaults, FOR_A_PROBE
     )
-    from training.probe.job import run_probes
+    from training.jobs.probe import run_probes
 
     return run_probes(settings, every_checkpoint)
 

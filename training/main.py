@@ -8,15 +8,17 @@ import sys
 from typing import Any
 
 from training.command import run_command
+from training.distributed.launcher import find_placement
 from training.settings.flags import parse_settings
 
 
 def main() -> dict[str, Any]:
-    settings = parse_settings(sys.argv[1:], description=__doc__, announce=True)
+    rank = find_placement().rank
+    settings = parse_settings(sys.argv[1:], description=__doc__, announce=True, rank=rank)
     # Only now, so that help and a mistyped flag do not wait for torch.
-    from training.pretrain import pretrain
+    from training.trainer import Trainer
 
-    return pretrain(settings)
+    return Trainer.from_settings(settings).fit()
 
 
 if __name__ == "__main__":

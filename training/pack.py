@@ -46,7 +46,9 @@ def main() -> dict[str, object]:
     from training.data.packing.job import pack
 
     output = Path(own.pop("output")).expanduser()
-    return pack(settings, output=output, form=own.pop("form") or "original", **own)
+    seed = settings.loop.seed if own["shuffle"] else None
+    plan = own["source"], output, own["form"] or "original", own["shard_size"], seed
+    return pack(settings.data, settings.model.front_end, *plan)
 
 
 if __name__ == "__main__":

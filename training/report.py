@@ -22,8 +22,8 @@ def main() -> dict[str, object]:
     # The suffix also keeps a slip of the hand from overwriting something else.
     if output.suffix != ".html":
         raise InputError(f"--output must be a file whose name ends in .html, got {output}")
+    from training.checkpoint.folder import RunFolder
     from training.reporting.page import write_report
-    from training.run.folder import RunFolder
 
     with writing_to(output.parent):
         write_report([RunFolder(path.expanduser()) for path in flags.runs], output)

@@ -8,12 +8,15 @@
 from typing import Any
 
 from training.command import run_command
+from training.distributed.launcher import find_placement
 from training.settings.evaluation_flags import SCORING, parse_evaluation
 
 
 def main() -> dict[str, Any]:
-    settings, every_checkpoint = parse_evaluation("retrieval", __doc__, SCORING)
-    from training.evaluation.job import evaluate_weights
+    settings, every_checkpoint = parse_evaluation(
+        "retrieval", __doc__, SCORING, find_placement().rank
+    )
+    from training.jobs.evaluate import evaluate_weights
 
     return evaluate_weights(settings, "retrieval", every_checkpoint)
 

@@ -1,21 +1,24 @@
-"""Everything that a training step changes."""
+"""Everything that a training step changes, and that a checkpoint therefore holds."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from open_clap.weights.checkpoint import fill_from_checkpoint, read_state, stored_tensors
 from training.distributed.parallel import Parallel
-from training.distributed.spread import spread
 from training.distributed.world import World
+from training.optim.batch_norm import RunningStatistics
 from training.optim.ema import MovingAverage
 from training.optim.optimizers import Optimizers
 from training.optim.precision import Precision
-from training.optim.running_statistics import RunningStatistics
 from training.settings.optim import OptimConfig
-from training.settings.sections import Settings
-from training.task import Task
+from training.speed.parallelize import parallelize
+from training.tasks.base import Task
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -34,16 +37,32 @@ class TrainState:
     ema: MovingAverage | None = None
     step: int = 0
     """Batches consumed. This is also the position in the data and in the schedules."""
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    """The latest step's loss terms by name, unweighted: (batch,), of this rank's samples."""
 
     def tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint holds. Writing to them changes the state."""
-        averages = self.ema.tensors if self.ema else {}
-        own = {"optimizer": self.optimizers.tensors(), "ema": averages}
-        return weights_of(self.task) | _prefixed(own)
+        """Return what a checkpoint holds, by name. Writing to the tensors changes the state."""
+        own = {"optimizer": self.optimizers.tensors(), "ema": self.ema.tensors if self.ema else {}}
+        return self.task.weights() | {f"{p}.{name}": own[p][name] for p in own for name in own[p]}
+
+    def load(self, checkpoint: Path) -> dict[str, Any]:
+        """Load a checkpoint into this rank's state, and return its `state.json`."""
+        notes, stored, tensors = read_state(checkpoint), stored_tensors(checkpoint), self.tensors()
+        # A fork may use another optimizer, loss or precision.
+        lacking = sorted(tensors.keys() - stored.keys())
+        if fresh := [name for name in lacking if name.startswith("optimizer.")]:
+            log.warning("%s has no %s or its like, which start from zero", checkpoint, fresh[0])
+        fill_from_checkpoint({n: one for n, one in tensors.items() if n in stored}, checkpoint)
+        if self.ema and any(name.startswith("ema.") for name in lacking):
+            self.ema.restart()
+        if notes["scaler"]:
+            self.precision.scaler.load_state_dict(notes["scaler"])
+        self.step = notes["step"]
+        return notes
 
 
 class StepResult(NamedTuple):
-    """Still on the device. The scalars are the same on every rank."""
+    """What a step measured, still on the device. The scalars are the same on every rank."""
 
     loss: Tensor
     grad_norm: Tensor
@@ -54,13 +73,17 @@ class StepResult(NamedTuple):
     """The gradient's norm within each of the optimizers' groups."""
 
 
-def create_state(task: Task, settings: Settings, total_steps: int, world: World) -> TrainState:
-    """Make a task ready for training on this rank's device."""
-    loop = settings.loop
-    share = (loop.global_batch_size or 0) // world.size or loop.batch_size or 1
+def create_state(task: Task, total_steps: int) -> TrainState:
+    """Put a task's model on this rank's device, parallelize it, and make its optimizers."""
+    settings, world, loop = task.settings, task.data_parallel_group, task.settings.loop
+    share = (loop.global_batch_size or 0) // world.size or 1
     passes = total_steps * -(-share // (loop.micro_batch_size or share))
-    parallel = spread(task.model, settings.hardware, world, passes)
+    parallel = parallelize(task.model, settings.hardware, world, passes)
+    # Loss terms are small, so each rank keeps all of them, whatever it does with the model.
+    world.copy_from_main([*task.loss_modules.to(world.device).state_dict().values()])
     optimizers, decay = task.optimizers(total_steps), settings.tuning.ema_decay
+    of_model = {*task.model.parameters()}
+    averaged = {name: one for name, one in optimizers.parameters().items() if one in of_model}
     return TrainState(
         task=task,
         parallel=parallel,
@@ -68,18 +91,9 @@ def create_state(task: Task, settings: Settings, total_steps: int, world: World)
         precision=Precision(settings.hardware.precision, world.device),
         statistics=RunningStatistics(task.model),
         world=world,
-        seed=settings.loop.seed,
-        micro_batch_size=settings.loop.micro_batch_size,
+        seed=loop.seed,
+        micro_batch_size=loop.micro_batch_size,
         optim=settings.optim,
         weight_noise=settings.tuning.weight_noise,
-        ema=MovingAverage(optimizers.parameters(), decay) if decay else None,
+        ema=MovingAverage(averaged, decay) if decay else None,
     )
-
-
-def weights_of(task: Task) -> dict[str, Tensor]:
-    """Under the names that they have in a checkpoint."""
-    return _prefixed({name: module.state_dict() for name, module in task.parts().items()})
-
-
-def _prefixed(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {f"{part}.{name}": one for part in parts for name, one in parts[part].items()}

@@ -1,40 +1,36 @@
-"""The training loop."""
+"""The training loop: an epoch, a step and its gradient, and evaluation."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from open_clap.inference import inferring
 from training.data.batch import Batch
-from training.distributed.stopping import StoppedError
-from training.evaluation.outcome import of_the_average
+from training.data.seeding import Use, torch_seed_for
+from training.evaluation.outcome import ema_key
 from training.evaluation.validation_set import ValidationSet
-from training.gradient import compute_gradient
-from training.optim.noise import add_gradient_noise
-from training.run.run import Run
+from training.optim.batch_norm import as_one_update
+from training.optim.noise import add_gradient_noise, noisy_weights
+from training.reporting.meters import Stopwatch
+from training.settings.step_schedule import StepSchedule
 from training.state import StepResult, TrainState
 
 
-def fit(
-    state: TrainState, batches: Iterator[Batch], validation: Sequence[ValidationSet], run: Run
-) -> bool:
-    """Train to the last step and return True or, if asked to stop, save and return False.
+class Run(Protocol):
+    """What the loop needs from the `Trainer`."""
 
-    `batches` runs on across epochs, so the workers never pause.
-    """
-    try:
-        # A run can be stopped before or during an evaluation, which it then owes.
-        evaluate_and_save(state, validation, run)
-        while not run.is_over(state.step):
-            train_one_epoch(state, batches, validation, run)
-        finished = True
-    except StoppedError:
-        run.save_if_due(state, stopping=True)
-        finished = False
-    run.finish_saving()
-    return finished
+    schedule: StepSchedule
+    stopwatch: Stopwatch
+
+    def is_over(self) -> bool: ...
+
+    def after_step(self, batch: Batch, result: StepResult) -> None: ...
+
+    def evaluate_and_save(self, validation: Sequence[ValidationSet]) -> None: ...
 
 
 def train_one_epoch(
@@ -42,13 +38,10 @@ def train_one_epoch(
 ) -> None:
     """Train for what is left of the epoch, logging, evaluating and saving on the way."""
     state.task.model.train()
-    for batch in run.stopwatch.timed(islice(batches, run.timeline.left_in_epoch(state.step))):
-        run.record(state, batch, train_step(state, batch))
-        if run.timeline.log_due(state.step):
-            run.log_training(state)
-        run.confer()
-        evaluate_and_save(state, validation, run)
-        if run.is_over(state.step):
+    for batch in run.stopwatch.timed(islice(batches, run.schedule.left_in_epoch(state.step))):
+        run.after_step(batch, train_step(state, batch))
+        run.evaluate_and_save(validation)
+        if run.is_over():
             break
 
 
@@ -61,31 +54,105 @@ def train_step(state: TrainState, batch: Batch) -> StepResult:
     # Both numbers are global, so all ranks skip or update together.
     loss, grad_norm = state.world.mean(losses.mean()), torch.stack([*norms.values()]).norm()
     skip = ~(loss.isfinite() & grad_norm.isfinite())
-    _update(state, grad_norm, skip)
-    state.statistics.restore_if(skip, statistics)
-    state.step += 1
-    return StepResult(loss, grad_norm, skip, losses, norms)
 
-
-def _update(state: TrainState, grad_norm: Tensor, skip: Tensor) -> None:
     limit, noise = state.optim.grad_clip_norm, state.optim.gradient_noise
     excess = (grad_norm / limit).clamp(min=1) if limit else None
     if noise:
         # Clipping comes later, and is not to shrink the noise.
         variance = noise if excess is None else noise * excess**2
         add_gradient_noise(state.task.model, variance, state.seed, state.step)
-    state.optimizers.step(state.step, excess, skip)
+    for optimizer in state.optimizers.scheduled(state.step, excess, skip):
+        optimizer.step()
+        optimizer.zero_grad()
+
     state.task.after_update()
     if state.ema:
         state.ema.update(state.step)
+    state.statistics.restore_if(skip, statistics)
+    state.step += 1
+    return StepResult(loss, grad_norm, skip, losses, norms)
 
 
-def evaluate_and_save(state: TrainState, validation: Sequence[ValidationSet], run: Run) -> None:
-    """Whichever of the two is due. A checkpoint holds the scores of its step."""
-    if due := run.sets_due(state.step, validation):
-        with run.stopwatch.paused():
-            run.log_results(state, due, evaluate(state, due))
-    run.save_if_due(state)
+def compute_gradient(state: TrainState, batch: Batch) -> Tensor:
+    """Leave the global batch's gradient on the parameters. Return this rank's losses (batch,)."""
+    task, parts = state.task, batch.split(state.micro_batch_size)
+    noise = task.model, state.weight_noise, state.seed, state.step
+    with noisy_weights(*noise) if state.weight_noise else nullcontext():
+        if len(parts) == 1:
+            outputs, statistics = _forward(state, batch, 0), state.statistics.snapshot()
+            terms = task.global_terms(outputs, batch) | task.per_clip_terms(outputs, batch)
+            state.precision.backward(task.weighted_sum(terms).mean())
+        else:
+            terms, statistics = _with_gradient_caching(state, batch, parts)
+    state.parallel.await_gradients()
+    state.world.average_gradients([*task.loss_modules.parameters()])
+    # A pass that is run again, replayed or recomputed, must not count twice in batch norm.
+    state.statistics.restore(statistics)
+    state.precision.unscale(state.optimizers.values())
+    state.terms = {name: values.detach() for name, values in terms.items()}
+    return task.weighted_sum(state.terms)
+
+
+def _with_gradient_caching(
+    state: TrainState, batch: Batch, parts: Sequence[Batch]
+) -> tuple[dict[str, Tensor], list[Tensor]]:
+    """Run the passes of a batch that is split into micro-batches (Gao et al., 2021).
+
+    A first pass embeds each part without activations. The global terms then give each embedding
+    its gradient, and a second pass carries that back, together with that of the per-clip terms.
+
+    Returns:
+        Each term's values (batch,), and batch norm's statistics after one update.
+    """
+    task, before, statistics, passes = state.task, state.statistics.snapshot(), [], []
+    with torch.no_grad():
+        for number, part in enumerate(parts):
+            state.statistics.restore(before)
+            passes.append(_forward(state, part, number, tokens=False))
+            statistics.append(state.statistics.snapshot())
+    cached = {name: torch.cat([one[name] for one in passes]).requires_grad_() for name in passes[0]}
+    if terms := task.global_terms(cached, batch):
+        state.precision.backward(task.weighted_sum(terms).mean())
+
+    sizes, per_clip = [len(part.clips) for part in parts], []
+    gradients = {
+        name: one.grad.split(sizes) for name, one in cached.items() if one.grad is not None
+    }
+    for number, part in enumerate(parts):
+        with state.parallel.no_sync() if number < len(parts) - 1 else nullcontext():
+            outputs = _forward(state, part, number)
+            roots = [(outputs[name], some[number]) for name, some in gradients.items()]
+            if own := task.per_clip_terms(outputs, part):
+                share = state.precision.scaler.scale(task.weighted_sum(own).sum() / sum(sizes))
+                roots.append((share, torch.ones_like(share)))
+            torch.autograd.backward(*zip(*roots, strict=True))
+        per_clip.append({name: values.detach() for name, values in own.items()})
+    terms |= {name: torch.cat([one[name] for one in per_clip]) for name in per_clip[0]}
+    return terms, as_one_update(statistics)
+
+
+def _forward(state: TrainState, part: Batch, number: int, tokens: bool = True) -> dict[str, Tensor]:
+    """Run the model, seeded by the place in the run so that a replay drops the same units."""
+    state.world.milestones += 1
+    torch.manual_seed(torch_seed_for(state.seed, Use.DROPOUT, state.step, state.world.rank, number))
+    with state.precision.autocast():
+        outputs = state.task.forward(state.parallel, part, tokens)
+    return dict(zip(outputs, _Tied.apply(*outputs.values()), strict=True))
+
+
+class _Tied(torch.autograd.Function):
+    """Gives a gradient of zero to each output that the loss does not use.
+
+    DDP, FSDP2 and Horovod need a gradient for every trainable parameter at every step.
+    """
+
+    @staticmethod
+    def forward(_: Any, *outputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(one.view_as(one) for one in outputs)
+
+    @staticmethod
+    def backward(_: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return gradients
 
 
 def evaluate(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, float]:
@@ -94,7 +161,7 @@ def evaluate(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str
     averaged = {}
     if state.ema:
         with state.ema.applied():
-            averaged = {of_the_average(k): v for k, v in _score(state, validation).items()}
+            averaged = {ema_key(key): value for key, value in _score(state, validation).items()}
     # Last, so that the task is left with the outcomes of the model itself.
     return _score(state, validation) | averaged
 

@@ -8,14 +8,17 @@
 from typing import Any
 
 from training.command import run_command
-from training.settings.evaluation_flags import SCORING, parse_evaluation
+from training.distributed.launcher import find_placement
+from training.settings.evaluation_flags import CLASSES, SCORING, parse_evaluation
 
-SETTINGS = {*SCORING, "class_label_path", "class_descriptions"}
+SETTINGS = {*SCORING, *CLASSES}
 
 
 def main() -> dict[str, Any]:
-    settings, every_checkpoint = parse_evaluation("zero_shot", __doc__, SETTINGS)
-    from training.evaluation.job import evaluate_weights
+    settings, every_checkpoint = parse_evaluation(
+        "zero_shot", __doc__, SETTINGS, find_placement().rank
+    )
+    from training.jobs.evaluate import evaluate_weights
 
     return evaluate_weights(settings, "zero_shot", every_checkpoint)
 

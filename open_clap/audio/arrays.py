@@ -46,7 +46,7 @@ def open_audio(audio: Audio, sample_rate: float | None, model_rate: int) -> Reco
         )
     if sample_rate is None or not sample_rate > 0:
         raise InputError(f"an array needs its rate in Hz as sample_rate=, got {sample_rate}")
-    waveform = _mono(audio)
+    waveform = as_mono(audio)
     if sample_rate != model_rate:
         waveform = _Resample.apply(waveform, sample_rate, model_rate)
     if not len(waveform):
@@ -54,8 +54,8 @@ def open_audio(audio: Audio, sample_rate: float | None, model_rate: int) -> Reco
     return Recording.in_memory(waveform)
 
 
-def _mono(audio: np.ndarray | Tensor) -> Tensor:
-    """(samples,) in float32, on the host."""
+def as_mono(audio: np.ndarray | Tensor) -> Tensor:
+    """Mix an array down to (samples,) in float32, on the host."""
     # The copy also mends what torch cannot share: read-only or reversed arrays.
     samples = audio.cpu() if isinstance(audio, Tensor) else torch.from_numpy(audio.copy())
     if samples.dtype in FULL_SCALE:

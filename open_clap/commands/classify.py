@@ -26,11 +26,12 @@ def run(
     labels: list[str] | None,
     prompt: list[str],
     cosines: bool,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     paths = find_audio(files)
     skipped: list[str] = []
     if labels:
-        model = load(pretrained, device=working_device(device))
+        model = load(pretrained, device=working_device(device), trust_code=trust_code)
         classes = embed_labels(model, labels, prompt)
         embedded = embed_files(model, paths, batch_size, skipped)
         scored: Iterator[tuple[str, dict[str, float]]] = (
@@ -39,7 +40,7 @@ def run(
     elif prompt or cosines or not find_probe(pretrained):
         raise InputError("give --labels: only a probe has its own, and it takes no prompt")
     else:
-        probe = load_probe(pretrained, device=working_device(device))
+        probe = load_probe(pretrained, device=working_device(device), trust_code=trust_code)
         scored = probe.score(open_files(probe.model, paths, skipped), batch_size)
     results = []
     for path, scores in scored:

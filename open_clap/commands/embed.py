@@ -24,9 +24,10 @@ def run(
     hop: float | None,
     precision: str = "fp32",
     kernels: bool = False,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     paths, target = find_audio(files), _writable(Path(output))
-    model = load(pretrained, device=working_device(device), kernels=kernels)
+    model = load(pretrained, device=working_device(device), kernels=kernels, trust_code=trust_code)
     skipped: list[str] = []
     arrays: dict[str, Any] = {}
     with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):

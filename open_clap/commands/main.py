@@ -45,6 +45,7 @@ def _parser() -> Parser:
             metavar="MODEL",
             help="a run folder, model folder, transformers CLAP name or folder, or LAION .pt file",
         )
+        one.add_argument("--trust-code", action="store_true", help="run a model's own tower's code")
         if embeds:
             one.add_argument("--device", default="auto", help="cpu, cuda or cuda:N [auto]")
             one.add_argument("--batch-size", type=_positive, help="clips to embed at once")

@@ -22,9 +22,10 @@ def run(
     query: str,
     top: int,
     cache: str | None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     paths = find_audio([folder])
-    model = load(pretrained, device=working_device(device))
+    model = load(pretrained, device=working_device(device), trust_code=trust_code)
     by_sound = has_audio_suffix(query)
     wanted = model.embed_audio(query) if by_sound else model.embed_text(query)
 

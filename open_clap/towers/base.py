@@ -47,8 +47,8 @@ class Tower(nn.Module):
     numbers only on the device, and do the same for all inputs of a shape."""
 
     def blocks(self) -> list[nn.Module]:
-        """The repeated layers, which are the units of compiling."""
-        raise NotImplementedError
+        """List the repeated layers, which are the units of compiling, sharding and freezing."""
+        return []
 
     def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
         """Each as a module and the method's name."""
@@ -113,3 +113,7 @@ def require_causal_pooling(config: ModelConfig) -> None:
 
 def without_padding(tokens: Tensor, pooled: Tensor) -> TowerOutput:
     return TowerOutput(tokens, tokens.new_ones(tokens.shape[:2], dtype=torch.bool), pooled)
+
+
+def towers_of(model: nn.Module) -> list[Tower]:
+    return [module for module in model.modules() if isinstance(module, Tower)]

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from open_clap.config import CLIP_TEXT, TEXT_TRANSFORMER, ModelConfig
 from open_clap.errors import InputError
 from open_clap.huggingface import Location, is_location, read_architecture
+from open_clap.plugins import is_plugin, load_plugin, require_arguments
 from open_clap.presets import VARIANTS
 from open_clap.towers.ast import AST
 from open_clap.towers.base import AudioTower, Tower
@@ -50,6 +52,8 @@ def create_audio_tower(config: ModelConfig, saved: Location | None = None) -> Au
     """Build the audio tower; a Hugging Face one from the architecture in `saved`, if given."""
     if config.amodel in AUDIO_TOWERS:
         tower = AUDIO_TOWERS[config.amodel](config)
+    elif is_plugin(config.amodel):
+        tower = _users_own(AudioTower, "--amodel", config.amodel, config)
     elif config.amodel in VARIANTS:
         raise InputError(f"{config.amodel} stands for several settings: use model_config()")
     elif saved or is_location(config.amodel):
@@ -62,8 +66,8 @@ def create_audio_tower(config: ModelConfig, saved: Location | None = None) -> Au
         tower = AUDIO_FAMILIES[family].create(config, saved)
     else:
         raise InputError(
-            f"--amodel must be one of {', '.join([*AUDIO_TOWERS, *VARIANTS])}, or a Hugging Face "
-            f"encoder's name or folder, got {config.amodel!r}"
+            f"--amodel must be one of {', '.join([*AUDIO_TOWERS, *VARIANTS])}, a file.py:Class, "
+            f"or a Hugging Face encoder's name or folder, got {config.amodel!r}"
         )
     if config.fusion and not tower.can_fuse:
         raise InputError(f"{config.amodel} has no feature fusion: leave out --enable-fusion")
@@ -72,8 +76,21 @@ def create_audio_tower(config: ModelConfig, saved: Location | None = None) -> Au
 
 def create_text_tower(config: ModelConfig, vocabulary_size: int, saved: Location | None) -> Tower:
     """Build the text tower; a Hugging Face one from the architecture in `saved`, if given."""
+    if is_plugin(config.tmodel):
+        return _users_own(Tower, "--tmodel", config.tmodel, config, vocabulary_size)
     if config.tmodel not in TEXT_TOWERS:
         return HuggingFaceText.create(config, saved)
     if config.text_pooling in ("pooler", "padded_mean"):
         raise InputError(f"--text-pooling {config.text_pooling} is for Hugging Face encoders")
     return TEXT_TOWERS[config.tmodel](config, vocabulary_size)
+
+
+def _users_own(base: type[Tower], setting: str, reference: str, *arguments: Any) -> Any:
+    create = load_plugin(reference, setting)
+    require_arguments(create, f"{setting} {reference}", *arguments)
+    if not isinstance(tower := create(*arguments), base) or not hasattr(tower, "dim"):
+        raise InputError(
+            f"{setting} {reference} must be a subclass of open_clap.towers.base.{base.__name__} "
+            "that sets dim"
+        )
+    return tower

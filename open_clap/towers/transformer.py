@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from open_clap.towers.attention import attend
+from open_clap.kernels.attention import attend
 
 
 class Transformer(nn.Module):

@@ -13,6 +13,7 @@ from open_clap.config import ModelConfig
 from open_clap.errors import InputError, flag
 from open_clap.huggingface import ALIASES, Location
 from open_clap.model import CLAP, create_model
+from open_clap.plugins import is_plugin, refuse_code
 from open_clap.presets import FRONT_END_SETTINGS, flat_settings, model_config, with_implied
 from open_clap.towers.swin import use_kernels
 from open_clap.weights.locate import open_pretrained
@@ -40,6 +41,7 @@ def load(
     skip_mismatch: bool = False,
     ema: bool = False,
     kernels: bool = False,
+    trust_code: bool = False,
     **settings: Any,
 ) -> CLAP:
     """Load a trained model, in evaluation mode. Its architecture and front end are inferred.
@@ -50,15 +52,34 @@ def load(
         skip_mismatch: load the tensors whose names and shapes fit, and list the others.
         ema: take the moving average of a run that had `--ema-decay`, or of its checkpoint.
         kernels: run HTS-AT on our own kernels, which on a CPU takes a C++ compiler.
+        trust_code: let a model whose tower is somebody's own `file.py:Class` run that code.
         settings: model settings to use in place of the inferred ones, such as `data_filling`.
     """
     pretrained = open_pretrained(source, ema)
     config = model_config(**{**pretrained.settings, **with_implied(settings)})
+    if not trust_code:
+        refuse_code(vars(config), source)
     model = assemble(config, whole=pretrained, skip_mismatch=skip_mismatch)
     model.to(device)
     if kernels:
         use_kernels(model)
     return model.eval()
+
+
+def load_into(model: CLAP, source: Location) -> CLAP:
+    """Overwrite a model's weights with those that a run of the same model saved."""
+    tensors = open_pretrained(source).read()
+    if "logit_bias" in tensors:
+        model.set_logit_bias(0)
+    model.load_state_dict(tensors)
+    return model
+
+
+def same_tower(one: str, other: str) -> bool:
+    """Compare towers' names, seeing through aliases, and through a move of a user's file."""
+    if is_plugin(one) and is_plugin(other):
+        return one.rpartition(":")[2] == other.rpartition(":")[2]
+    return ALIASES.get(one, one) == ALIASES.get(other, other)
 
 
 def tower_settings(source: Pretrained, part: Part) -> dict[str, Any]:
@@ -77,14 +98,20 @@ def assemble(
     text: Pretrained | None = None,
     skip_mismatch: bool = False,
     initialise: Callable[[CLAP], None] | None = None,
+    may_swap_text: bool = False,
 ) -> CLAP:
     """Build a model whose towers come from `audio` and `text`, and the rest from `whole`.
 
     What has no source starts as `create_model` makes it, or as `initialise` leaves it.
+
+    Args:
+        may_swap_text: whether the config may name another text tower than `whole` has. That tower
+            and its projection are then new, which is of use only to a model that will be trained.
     """
+    swapped = bool(may_swap_text and whole and not skip_mismatch and _other_text(config, whole))
     given: dict[Part, Pretrained | None] = {
         "audio": audio or whole,
-        "text": text or whole,
+        "text": text if swapped else text or whole,
         "shared": whole,
     }
     sources = {part: source for part, source in given.items() if source}
@@ -97,7 +124,7 @@ def assemble(
             del sources[part]
 
     # Every tensor will be overwritten, or else loading fails.
-    replaced = whole and not (audio or skip_mismatch or config.clap_mlploss)
+    replaced = whole and not (audio or swapped or skip_mismatch or config.clap_mlploss)
     with Undrawn() if replaced else nullcontext():
         model = create_model(
             config,
@@ -111,6 +138,14 @@ def assemble(
     if whole and "logit_bias" in tensors[id(whole)]:
         model.set_logit_bias(0)
     state = model.state_dict()
+    if whole and swapped:
+        own = {n: one for n, one in state.items() if n.startswith("text_projection.")}
+        theirs = {key: one for n in own for key, one in whole.layout.split(n, own[n]).items()}
+        stored = tensors[id(whole)]
+        # A text tower from other weights keeps the projection, if that fits it.
+        if not text or any(stored[key].shape != one.shape for key, one in theirs.items()):
+            tensors[id(whole)] = {**stored, **theirs}
+            log.info("%s takes the place of the text tower, with a new projection", config.tmodel)
     for part, source in sources.items():
         needed = {name: value for name, value in state.items() if OWN_LAYOUT.part_of(name) == part}
         if source is audio and not source.settings.get("enable_fusion"):
@@ -119,6 +154,10 @@ def assemble(
         problems += [(source, p) for p in _copy(source, tensors[id(source)], part, needed)]
     _report(problems, skip_mismatch)
     return model
+
+
+def _other_text(config: ModelConfig, source: Pretrained) -> bool:
+    return source.has_text and not same_tower(source.settings["tmodel"], config.tmodel)
 
 
 def _conflict(config: ModelConfig, source: Pretrained, part: Part) -> str | None:
@@ -132,7 +171,7 @@ def _conflict(config: ModelConfig, source: Pretrained, part: Part) -> str | None
         names += ("tokenizer",)
     for name in names:
         then, now = getattr(theirs, name), getattr(config, name)
-        if ALIASES.get(then, then) != ALIASES.get(now, now):
+        if not same_tower(str(then), str(now)):
             return f"was trained with {flag(name)} {then}, not {now}"
     return None
 

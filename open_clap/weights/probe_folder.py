@@ -46,7 +46,9 @@ def find_probe(source: Location) -> Path | None:
     return next((one for one in (path / "model", path) if (one / PROBE_FILE).is_file()), None)
 
 
-def load_probe(source: Location, *, device: torch.device | str = "cpu") -> Probe:
+def load_probe(
+    source: Location, *, device: torch.device | str = "cpu", trust_code: bool = False
+) -> Probe:
     """Load what `training.linear_probe` wrote: its run folder, `model/` or a checkpoint."""
     if not (folder := find_probe(source)):
         raise InputError(f"{source} is not a probe: it has no {PROBE_FILE} or model/{PROBE_FILE}")
@@ -55,7 +57,8 @@ def load_probe(source: Location, *, device: torch.device | str = "cpu") -> Probe
         require_known_format(description["format_version"], FORMAT_VERSION, folder)
         given, named = description["head"], description["model"]
         config = HeadConfig(**{**given, "classes": tuple(given["classes"])})
-        model = load(named["source"], **named["settings"]) if named else load(folder)
+        place, settings = (named["source"], named["settings"]) if named else (folder, {})
+        model = load(place, trust_code=trust_code, **settings)
         head = Head(model.config.embed_dim, config)
         head.load_state_dict(_head_weights(folder))
     except InputError:

@@ -5,7 +5,12 @@ import torch
 from torch.nn import functional as F
 
 from open_clap import losses
-from open_clap.losses import info_nce
+from open_clap.losses import one_way
+
+
+def info_nce(audio, text, scale, rows=None):
+    rows = rows or range(len(audio))
+    return (one_way(audio, text, scale, rows) + one_way(text, audio, scale, rows)) / 2
 
 
 @pytest.fixture

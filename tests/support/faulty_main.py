@@ -16,17 +16,17 @@ import torch
 
 import tests.support.models  # noqa: F401
 from training import train
+from training.checkpoint import manager as checkpoints
 from training.command import run_command
-from training.contrastive_task import ContrastiveTask
 from training.distributed.launcher import find_placement
-from training.run import checkpoints
+from training.tasks.contrastive import ContrastiveTask
 
 FAULT, _, AT = os.environ.get("FAULT", "").partition("@")
 if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
     FAULT = ""
 PLACE = find_placement()
 real_step, real_evaluate, real_publish = train.train_step, train.evaluate, checkpoints.publish
-real_losses, stepped_on = ContrastiveTask.losses, threading.Event()
+real_losses, stepped_on = ContrastiveTask.weighted_sum, threading.Event()
 
 
 def train_step(state, batch):
@@ -43,14 +43,14 @@ def train_step(state, batch):
     if here and FAULT == "nan-audio":
         batch = replace(batch, audio=batch.audio * torch.nan)
     if here and FAULT == "infinite-loss":
-        state.task.losses = lambda *given: real_losses(state.task, *given) + torch.inf
+        state.task.weighted_sum = lambda *given: real_losses(state.task, *given) + torch.inf
     if FAULT == "slow-disk" and state.step > int(AT):
         stepped_on.set()
     if not (now and FAULT in ("nan-audio", "infinite-loss")):
         return real_step(state, batch)
     before = {name: value.clone() for name, value in state.task.model.state_dict().items()}
     result = real_step(state, batch)
-    vars(state.task).pop("losses", None)
+    vars(state.task).pop("weighted_sum", None)
     after = state.task.model.state_dict()
     untouched = all((before[name] == after[name]).all() for name in before)
     os.write(2, f"rank {PLACE.rank} untouched: {untouched}\n".encode())

@@ -8,8 +8,8 @@ from torch import distributed as dist
 from tests.support.runs import prepare
 from training.distributed.join import join_world
 from training.distributed.sharded import own_shard, unsharded
-from training.gradient import compute_gradient
 from training.settings.flags import parse_settings
+from training.train import compute_gradient
 
 
 def collectives_so_far():

@@ -9,8 +9,8 @@ import torch
 from tests.support.runs import prepare
 from training.distributed.join import join_world
 from training.distributed.sharded import unsharded
-from training.gradient import compute_gradient
 from training.settings.flags import parse_settings
+from training.train import compute_gradient
 
 
 def first_gradient(arguments, world=None):
@@ -18,7 +18,7 @@ def first_gradient(arguments, world=None):
     with patch("open_clap.model.TRANSFORM_DROPOUT", 0):
         state, batches, _ = prepare(arguments, world)
     loss = state.world.mean(compute_gradient(state, next(batches)).mean())
-    trained = (pair for pair in state.task.model.named_parameters() if pair[1].requires_grad)
+    trained = state.optimizers.parameters().items()
     return {"loss": loss, **{name: unsharded(one.grad) for name, one in trained}}
 
 

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = [
-    *("training.pretrain", "training.probe.job", "training.evaluation.job"),
+    *("training.trainer", "training.jobs.probe", "training.jobs.evaluate"),
     *("tests.support.models", "tests.support.ranks", "torch.distributed.fsdp"),
     *("av", "matplotlib.figure", "pyarrow.compute", "sklearn.metrics"),
     *("PIL.PngImagePlugin", "soxr", "torch.utils.tensorboard", "tests.support.preloaded"),

@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from tests.support.models import TINY_FLAGS
+from tests.support.models import FRONT_END, TINY_FLAGS, TOWERS
+from training.checkpoint.resolve import resolve
 from training.distributed.cuda import set_up_cuda
 from training.distributed.world import World
-from training.pretrain import Pretraining, pretrain
-from training.run.resolve import resolve
 from training.settings.flags import parse_settings
 from training.state import create_state
+from training.tasks.contrastive import ContrastiveTask
+from training.trainer import Trainer
 
 ROOT = Path(__file__).parents[2]
 QUICK = "--global-batch-size 12 --max-steps 6 --warmup 2 --log-every 1 --workers 0"
@@ -28,6 +29,17 @@ def flags(table, output, extra=""):
         del quick[:2]
     fixed = f"--train-data {table} --output {output} --device cpu --precision fp32"
     return [*TINY_FLAGS, *quick, *fixed.split(), *extra.split()]
+
+
+def keywords(data, output, **extra):
+    """The run of `flags`, as the keywords of a `Trainer`."""
+    quick = {"global_batch_size": 12, "max_steps": 6, "warmup": 2, "log_every": 1, "workers": 0}
+    fixed = {"train_data": data, "output": output, "device": "cpu", "precision": "fp32"}
+    return ({} if "model" in extra else FRONT_END | TOWERS) | quick | fixed | extra
+
+
+def pretrain(settings):
+    return Trainer.from_settings(settings).fit()
 
 
 def train(table, output, extra=""):
@@ -56,9 +68,9 @@ def prepare(arguments, world=None):
     if world.device.type == "cuda":
         set_up_cuda(world.device)
     settings = resolve(parse_settings(arguments), Path("unused"), world, None)
-    experiment, steps = Pretraining(settings, world), settings.loop.max_steps
-    state = create_state(experiment.create_task(), settings, steps, world)
-    return state, experiment.batches(range(steps)), experiment.data
+    task, steps = ContrastiveTask(settings, world), settings.loop.max_steps
+    task.build_model()
+    return create_state(task, steps), task.batches(range(steps)), task.data
 
 
 def records(run, name="train"):

@@ -11,7 +11,7 @@ from tests.support.runs import assert_identical, column, flags, launch, prepare,
 from training.distributed.launcher import Placement
 from training.distributed.torch_collectives import TorchCollectives
 from training.distributed.world import World
-from training.gradient import compute_gradient
+from training.train import compute_gradient
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)

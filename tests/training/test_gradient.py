@@ -7,9 +7,8 @@ import torch
 from torch.nn import functional as F
 
 from tests.support.runs import assert_identical, flags, prepare
-from training.gradient import compute_gradient
-from training.seeding import Use, torch_seed_for
-from training.train import train_step
+from training.data.seeding import Use, torch_seed_for
+from training.train import compute_gradient, train_step
 
 PANN = "--amodel PANN-nano --global-batch-size 6"
 
@@ -30,7 +29,9 @@ def test_micro_batches_give_the_whole_batchs_gradient(table, size):
 def test_with_dropout_the_replay_repeats_the_first_pass_and_the_gradient_is_exact(table):
     state, batches, _ = prepare(flags(table, "unused", f"{PANN} --micro-batch-size 2"))
     model, batch, passes = state.task.model, next(batches), []
-    hook = model.register_forward_hook(lambda _, __, outputs: passes.append(outputs[0]))
+    hook = model.register_forward_hook(
+        lambda _, __, outputs: passes.append(outputs["audio_embeddings"])
+    )
     compute_gradient(state, batch)
     hook.remove()
     assert [one.requires_grad for one in passes] == [False] * 3 + [True] * 3
@@ -53,7 +54,9 @@ def test_with_dropout_the_replay_repeats_the_first_pass_and_the_gradient_is_exac
 def test_dropout_differs_between_ranks_and_steps_and_repeats_for_each(table):
     state, batches, _ = prepare(flags(table, "unused", PANN))
     batch, embeddings = next(batches), []
-    state.task.model.register_forward_hook(lambda _, __, outputs: embeddings.append(outputs[0]))
+    state.task.model.register_forward_hook(
+        lambda _, __, outputs: embeddings.append(outputs["audio_embeddings"])
+    )
     # A world of its own for the loss, so that only the seed hears of the rank.
     state.world = replace(state.world)
     for state.world.rank, state.step in [(0, 0), (1, 0), (0, 1), (0, 0)]:

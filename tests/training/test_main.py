@@ -19,13 +19,13 @@ from tests.support.runs import (
     column,
     flags,
     launch,
+    pretrain,
     records,
     train,
     weights,
 )
 from tests.support.sounds import write_sounds
-from training.command import DivergedError
-from training.pretrain import pretrain
+from training.distributed.stopping import DivergedError
 from training.settings.flags import parse_settings
 
 

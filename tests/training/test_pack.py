@@ -24,7 +24,8 @@ FRONT_END_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in FRON
 
 
 def packed(source, output, form="original", size=20, flags=()):
-    return pack(parse_settings(["--workers=0", *flags]), str(source), output, form, size, False)
+    settings = parse_settings(["--workers=0", *flags])
+    return pack(settings.data, settings.model.front_end, str(source), output, form, size, None)
 
 
 def samples(folder):

@@ -7,10 +7,9 @@ from dataclasses import replace
 import pytest
 
 from tests.support.ranks import spawn
-from tests.support.runs import column, launch, records
+from tests.support.runs import column, launch, pretrain, records
 from tests.support.sounds import tone, write_wav
 from tests.support.sources import write_files
-from training.pretrain import pretrain
 from training.settings.flags import parse_settings
 
 

@@ -15,7 +15,7 @@ from tests.support.models import FUSED, tiny_model, unsettle
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, launch, weights
 from training.settings.flags import parse_settings
-from training.starting_model import starting_model
+from training.tuning.starting_model import starting_model
 
 SMALL_TEXT = "--tmodel text-transformer --text-width 32 --text-depth 1"
 

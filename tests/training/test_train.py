@@ -7,9 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.runs import assert_identical, flags, prepare
-from training.gradient import compute_gradient
-from training.run.health import Health
-from training.train import train_step
+from training.reporting.meters import HealthMeter
+from training.train import compute_gradient, train_step
 
 
 def everything(state):
@@ -101,11 +100,11 @@ def test_a_step_never_reads_a_value_on_the_host(table, published, monkeypatch, e
         published("roberta-base")
     extra += " --split-opt --grad-clip-norm 1 --global-batch-size 2 --no-kernels"
     state, batches, _ = prepare(flags(table, "unused", extra))
-    batch, health = next(batches), Health(state.world, 0.1)
+    batch, health = next(batches), HealthMeter(state.world, 0.1)
     # Take a GPU's path: on a CPU, HTS-AT looks at which clips drop a branch.
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     with HostReads() as mode:
-        health.record(1, batch, train_step(state, batch))
+        health.record(batch, train_step(state, batch).skipped)
         assert mode.reads == []
         health.report(1)
         assert mode.reads, "the check must be able to see a read"

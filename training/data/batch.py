@@ -1,6 +1,6 @@
 """What the loader hands to the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -43,6 +43,10 @@ class Batch:
     """(batch, stripes, 4), for SpecAugment."""
     identities: Tensor | None = None
     """(batch, 2): numbers that are equal for equal clips, and for equal captions."""
+    labels: tuple[Sequence[str], ...] = ()
+    """Each training clip's."""
+    columns: tuple[Mapping[str, str], ...] = ()
+    """Each training clip's cells in the columns that loss terms read."""
     partner_offsets: Tensor | None = None
     """(batch,), under mixup: how many rows on in the global batch the other clip's caption is."""
     weights: Tensor | None = None
@@ -109,7 +113,8 @@ class Batch:
         if self.views is not None and any(has_views):
             views = self.views[first : first + sum(has_views)]
         part = replace(self, teacher=None)._map(lambda tensor: tensor[rows])
-        on_host: dict = {name: getattr(self, name)[rows] for name in ("clips", "caption_lengths")}
+        names = ("clips", "caption_lengths", "labels", "columns")
+        on_host: dict = {name: getattr(self, name)[rows] for name in names}
         return replace(part, views=views, has_views=has_views, **on_host)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:

@@ -1,10 +1,10 @@
 """Find out what kind of source a location is, and open it."""
 
 import glob
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from open_clap.errors import InputError
 from training.data.source import Source
@@ -29,18 +29,36 @@ COMPRESSED_SHARDS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 class Catalog:
     config: DataConfig
     cache: IndexCache
+    datasets: Mapping[str, Any] = field(default_factory=dict)
+    """The objects that `python:` locations stand for."""
 
     @classmethod
-    def create(cls, config: DataConfig) -> Self:
-        return cls(config, IndexCache.create(config.index_folder, workers=usable_cores()))
+    def create(cls, config: DataConfig, datasets: Mapping[str, Any] | None = None) -> Self:
+        return cls(
+            config, IndexCache.create(config.index_folder, workers=usable_cores()), datasets or {}
+        )
 
-    def open(self, spec: Spec, where: Sequence[str] = (), training: bool = False) -> Source:
-        """Only for `training` are remote shards streamed, and augmented captions chosen."""
+    def open(
+        self,
+        spec: Spec,
+        where: Sequence[str] = (),
+        training: bool = False,
+        columns: Sequence[str] = (),
+    ) -> Source:
+        """Open a source, whose items are to have their cells in `columns`.
+
+        Only for `training` are remote shards streamed, and augmented captions chosen.
+        """
         selection = self.config.text_augment_selection if training else None
         if table := self.table(spec, where):
-            return IndexedSource(spec.name, table.index(self.cache))
+            cells = {name: table.with_column(name).index(self.cache) for name in columns}
+            return IndexedSource(spec.name, table.index(self.cache), cells)
         if where or spec.values("where"):
             raise InputError(f"rows can be selected only in a table, which {spec.name} is not")
+        if spec.is_in_python:
+            return self._dataset(spec, columns)
+        if columns:
+            raise InputError(f"a loss term reads the column {columns[0]}, and {spec.name} has none")
         if spec.location in SYNTHETIC:
             return Synthetic(spec.name, SYNTHETIC[spec.location])
         if spec.is_remote and training:
@@ -57,9 +75,17 @@ class Catalog:
 
     def table(self, spec: Spec, where: Sequence[str] = ()) -> Table | None:
         """The table at a location, if that is what it holds."""
-        if spec.is_remote or spec.location in SYNTHETIC or not (files := self._tables(spec)):
+        if not spec.is_path or not (files := self._tables(spec)):
             return None
         return Table(files, spec.reading(self.config.reading), (*where, *spec.values("where")))
+
+    def _dataset(self, spec: Spec, columns: Sequence[str]) -> Source:
+        if spec.location not in self.datasets:
+            raise InputError(f"{spec.location} was a data set in Python: pass it to Trainer again")
+        # Only now, as this imports torch.
+        from training.data.sources.datasets import open_dataset
+
+        return open_dataset(spec.name, self.datasets[spec.location], self.config.reading, columns)
 
     def _tables(self, spec: Spec) -> list[Path]:
         paths, kind = expand(spec.location), self.config.dataset_type

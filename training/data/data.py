@@ -1,9 +1,10 @@
-"""All the data of a run."""
+"""The training data of a run: its sources, their order, and this rank's batches."""
 
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +13,13 @@ from open_clap.model import CLAP
 from training.data.audio_cache import AudioCache, open_audio_cache
 from training.data.batch import Batch
 from training.data.catalog import Catalog
+from training.data.classes import Classes
 from training.data.clip_reader import ClipReader
 from training.data.laion_layout import training_specs
 from training.data.loader import TRAINING_BYTES, Prefetch, count_workers, load_batches
 from training.data.omissions import require_few_bad, warn_of_omissions
 from training.data.order import Order
-from training.data.properties import classes_of, lengths_of
+from training.data.properties import classes_of, labels_in, lengths_of
 from training.data.selection import Exclusions, keep_share
 from training.data.source import Source
 from training.data.sources.indexed import Subset
@@ -25,7 +27,6 @@ from training.data.sources.stream import Stream
 from training.data.sources.synthetic import Synthetic
 from training.data.training_set import Listener, Targets, TrainingSet
 from training.distributed.world import World
-from training.evaluation.validation_set import open_validation
 from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
@@ -33,17 +34,25 @@ log = logging.getLogger(__name__)
 
 class Data:
     def __init__(
-        self, settings: Settings, world: World, streaming: bool = True, shrink_to: int | None = None
+        self,
+        settings: Settings,
+        world: World,
+        datasets: Mapping[str, Any] | None = None,
+        columns: Sequence[str] = (),
+        streaming: bool = True,
+        shrink_to: int | None = None,
     ) -> None:
         """Open and check the sources. The settings must be resolved.
 
         Args:
+            datasets: the objects that `python:` sources stand for.
+            columns: those of the sources' own that each batch is to carry.
             streaming: whether remote training shards are streamed, and not downloaded.
             shrink_to: lets a batch that outnumbers the clips shrink, to a multiple of this.
         """
         config, loop = settings.data, settings.loop
         self._settings, self._world, self._shrink_to = settings, world, shrink_to
-        self._catalog = catalog = Catalog.create(config)
+        self.catalog = catalog = Catalog.create(config, datasets)
         if not (specs := training_specs(config)):
             raise InputError("nothing to train on: give --train-data, or try --config demo")
 
@@ -51,7 +60,7 @@ class Data:
         self.sources: list[Source] = []
         self._notes: list[str] = []
         for spec in specs:
-            whole = catalog.open(spec, config.train_where, training=streaming)
+            whole = catalog.open(spec, config.train_where, streaming, columns)
             require_few_bad(whole.name, len(whole), whole.omissions, config)
             source = exclusions.apply(whole)
             if config.exclude and not isinstance(source, Stream):
@@ -66,7 +75,6 @@ class Data:
         self._weights = [spec.weight for spec in specs]
         self._locations = [spec.location for spec in specs]
         self.order = self._order()
-        self.validation = open_validation(settings, catalog, world) if loop.eval else []
 
     def keep(self, rows: Sequence[Sequence[int]]) -> None:
         """Train on just these clips of each source."""
@@ -89,13 +97,21 @@ class Data:
         streams = any(isinstance(source, Stream) for source in self.sources)
         return count_workers(self._settings.data, self._world.device, streams)
 
-    def fingerprints(self) -> dict[str, list[str]]:
+    def fingerprints(self) -> list[str]:
         total = sum(weights := self.order.weights or [])
         shares = [f"share={weight / total:.9g}" for weight in weights]
-        return {
-            "train_data": [*(source.fingerprint for source in self.sources), *shares],
-            "val_data": [f"{data.name}={data.source.fingerprint}" for data in self.validation],
-        }
+        return [*(source.fingerprint for source in self.sources), *shares]
+
+    def classes(self) -> Classes:
+        """Return the classes of `--class-label-path`, or else all the training labels, sorted."""
+        if listed := self._settings.evaluation.class_label_path:
+            return Classes.read(listed)
+        if not (labels := {label for source in self.sources for label in labels_in(source)}):
+            raise InputError(
+                "a loss term reads labels, and the training data has none; --label-column names "
+                "their column"
+            )
+        return Classes.among(labels)
 
     def require_fit(self, model: CLAP, teacher: CLAP | None = None) -> None:
         """Find out now, not after hours of training, if the model cannot take this data."""
@@ -111,16 +127,12 @@ class Data:
             )
         if teacher:
             self._listener(teacher)
-        for data in self.validation:
-            data.require_usable_clip(model)
 
     def warn_of_omissions(self) -> None:
         for note in self._notes:
             log.info("%s", note)
-        for source in [*self.sources, *(data.source for data in self.validation)]:
+        for source in self.sources:
             warn_of_omissions(source)
-        for data in self.validation:
-            data.warn_of_strays()
 
     def training_batches(
         self, model: CLAP, steps: range, targets: Targets | None = None, teacher: CLAP | None = None
@@ -177,7 +189,7 @@ class Data:
             )
         seconds = None
         if config.group_by_length:
-            reading = self._settings.model.front_end, self._catalog.cache, config.read_timeout
+            reading = self._settings.model.front_end, self.catalog.cache, config.read_timeout
             seconds = np.concatenate([lengths_of(source, *reading) for source in self.sources])
         return Order(
             sizes=sizes,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from training.data.seeding import Use, random_for
 from training.data.walks import Balanced, Clips, Shuffled, Walk
-from training.seeding import Use, random_for
 
 BATCHES_SORTED_TOGETHER = 50
 MIXUP_ALPHA = 0.5

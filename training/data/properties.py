@@ -36,6 +36,14 @@ def classes_of(source: Source) -> list[Clips]:
     return [*classes, unlabelled] if len(unlabelled) else classes
 
 
+def labels_in(source: Source) -> set[str]:
+    if isinstance(source, Stream):
+        raise InputError(f"{source.name} is streamed, so give its classes in --class-label-path")
+    if (labels := column(source, "labels")) is not None:
+        return {*labels.flatten().unique().to_pylist()}
+    return {label for index in range(len(source)) for label in source.annotations(index).labels}
+
+
 def lengths_of(
     source: Source, front_end: FrontEndConfig, cache: IndexCache, timeout: float
 ) -> NDArray[np.float32]:

@@ -11,13 +11,13 @@ import numpy as np
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError
 from training.data.catalog import Catalog
+from training.data.seeding import Use, random_for
 from training.data.source import Item, Source
 from training.data.sources.indexed import Subset, column
 from training.data.sources.locations import id_in
 from training.data.sources.stream import Stream
 from training.data.spec import Spec
 from training.data.tables.rows import AS_WRITTEN, cell_texts, open_text
-from training.seeding import Use, random_for
 
 
 @dataclass(frozen=True)

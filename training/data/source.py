@@ -1,7 +1,7 @@
 """What the trainer needs from a set of clips, whatever it is stored as."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 from unicodedata import normalize
@@ -52,6 +52,8 @@ class Item(NamedTuple):
     file_name: str
     """Of the audio, also where that lies within an archive."""
     annotations: Annotations
+    columns: Mapping[str, str] = {}
+    """Its cells in the columns that the source was asked to keep."""
 
     @property
     def suffix(self) -> str:

@@ -11,6 +11,8 @@ from training.settings.data import ReadingConfig
 from training.settings.schema import convert, takes_several
 
 SYNTHETIC = {"synthetic:train": "train", "synthetic:test": "test"}
+IN_PYTHON = "python:"
+"""How the location begins of a data set that a program has passed in."""
 REMOTE = r"pipe:|(https?|s3|gs)://"
 VALIDATION_OPTIONS = (
     "val-every",
@@ -53,6 +55,14 @@ class Spec:
         return bool(re.match(REMOTE, self.location))
 
     @property
+    def is_path(self) -> bool:
+        return not (self.is_remote or self.location in SYNTHETIC or self.is_in_python)
+
+    @property
+    def is_in_python(self) -> bool:
+        return self.location.startswith(IN_PYTHON)
+
+    @property
     def weight(self) -> float | None:
         if not (given := self.values("weight")):
             return None
@@ -71,9 +81,8 @@ class Spec:
 
     def absolute(self) -> Self:
         """The same source, spelt so that it is found from any folder."""
-        local = not self.is_remote and self.location not in SYNTHETIC
         options = ((k, _absolute(v) if k in PATH_OPTIONS else v) for k, v in self.options)
-        location = _absolute(self.location) if local else self.location
+        location = _absolute(self.location) if self.is_path else self.location
         return replace(self, location=location, options=tuple(options))
 
     def reading(self, shared: ReadingConfig) -> ReadingConfig:
@@ -96,6 +105,8 @@ def default_name(location: str) -> str:
     """A file's stem or a folder's name; for a pattern, the last part that has none."""
     if location in SYNTHETIC:
         return SYNTHETIC[location]
+    if location.startswith(IN_PYTHON):
+        return location.removeprefix(IN_PYTHON)
     if re.match(REMOTE, location):
         folders = re.findall(r"([\w.-]+)(?=/)", location.partition("?")[0])
         return folders[-1] if folders else "stream"

@@ -21,8 +21,8 @@ from training.data.augment import augmented
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
 from training.data.order import Slot
+from training.data.seeding import Use, random_for
 from training.data.source import Item, Source
-from training.seeding import Use, random_for
 from training.settings.methods import AugmentConfig
 
 MAX_ATTEMPTS = 100
@@ -37,7 +37,7 @@ class Listener(NamedTuple):
     tokenizer: Tokenizer
 
 
-class Sample(NamedTuple):
+class TrainingSample(NamedTuple):
     source: int
     clip: int
     item: Item
@@ -105,8 +105,8 @@ class TrainingSet:
         self,
         number: int,
         slots: Sequence[Slot],
-        samples: list[Sample],
-        partners: list[Sample],
+        samples: list[TrainingSample],
+        partners: list[TrainingSample],
         empty: Empty,
     ) -> Batch:
         """A teacher hears the same crops and mixtures, but no gain, noise or stripes."""
@@ -128,7 +128,7 @@ class TrainingSet:
         return replace(batch, ids=ids, mask=mask, pad_id=tokenizer.pad_id, caption_lengths=lengths)
 
     def _answers(
-        self, slots: Sequence[Slot], samples: list[Sample], partners: list[Sample]
+        self, slots: Sequence[Slot], samples: list[TrainingSample], partners: list[TrainingSample]
     ) -> dict[str, Any]:
         """The fields of a `Batch` that say what goes with its clips."""
         weights = torch.tensor([slot.weight for slot in slots])
@@ -137,14 +137,19 @@ class TrainingSet:
             mixed = (
                 {"partner_offsets": torch.tensor(offsets), "weights": weights} if offsets else {}
             )
-            return {"identities": torch.tensor([*map(_identity, samples)]), **mixed}
+            return {
+                "identities": torch.tensor([*map(_identity, samples)]),
+                "labels": tuple(sample.item.annotations.labels for sample in samples),
+                "columns": tuple(sample.item.columns for sample in samples),
+                **mixed,
+            }
         own = self.targets([sample.item.annotations.labels for sample in samples])
         if not partners:
             return {"targets": own}
         others = self.targets([partner.item.annotations.labels for partner in partners])
         return {"targets": others.lerp(own, weights[:, None])}
 
-    def _usable_sample(self, slot: Slot, problems: list[str]) -> Sample:
+    def _usable_sample(self, slot: Slot, problems: list[str]) -> TrainingSample:
         """The slot's sample or, noting why in `problems`, a replacement for it."""
         for attempt in range(MAX_ATTEMPTS):
             try:
@@ -153,7 +158,7 @@ class TrainingSet:
                 problems.append(str(error))
         raise AudioError(f"{MAX_ATTEMPTS} training clips in a row are unusable; {problems[-1]}")
 
-    def _sample(self, slot: Slot, attempt: int) -> Sample:
+    def _sample(self, slot: Slot, attempt: int) -> TrainingSample:
         random = random_for(self.seed, Use.SAMPLE, slot.epoch, slot.position, attempt)
         clip = random.randint(len(self)) if attempt > ATTEMPTS_IN_SOURCE else slot.clip
         which = bisect_right(self._starts, clip) - 1
@@ -169,10 +174,10 @@ class TrainingSet:
         caption = captions[random.randint(len(captions))]
         frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio[0].length)
         stripes = draw_stripes(self.spec_augment, frames, front_end.mels, random)
-        return Sample(which, clip, item, audio, places, caption, stripes)
+        return TrainingSample(which, clip, item, audio, places, caption, stripes)
 
 
-def _identity(sample: Sample) -> list[int]:
+def _identity(sample: TrainingSample) -> list[int]:
     """Numbers for the clip and the caption. A file that two sources list is one clip."""
     audio, clip = sample.item.audio, repr((sample.source, sample.item.id))
     if isinstance(audio, Excerpt):

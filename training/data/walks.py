@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from training.seeding import Use, random_for
+from training.data.seeding import Use, random_for
 
 Clips = NDArray[np.int64]
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from open_clap.errors import InputError
-from training.allocator import keep_freed_memory
+from training.distributed.allocator import keep_freed_memory
 from training.distributed.stopping import ignore_stop_signals
 from training.distributed.watchdog import note_result
 

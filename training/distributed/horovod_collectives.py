@@ -11,7 +11,7 @@ from open_clap.errors import InputError
 from open_clap.messages import first_line
 from training.distributed.launcher import Placement
 from training.distributed.torch_collectives import PATIENCE
-from training.shipped import shipped_folder
+from training.settings.shipped import shipped_folder
 
 DEFAULTS = {
     # Or which gradients travel together, and with it their rounding, would depend on timing.

@@ -44,7 +44,7 @@ class HorovodReplicated(Parallel):
         self._ready = [0] * len(self._buckets)
 
     @contextmanager
-    def holding_gradients(self) -> Iterator[None]:
+    def no_sync(self) -> Iterator[None]:
         self._holding = True
         try:
             yield

@@ -15,7 +15,8 @@ from torch import distributed as dist
 from open_clap.devices import choose_device
 from open_clap.errors import InputError
 from open_clap.messages import first_line
-from training.allocator import keep_freed_memory
+from training.distributed.allocator import keep_freed_memory
+from training.distributed.console import console
 from training.distributed.cuda import set_up_cuda
 from training.distributed.gpus import assign_gpu, warn_of_unseen_gpus
 from training.distributed.horovod_collectives import (
@@ -37,7 +38,6 @@ from training.distributed.stopping import StopRequest
 from training.distributed.torch_collectives import TorchCollectives, choose_backend
 from training.distributed.watchdog import watched
 from training.distributed.world import World
-from training.run.console import console
 from training.settings.sections import HardwareConfig
 
 POLL_SECONDS = 0.05

@@ -19,11 +19,11 @@ class Parallel:
         """By parameter, memory that stays in place for its gradient, as CUDA graphs need it. They
         add what it lacks. A new dict means that the buffers have moved."""
 
-    def __call__(self, *inputs: Any) -> Any:
-        """The forward pass of training."""
-        return self.model(*inputs)
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """Run the forward pass of training."""
+        return self.model(*inputs, **options)
 
-    def holding_gradients(self) -> AbstractContextManager[Any]:
+    def no_sync(self) -> AbstractContextManager[Any]:
         """Passes made within this only add to this rank's gradients, for a later one to send."""
         return nullcontext()
 
@@ -76,10 +76,10 @@ class Replicated(Parallel):
             self.gradient_buffers = {w: w.grad.detach() for w in weights if w.grad is not None}
         model.zero_grad()
 
-    def __call__(self, *inputs: Any) -> Any:
-        return self._ddp(self.model, *inputs)
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self._ddp(self.model, *inputs, **options)
 
-    def holding_gradients(self) -> AbstractContextManager[Any]:
+    def no_sync(self) -> AbstractContextManager[Any]:
         return self._ddp.no_sync()
 
     def _sum_of_weights(self) -> Tensor:
@@ -109,5 +109,5 @@ class _Caller(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, function: Callable[..., Any], *inputs: Any) -> Any:
-        return function(*inputs)
+    def forward(self, function: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        return function(*inputs, **options)

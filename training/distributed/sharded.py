@@ -1,6 +1,6 @@
 """FSDP2: each rank keeps a share of the weights, gradients and optimizer state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,16 +9,23 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from open_clap.errors import InputError
-from training.distributed.blocks import towers_of
 from training.distributed.parallel import Parallel
 from training.distributed.world import World
 
 
 class Sharded(Parallel):
-    def __init__(self, model: Any, plain: nn.Module, world: World, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Any,
+        blocks: Iterable[nn.Module],
+        plain: nn.Module,
+        world: World,
+        dtype: torch.dtype,
+    ) -> None:
         """Shard a model block by block.
 
         Args:
+            blocks: the modules whose weights are gathered one at a time.
             plain: a copy of the model on the CPU, which gets its weights for evaluation.
             dtype: of the forward pass. GPUs gather a block's weights in bf16 if that is it.
         """
@@ -33,16 +40,15 @@ class Sharded(Parallel):
         mesh = init_device_mesh(world.device.type, (world.size,))
         gathers_narrow = world.device.type == "cuda" and dtype == torch.bfloat16
         narrow = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for tower in towers_of(model):
-            for block in tower.blocks():
-                # Batch norm's weights must match its statistics, which are float32.
-                has_statistics = any(isinstance(one, BatchNorm) for one in block.modules())
-                policy = narrow if gathers_narrow and not has_statistics else MixedPrecisionPolicy()
-                fully_shard(block, mesh=mesh, mp_policy=policy)
+        for block in blocks:
+            # Batch norm's weights must match its statistics, which are float32.
+            has_statistics = any(isinstance(one, BatchNorm) for one in block.modules())
+            policy = narrow if gathers_narrow and not has_statistics else MixedPrecisionPolicy()
+            fully_shard(block, mesh=mesh, mp_policy=policy)
         self._root = fully_shard(model, mesh=mesh)
 
     @contextmanager
-    def holding_gradients(self) -> Iterator[None]:
+    def no_sync(self) -> Iterator[None]:
         self._root.set_requires_gradient_sync(False)
         try:
             yield

@@ -1,4 +1,4 @@
-"""Requests to save and exit: a signal to any rank, or a file that a job script creates."""
+"""How a run ends early: it diverges, or a signal or a job script's file asks it to stop."""
 
 import os
 import signal
@@ -9,6 +9,12 @@ from pathlib import Path
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 STOP_FILE_VARIABLE = "OPEN_CLAP_STOP_FILE"
+STOPPED = "stopped_at_step"
+"""The one key in the result of a run that was asked to stop, and saved."""
+
+
+class DivergedError(RuntimeError):
+    """Training can no longer make progress."""
 
 
 class StoppedError(Exception):
@@ -23,7 +29,7 @@ class StopRequest:
         name = os.environ.get(STOP_FILE_VARIABLE)
         self._file = Path(name) if name and leads_node else None
         self._speaks = leads_node
-        self._requested = self._heeded = False
+        self._requested = self._acting = False
 
     def request(self) -> None:
         self._requested = True
@@ -36,7 +42,7 @@ class StopRequest:
                 os.write(2, b"\nStopping once this step is done and saved\n")
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def handling_signals(self) -> Iterator[None]:
         """Take note of signals. A launcher may pass one on twice, so a repeat means no more."""
         # Only the main thread may set handlers.
         numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
@@ -48,16 +54,16 @@ class StopRequest:
                 signal.signal(number, handler)
 
     @contextmanager
-    def heeded(self) -> Iterator[None]:
-        """Only within this is a request pending. A later one waits for the job's next run."""
-        self._heeded = True
+    def acting_on_requests(self) -> Iterator[None]:
+        """Act on stop requests inside this block. One that comes later waits for the next run."""
+        self._acting = True
         try:
             yield
         finally:
-            self._heeded = False
+            self._acting = False
 
     def is_pending(self) -> bool:
-        return self._heeded and (self._requested or bool(self._file and self._file.exists()))
+        return self._acting and (self._requested or bool(self._file and self._file.exists()))
 
     def leave_marker(self) -> None:
         """Tell the job script, since a launcher's exit code does not, that the run is to go on."""

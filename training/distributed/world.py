@@ -1,6 +1,6 @@
 """The processes of a job, and this one's place and device among them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -55,6 +55,14 @@ class World:
 
     def mean(self, value: Tensor) -> Tensor:
         return self.sum(value / self.size)
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Do DDP's job for a few parameters that it does not hold. No gradient counts as zero."""
+        if trained := [one for one in parameters if one.requires_grad]:
+            own = [torch.zeros_like(one) if one.grad is None else one.grad for one in trained]
+            means = self.mean(torch.cat([gradient.flatten() for gradient in own]))
+            for one, mean in zip(trained, means.split([g.numel() for g in own]), strict=True):
+                one.grad = torch.empty_like(one).copy_(mean.view(one.shape))
 
     def gather(self, value: Tensor) -> Tensor:
         """(ranks, ...), of tensors that have the same shape on all ranks."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from training.seeding import Use, random_for
+from training.data.seeding import Use, random_for
 
 COUNTS_AT_ONCE = 1 << 24
 

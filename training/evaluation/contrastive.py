@@ -19,7 +19,7 @@ PROTOCOLS = ("retrieval", "zero_shot")
 SAMPLE_CLIPS = 40
 
 
-class Pairs(NamedTuple):
+class EmbeddedSet(NamedTuple):
     audio: Tensor
     """(clips, dim)."""
     text: Tensor
@@ -71,7 +71,7 @@ def _retrieve(
     for number, text in enumerate(texts.split([*map(len, captions)])):
         data, embedded = sets[number], audio[number]
         if can_be_ranked(data.name, embedded.rows, text):
-            scored.append(Pairs(embedded.rows, text, [*map(len, by_set[number])]))
+            scored.append(EmbeddedSet(embedded.rows, text, [*map(len, by_set[number])]))
             found, outcome = _retrieval(model, scored[-1:]), outcomes[data.name]
             sample = _sample(model, scored[-1], captions[number])
             outcome.retrieved = Retrieved(embedded.clips, captions[number], found, sample)
@@ -85,7 +85,7 @@ def _retrieve(
         outcomes[pooled_name(sets)] = Outcome(counts | metrics)
 
 
-def _retrieval(model: CLAP, sets: Sequence[Pairs]) -> Retrieval:
+def _retrieval(model: CLAP, sets: Sequence[EmbeddedSet]) -> Retrieval:
     audio, text = _for_scoring(
         model, torch.cat([one.audio for one in sets]), torch.cat([one.text for one in sets])
     )
@@ -107,7 +107,7 @@ def _classify(model: CLAP, data: ValidationSet, embedded: Embedded, outcome: Out
         outcome.metrics |= {f"zero_shot_{name}": value for name, value in metrics.items()}
 
 
-def _sample(model: CLAP, pairs: Pairs, captions: list[str]) -> Tensor:
+def _sample(model: CLAP, pairs: EmbeddedSet, captions: list[str]) -> Tensor:
     """Of clips spread over the set, with like captions side by side."""
     firsts = [0, *accumulate(pairs.counts)]
     spread = range(0, len(pairs.audio), math.ceil(len(pairs.audio) / SAMPLE_CLIPS))

@@ -66,7 +66,7 @@ def flat_metrics(outcomes: Mapping[str, Outcome]) -> dict[str, float]:
     return {f"{name}/{key}": v for name, one in outcomes.items() for key, v in one.metrics.items()}
 
 
-def of_the_average(key: str) -> str:
+def ema_key(key: str) -> str:
     """The key under which the moving average's `<set>/<metric>` is reported."""
     return "-ema/".join(key.rsplit("/", 1))
 

@@ -15,7 +15,8 @@ from training.data.spec import VALIDATION_OPTIONS, Spec
 from training.distributed.world import World
 from training.evaluation.embed import Embedded, Embedder
 from training.evaluation.zero_shot import class_texts
-from training.settings.sections import LoopConfig, Settings
+from training.settings.evaluation import EvaluationConfig
+from training.settings.sections import LoopConfig
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ EXAMPLES_SHOWN = 5
 class ValidationSet:
     spec: Spec
     source: Source
+    where: Sequence[str]
+    """The conditions that chose its rows."""
     prompts: Sequence[str]
     listed_classes: Classes | None
     descriptions: dict[str, list[str]]
@@ -103,28 +106,33 @@ class ValidationSet:
         raise InputError(f"no clip of the validation set {self.name} is usable; {problem}")
 
 
-def open_validation(settings: Settings, catalog: Catalog, world: World) -> list[ValidationSet]:
-    specs = validation_specs(settings.data)
-    embedder = Embedder(world, settings.evaluation.eval_batch_size, settings.data)
+def open_validation(
+    catalog: Catalog, config: EvaluationConfig, loop: LoopConfig, world: World
+) -> list[ValidationSet]:
+    """Open the validation sets that the catalog's settings name."""
+    data = catalog.config
+    specs = validation_specs(data)
+    embedder = Embedder(world, config.eval_batch_size, data)
     sets = []
     for spec in specs:
         own = spec.settings(VALIDATION_OPTIONS)
-        prompts = replace(settings.data, prompt=own.pop("prompt", settings.data.prompt)).prompt
-        classes = own.pop("class_label_path", settings.evaluation.class_label_path)
-        descriptions = own.pop("class_descriptions", settings.evaluation.class_descriptions)
+        prompts = replace(data, prompt=own.pop("prompt", data.prompt)).prompt
+        classes = own.pop("class_label_path", config.class_label_path)
+        descriptions = own.pop("class_descriptions", config.class_descriptions)
         if len(own) > 1:
             raise InputError(f"give {spec.name} val-every or val-frequency, not both")
         unset: dict = {"val_every": None, "val_frequency": None} if own else {}
         sets.append(
             ValidationSet(
                 spec=spec,
-                source=catalog.open(spec, settings.data.val_where),
+                source=catalog.open(spec, data.val_where),
+                where=data.val_where,
                 prompts=prompts,
                 listed_classes=Classes.read(classes) if classes else None,
                 descriptions=read_descriptions(descriptions) if descriptions else {},
-                intervals=replace(settings.loop, **unset | own),
+                intervals=replace(loop, **unset | own),
                 embedder=embedder,
-                resamples=settings.evaluation.bootstrap,
+                resamples=config.bootstrap,
                 sets_in_all=len(specs),
             )
         )

@@ -1,14 +1,24 @@
 """What a loss is given: the global batch, and which of its rows are this rank's to score."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from open_clap import losses
+from training.data.batch import Batch
+from training.data.classes import Classes
+from training.distributed.gather import gather_rows
+from training.distributed.world import World
+
+# Names among the outputs of `CLAP.forward`.
+PLAIN = ("audio_embeddings", "text_embeddings", "logit_scale")
+TRANSFORMED = ("audio_mlp", "text_mlp", "logit_scale_mlp")
+TOKENS = ("audio_tokens", "audio_mask", "text_tokens", "text_mask")
 
 
 class Embeddings(NamedTuple):
@@ -29,9 +39,39 @@ class Matches(NamedTuple):
     """Which pairs are to be pushed apart. Those that are neither are left out."""
 
 
+@dataclass(frozen=True)
+class BatchAnnotations:
+    """What the data says about a batch's rows. Ranks exchange each part only if a term reads it."""
+
+    batch: Batch
+    classes: Callable[[], Classes]
+    world: World
+
+    @cached_property
+    def labels(self) -> Tensor:
+        truth, device = self.classes().multi_hot(self._gather(self.batch.labels)), self.world.device
+        return truth if device.type == "cpu" else truth.pin_memory().to(device, non_blocking=True)
+
+    @cached_property
+    def columns(self) -> dict[str, list[str]]:
+        rows = self._gather(self.batch.columns)
+        return {name: [row[name] for row in rows] for name in rows[0]}
+
+    @cached_property
+    def identities(self) -> Tensor:
+        return _all_gather(self.batch.identities, self.world)
+
+    def _gather(self, rows: Sequence[Any]) -> list[Any]:
+        return [row for some in self.world.gather_objects(rows) for row in some]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pairs:
-    """The mean over all ranks' rows is the loss, whose gradient is then that of one big batch."""
+    """The argument of a loss term, which returns a value for each of `rows`.
+
+    The mean over all ranks' rows is the loss, whose gradient is then that of one big batch. For a
+    per-clip term, "the global batch" below is one micro-batch, and `rows` are all of it.
+    """
 
     embeddings: Embeddings
     rows: range
@@ -47,6 +87,29 @@ class Pairs:
     """(global batch,), under mixup: each row's own share."""
     identities: Tensor | None = None
     """(global batch, 2), for multi-positive: equal for equal clips, and for equal captions."""
+    audio_tokens: Tensor | None = None
+    """(rows, tokens, the tower's dim), float32, for a per-clip term."""
+    audio_mask: Tensor | None = None
+    """(rows, tokens), False at padding."""
+    text_tokens: Tensor | None = None
+    text_mask: Tensor | None = None
+    annotations: Any = None
+    """The `BatchAnnotations` behind the three properties below."""
+
+    @property
+    def labels(self) -> Tensor:
+        """(global batch, classes), float32: 1 where a clip has that label."""
+        return self.annotations.labels
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the labels, in the order of `--class-label-path`, or else sorted."""
+        return self.annotations.classes().names
+
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        """The global batch's cells, as text, in each column that a term names in its `columns`."""
+        return self.annotations.columns
 
     def matches(self, rows: slice, of_text: bool = False) -> Matches:
         """For the clips in `rows` against all captions or, `of_text`, the other way round."""
@@ -54,13 +117,13 @@ class Pairs:
         clips, captions = everyone[rows, None], everyone[None]
         if of_text:
             clips, captions = captions, clips
-        heard = [clips] if self.partners is None else [clips, self.partners[clips]]
-        is_right = [one == captions for one in heard]
+        mixed = [clips] if self.partners is None else [clips, self.partners[clips]]
+        is_right = [one == captions for one in mixed]
         targets = is_right[0].float()
         if self.weights is not None:
             targets = torch.lerp(is_right[1].float(), targets, self.weights[clips])
         if self.identities is not None:
-            is_right = [(self.identities[one] == self.identities[captions]).any(2) for one in heard]
+            is_right = [(self.identities[one] == self.identities[captions]).any(2) for one in mixed]
         return Matches(targets, ~torch.stack(is_right).any(0))
 
     def in_tiles(self, score: Callable[[slice, slice], Tensor]) -> Tensor:
@@ -74,6 +137,54 @@ class Pairs:
         if len(tiles) == 1:
             return score(*tiles[0])
         return torch.cat([checkpoint(score, *tile, use_reentrant=False) for tile in tiles])
+
+
+def global_pairs(
+    outputs: Mapping[str, Tensor],
+    batch: Batch,
+    classes: Callable[[], Classes],
+    world: World,
+    teacher: Sequence[Tensor] | None,
+    masks_repeats: bool,
+) -> Pairs:
+    """Gather all ranks' embeddings from the model's named outputs. Called on every rank."""
+    size, annotations = len(batch.clips), BatchAnnotations(batch, classes, world)
+
+    def gathered(audio: Tensor, text: Tensor, scale: Tensor) -> Embeddings:
+        both = gather_rows(torch.stack([audio, text], dim=1), world)
+        return Embeddings(both[:, 0], both[:, 1], scale)
+
+    given: dict[str, Any] = {"bias": outputs.get("logit_bias"), "annotations": annotations}
+    if "audio_mlp" in outputs:
+        given["transformed"] = gathered(*(outputs[name] for name in TRANSFORMED))
+    if teacher:
+        given["teacher"] = gathered(*teacher)
+    if batch.partner_offsets is not None:
+        offsets = _all_gather(batch.partner_offsets, world)
+        given["partners"] = offsets + torch.arange(len(offsets), device=offsets.device)
+        given["weights"] = _all_gather(batch.weights, world)
+    if masks_repeats:
+        given["identities"] = annotations.identities
+    rows = range(world.rank * size, (world.rank + 1) * size)
+    return Pairs(embeddings=gathered(*(outputs[name] for name in PLAIN)), rows=rows, **given)
+
+
+def local_pairs(
+    outputs: Mapping[str, Tensor], part: Batch, classes: Callable[[], Classes]
+) -> Pairs:
+    """Make what a per-clip term sees: one micro-batch with its tokens, and no other rank's."""
+    tokens: dict[str, Any] = {name: outputs[name] for name in TOKENS}
+    return Pairs(
+        embeddings=Embeddings(*(outputs[name] for name in PLAIN)),
+        rows=range(len(part.clips)),
+        annotations=BatchAnnotations(part, classes, World(device=part.audio.device)),
+        **tokens,
+    )
+
+
+def _all_gather(rows: Tensor | None, world: World) -> Tensor:
+    assert rows is not None
+    return world.gather(rows).flatten(0, 1)
 
 
 def hardness(logits: Tensor, negatives: Tensor, beta: float) -> Tensor:

@@ -1,20 +1,96 @@
-"""Find a loss by its name."""
+"""Make a run's loss terms from its settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from open_clap.errors import InputError
+from open_clap.plugins import load_plugin, reference_to, require_arguments
 from training.losses.pairs import Pairs
 from training.losses.sigmoid import sigmoid_loss
-from training.losses.softmax import softmax_loss
-from training.plugins import load_plugin
+from training.losses.softmax import distillation, infonce, mlp_infonce, multi_positive, supcon
 from training.settings.methods import LossConfig
 
 Loss = Callable[[Pairs, LossConfig], Tensor]
 """Returns (own rows,), in float32."""
 
-LOSSES: dict[str, Loss] = {"infonce": softmax_loss, "siglip": sigmoid_loss}
+LOSSES: dict[str, Loss] = {
+    "infonce": infonce,
+    "siglip": sigmoid_loss,
+    "multi-positive": multi_positive,
+    "supcon": supcon,
+    "mlp": mlp_infonce,
+    "teacher": distillation,
+}
 
 
-def find_loss(name: str) -> Loss:
-    return LOSSES.get(name) or load_plugin(name, "--loss")
+@dataclass(frozen=True)
+class Term:
+    """One entry of `losses`. Its function may have the attributes `per_clip` and `columns`."""
+
+    name: str
+    weight: float
+    function: Loss
+    per_clip: bool
+    """Whether it scores each clip alone, and so sees a micro-batch with its tokens."""
+    columns: tuple[str, ...]
+    """The table columns that it reads."""
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self.function if isinstance(self.function, nn.Module) else None
+
+    def __call__(self, pairs: Pairs, config: LossConfig) -> Tensor:
+        """Return a value for each of this rank's rows. A single value stands for all of them."""
+        values, rows = self.function(pairs, config), len(pairs.rows)
+        if not isinstance(values, Tensor) or values.numel() not in (1, rows):
+            got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+            raise InputError(
+                f"the loss term {self.name} must return a tensor with a value for each of the "
+                f"{rows} pairs.rows, got {got}"
+            )
+        return values.flatten().float().expand(rows)
+
+
+def create_terms(entries: Sequence[Mapping[str, Any]]) -> list[Term]:
+    """Make a term for each entry. A name that repeats gets a number."""
+    terms, names = [], []
+    for entry in entries:
+        arguments = {key: one for key, one in entry.items() if key not in ("class", "weight")}
+        given = entry["class"] if "class" in entry else arguments.pop("name")
+        found = find_loss(given) if isinstance(given, str) else given
+        name = (given if isinstance(given, str) else reference_to(given)).rpartition(":")[2]
+        if isinstance(found, type):
+            require_arguments(found, f"the loss term {name}", **arguments)
+            found, arguments = found(**arguments), {}
+        if not callable(found):
+            raise InputError(f"the loss term {name} cannot be called as term(pairs, config)")
+        if isinstance(found, nn.Module):
+            _require_ready(found, name, arguments)
+        require_arguments(found, f"the loss term {name}", None, None, **arguments)
+        names.append(name)
+        columns = getattr(found, "columns", ())
+        terms.append(
+            Term(
+                name=name if (count := names.count(name)) == 1 else f"{name}-{count}",
+                weight=float(entry.get("weight", 1)),
+                function=partial(found, **arguments) if arguments else found,
+                per_clip=getattr(found, "per_clip", False),
+                columns=(columns,) if isinstance(columns, str) else tuple(columns),
+            )
+        )
+    return terms
+
+
+def find_loss(name: str) -> Any:
+    return LOSSES.get(name) or load_plugin(name, "the loss")
+
+
+def _require_ready(module: nn.Module, name: str, arguments: Mapping[str, Any]) -> None:
+    if arguments:
+        raise InputError(f"the loss term {name} is made already, and takes no {min(arguments)}")
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise InputError(f"the loss term {name} has a lazy layer: give each layer its size")

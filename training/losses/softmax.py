@@ -1,5 +1,6 @@
-"""InfoNCE, and its variants: each clip must pick its caption, and each caption its clip."""
+"""InfoNCE and its variants: each clip must pick its caption, and each caption its clip."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,31 +10,84 @@ from open_clap.losses import one_way
 from training.losses.pairs import Embeddings, Pairs, hardness
 from training.settings.methods import LossConfig
 
+Direction = Callable[[Embeddings, bool, Pairs, LossConfig], Tensor]
+"""Scores this rank's rows in one matrix, with the clips or else the captions as its queries."""
+
+
+def infonce(pairs: Pairs, config: LossConfig) -> Tensor:
+    """Average the cross-entropies of both directions."""
+    return _over_directions(_cross_entropy, pairs, config, mlp=None)
+
+
+def mlp_infonce(pairs: Pairs, config: LossConfig) -> Tensor:
+    """Average four cross-entropies: each side against the other's MLP, in both directions."""
+    return _over_directions(_cross_entropy, pairs, config, pairs.transformed)
+
+
+def distillation(pairs: Pairs, config: LossConfig) -> Tensor:
+    """Average the cross-entropies with the teacher's probabilities, in each direction."""
+    return _over_directions(_against_teacher, pairs, config, pairs.transformed)
+
 
 def softmax_loss(pairs: Pairs, config: LossConfig) -> Tensor:
-    """The mean of both directions' terms or, with the MLPs, of four."""
+    """Compute all of `--loss infonce` at once, for a loss of one's own to build on."""
+    loss = mlp_infonce(pairs, config)
+    return loss.lerp(distillation(pairs, config), config.teacher_weight) if pairs.teacher else loss
+
+
+def multi_positive(pairs: Pairs, config: LossConfig) -> Tensor:
+    """Spread each row's target evenly over the pairs that have its clip or its caption."""
+    same = pairs.annotations.identities
+    return _with_positives(pairs, lambda rows: (same[rows, None] == same).any(2))
+
+
+def supcon(pairs: Pairs, config: LossConfig) -> Tensor:
+    """Spread each row's target evenly over its own pair and those that share a label with it.
+
+    This is supervised contrast (Khosla et al., 2020), between clips and captions.
+    """
+    labels = pairs.labels
+    everyone = torch.arange(len(labels), device=labels.device)
+    return _with_positives(
+        pairs, lambda rows: (labels[rows] @ labels.T > 0) | (everyone[rows, None] == everyone)
+    )
+
+
+def _with_positives(pairs: Pairs, positives: Callable[[slice], Tensor]) -> Tensor:
+    """`positives` gives some rows of a symmetric (global batch, global batch) mask."""
+
+    def score(rows: slice, own: slice) -> Tensor:
+        both = torch.stack([_logits(pairs.embeddings, way, rows, own) for way in (False, True)])
+        mask = positives(rows)
+        return -(both.log_softmax(2).mean(0) * mask).sum(1) / mask.sum(1)
+
+    return pairs.in_tiles(score)
+
+
+def _over_directions(
+    direction: Direction, pairs: Pairs, config: LossConfig, mlp: Embeddings | None
+) -> Tensor:
     plain, own = pairs.embeddings, slice(pairs.rows.start, pairs.rows.stop)
-    # Each term is a matrix, whether the captions are its queries, and the side that weights it.
-    terms = [(plain, False, plain.text), (plain, True, plain.audio)]
-    if mlp := pairs.transformed:
+    # Each is a matrix, whether the captions are its queries, and the side that weights it.
+    ways = [(plain, False, plain.text), (plain, True, plain.audio)]
+    if mlp:
         first, second = plain._replace(text=mlp.text), mlp._replace(text=plain.text)
-        terms = [(first, way, plain.audio) for way in (False, True)]
-        terms += [(second, way, plain.text) for way in (False, True)]
+        ways = [(first, way, plain.audio) for way in (False, True)]
+        ways += [(second, way, plain.text) for way in (False, True)]
     values = []
-    for matrix, of_text, side in terms:
-        value = _term(matrix, of_text, pairs, config)
+    for matrix, of_text, side in ways:
+        value = direction(matrix, of_text, pairs, config)
         values.append(value * _kappa_weights(side, config.kappa)[own] if config.kappa else value)
     return torch.stack(values).mean(0)
 
 
-def _term(matrix: Embeddings, of_text: bool, pairs: Pairs, config: LossConfig) -> Tensor:
-    varied = pairs.partners, pairs.identities, pairs.teacher
-    if config.hard_negatives or any(one is not None for one in varied):
-        return pairs.in_tiles(partial(_tile, matrix, of_text, pairs, config))
+def _cross_entropy(matrix: Embeddings, of_text: bool, pairs: Pairs, config: LossConfig) -> Tensor:
+    if config.hard_negatives or pairs.partners is not None or pairs.identities is not None:
+        return pairs.in_tiles(partial(_weighted_cross_entropy, matrix, of_text, pairs, config))
     return one_way(*_sides(matrix, of_text), matrix.scale, pairs.rows)
 
 
-def _tile(
+def _weighted_cross_entropy(
     matrix: Embeddings, of_text: bool, pairs: Pairs, config: LossConfig, rows: slice, own: slice
 ) -> Tensor:
     logits = _logits(matrix, of_text, rows, own)
@@ -41,11 +95,16 @@ def _tile(
     counts = hardness(logits, negatives, config.hard_negatives) + (targets > 0)
     # Under mixup, a caption can have no weight in any clip, and no negative either.
     normaliser = (logits + counts.clamp(min=1e-30).log()).logsumexp(1, keepdim=True)
-    loss = (targets * (normaliser - logits)).sum(1)
-    if not pairs.teacher:
-        return loss
-    soft = (_logits(pairs.teacher, of_text, rows, own) / config.teacher_temperature).softmax(1)
-    return torch.lerp(loss, -(soft * logits.log_softmax(1)).sum(1), config.teacher_weight)
+    return (targets * (normaliser - logits)).sum(1)
+
+
+def _against_teacher(matrix: Embeddings, of_text: bool, pairs: Pairs, config: LossConfig) -> Tensor:
+    def score(rows: slice, own: slice) -> Tensor:
+        assert pairs.teacher
+        soft = (_logits(pairs.teacher, of_text, rows, own) / config.teacher_temperature).softmax(1)
+        return -(soft * _logits(matrix, of_text, rows, own).log_softmax(1)).sum(1)
+
+    return pairs.in_tiles(score)
 
 
 def _logits(matrix: Embeddings, of_text: bool, rows: slice, own: slice) -> Tensor:
@@ -58,5 +117,5 @@ def _sides(matrix: Embeddings, of_text: bool) -> tuple[Tensor, Tensor]:
 
 
 def _kappa_weights(rows: Tensor, kappa: float) -> Tensor:
-    """(global batch,), with a mean of 1: higher for a row that is like many others."""
+    """Weigh the global batch, with a mean of 1: higher for a row that is like many others."""
     return len(rows) * (rows @ rows.mean(0) / kappa).detach().softmax(0)

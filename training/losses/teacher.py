@@ -20,8 +20,8 @@ class Teacher:
         with self._precision.autocast():
             for part in batch.split(self._micro_batch_size):
                 assert part.ids is not None and part.mask is not None
-                heard = model.encode_clips(part.audio, part.lengths, part.views)
-                audio.append(model.audio_for_scoring(heard))
+                embedded = model.encode_clips(part.audio, part.lengths, part.views)
+                audio.append(model.audio_for_scoring(embedded))
                 text.append(model.text_for_scoring(model.encode_text(part.ids, part.mask)))
         scale = model.logit_scale_a.exp().expand(len(batch.clips), 1)
         return torch.cat(audio), torch.cat(text), scale

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from training.distributed.blocks import towers_of
+from open_clap.towers.base import towers_of
 from training.settings.optim import GROUPS, OptimConfig
 from training.tuning.layers import count_layers, depths
 

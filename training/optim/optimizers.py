@@ -1,4 +1,4 @@
-"""A dict of optimizers, one for each module group, that step as one."""
+"""A dict of optimizers, one for each module group, on one clock."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -67,8 +67,8 @@ class Optimizers(Mapping[str, Optimizer]):
             for kind, tensor in states.get(parameter, {}).items()
         }
 
-    def step(self, step: int, excess: Tensor | None, skip: Tensor) -> None:
-        """Update by the gradients over `excess`, and clear them. Where `skip` is true, only clear.
+    def scheduled(self, step: int, excess: Tensor | None, skip: Tensor) -> list[Optimizer]:
+        """Return the optimizers, set to divide the gradients by `excess`, or to `skip` the update.
 
         Fused optimizers divide the gradient by their `grad_scale`, and leave weights and state
         alone if `found_inf` is 1. Both are read on the device, so the host never waits, and
@@ -79,8 +79,7 @@ class Optimizers(Mapping[str, Optimizer]):
             for group in optimizer.param_groups:
                 group["lr"] = rates[name.removesuffix(MUON)] * group["rate_share"]
             vars(optimizer).update(grad_scale=excess, found_inf=skip.float())
-            optimizer.step()
-            optimizer.zero_grad()
+        return [*self.values()]
 
     def _add(
         self, name: str, parameters: NamedParameters, config: OptimConfig, model: nn.Module

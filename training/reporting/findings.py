@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from training.reporting.history import History
-from training.run.pace import STARVED_SHARE
+from training.reporting.meters import STARVED_SHARE
 
 # Of the log's lines, the latest that are judged, and the fewest that say anything.
 RECENT_SHARE, FEWEST = 0.25, 3

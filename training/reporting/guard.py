@@ -1,4 +1,4 @@
-"""What only shows a run must never end it."""
+"""Catch errors from trackers and reports, so that they cannot stop training."""
 
 import logging
 from collections.abc import Iterator

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from open_clap.errors import InputError
+from training.checkpoint.folder import RunFolder
+from training.checkpoint.identity import Identity
+from training.checkpoint.jsonl import read_records
 from training.reporting.examples import read_showcases
-from training.run.folder import RunFolder
-from training.run.identity import Identity
-from training.run.jsonl import read_records
 from training.settings.config_file import read_config_file
 
 Points = list[tuple[float, float]]

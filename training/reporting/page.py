@@ -8,12 +8,12 @@ from typing import Any
 
 from open_clap.atomic import write_text
 from open_clap.errors import flag
+from training.checkpoint.folder import RunFolder
 from training.evaluation.reports.tables import HEADLINES
 from training.reporting import charts
 from training.reporting.charts import Chart, Series, lay_out_chart
 from training.reporting.findings import findings
 from training.reporting.history import History
-from training.run.folder import RunFolder
 
 # Each chart's title, its keys with the ones that they head, and whether its axis starts at 0.
 TRAINING = [

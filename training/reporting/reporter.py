@@ -2,7 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
+from tqdm import tqdm
+
+from open_clap.config import FrontEndConfig
+from training.checkpoint.folder import RunFolder
+from training.checkpoint.jsonl import JsonlLog
 from training.evaluation.outcome import Outcome
 from training.evaluation.reports.tables import headlines
 from training.evaluation.validation_set import ValidationSet
@@ -10,29 +16,35 @@ from training.reporting.examples import showcase_of, store_showcases
 from training.reporting.guard import Guard
 from training.reporting.page import write_report
 from training.reporting.trackers import Trackers
-from training.run.console import Progress
-from training.run.folder import RunFolder
-from training.run.jsonl import JsonlLog
-from training.settings.sections import Settings
+from training.settings.tracking import TrackingConfig
 
 log = logging.getLogger(__name__)
 
 
 class Reporter:
     def __init__(
-        self, folder: RunFolder, run_id: str, settings: Settings, steps: range, scored: bool
+        self,
+        folder: RunFolder,
+        run_id: str,
+        config: TrackingConfig,
+        front_end: FrontEndConfig,
+        settings: Mapping[str, Any],
+        steps: range,
+        scored: bool,
     ) -> None:
         """Continue the logs from the start of `steps`, which are the ones still to take.
 
         Args:
+            settings: all of the run's, by name, for the trackers to show.
             scored: whether the evaluation after the step before them counts as done.
         """
-        self._folder, self._settings, self._is_stale = folder, settings, False
+        self._folder, self._config, self._front_end = folder, config, front_end
+        self._is_stale = False
         self._guarded = Guard()
-        self._trackers = Trackers(folder.path, run_id, settings, steps.start)
+        self._trackers = Trackers(folder.path, run_id, config, settings, steps.start)
         self._train = JsonlLog(folder.train_log, steps.start)
         self._results = JsonlLog(folder.results, steps.start - (not scored))
-        if not settings.tracking.examples:
+        if not config.examples:
             folder.examples.unlink(missing_ok=True)
         self.progress = Progress(steps.start, steps.stop)
 
@@ -52,14 +64,14 @@ class Reporter:
 
     def examples(self, step: int, scored: list[tuple[ValidationSet, Outcome]]) -> None:
         """Show clips from the sets that were just evaluated, and refresh the report."""
-        if self._settings.tracking.examples:
+        if self._config.examples:
             with self._guarded("Choosing examples"):
                 self._show(step, scored)
         self.refresh()
 
     def _show(self, step: int, scored: list[tuple[ValidationSet, Outcome]]) -> None:
         showcases = {
-            data.name: showcase_of(data, outcome.retrieved, self._settings.model.front_end)
+            data.name: showcase_of(data, outcome.retrieved, self._front_end)
             for data, outcome in scored
             if outcome.retrieved
         }
@@ -78,3 +90,26 @@ class Reporter:
         self.progress.close()
         self.refresh()
         self._trackers.close()
+
+
+class Progress:
+    """A bar on a terminal; elsewhere, such as in a batch job's output, a line for each log step."""
+
+    def __init__(self, step: int, total_steps: int) -> None:
+        self._total_steps = total_steps
+        self._bar = tqdm(
+            initial=step, total=total_steps, unit="step", disable=None, dynamic_ncols=True
+        )
+
+    def advance(self) -> None:
+        self._bar.update()
+
+    def show(self, record: Mapping[str, float]) -> None:
+        figures = f"loss {record['loss']:.3f}, {record['samples_per_second']:.1f} clips/s"
+        self._bar.set_postfix_str(f"epoch {record['epoch']}, {figures}", refresh=False)
+        left = tqdm.format_interval((self._total_steps - record["step"]) * record["batch_time"])
+        line = f"step {record['step']}/{self._total_steps}, epoch {record['epoch']}"
+        log.info("%s: %s, %s left", line, figures, left, extra={"progress": True})
+
+    def close(self) -> None:
+        self._bar.close()

@@ -5,13 +5,13 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Protocol
+from typing import Any, Protocol
 
 from open_clap.errors import InputError
 from training.reporting.examples import Showcase
 from training.reporting.guard import Guard
 from training.reporting.media import as_mp3
-from training.settings.sections import Settings, flatten
+from training.settings.tracking import TrackingConfig
 
 # A label's or a prompt's words can be as private as a caption's.
 PRIVATE_SETTINGS = ("prompt", "train_where", "val_where", "train_data", "val_data", "exclude")
@@ -56,20 +56,22 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, folder: Path, run_id: str, settings: Settings) -> None:
+    def __init__(
+        self, folder: Path, run_id: str, config: TrackingConfig, settings: Mapping[str, Any]
+    ) -> None:
         import wandb
 
-        self._wandb, self._config = wandb, settings.tracking
-        config, hidden = self._config, () if self._config.examples else PRIVATE_SETTINGS
+        self._wandb, self._config = wandb, config
+        hidden = () if config.examples else PRIVATE_SETTINGS
         self._run = wandb.init(
             project=config.wandb_project or wandb.setup().settings.project or "open_clap",
             group=config.wandb_group,
             notes=config.wandb_notes or None,
-            name=settings.run.name or config.wandb_notes or folder.name,
+            name=settings["name"] or config.wandb_notes or folder.name,
             id=config.wandb_id or run_id,
             resume="allow",
             dir=folder,
-            config={name: one for name, one in flatten(settings).items() if name not in hidden},
+            config={name: one for name, one in settings.items() if name not in hidden},
             # Messages name files and labels, and its record of the machine has the command line.
             settings=wandb.Settings(console="off", x_disable_meta=not config.examples),
         )
@@ -101,14 +103,21 @@ class WeightsAndBiases:
 class Trackers:
     """All that the settings ask for. One that fails is warned of once, and tried again later."""
 
-    def __init__(self, folder: Path, run_id: str, settings: Settings, last_step: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        run_id: str,
+        config: TrackingConfig,
+        settings: Mapping[str, Any],
+        last_step: int,
+    ) -> None:
         openers: dict[str, Callable[[], Tracker]] = {
             "tensorboard": partial(TensorBoard, folder, last_step),
-            "wandb": partial(WeightsAndBiases, folder, run_id, settings),
+            "wandb": partial(WeightsAndBiases, folder, run_id, config, settings),
         }
         self._open: dict[str, Tracker] = {}
         self._guarded = Guard()
-        for name in sorted(settings.tracking.trackers):
+        for name in sorted(config.trackers):
             if not find_spec(name):
                 raise InputError(f"--report-to {name} needs that package: pip install {name}")
             with self._guarded(name):

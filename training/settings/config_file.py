@@ -1,6 +1,7 @@
 """YAML configs: read one by its path or its shipped name, and write a run's."""
 
 import json
+import re
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import yaml
 
 from open_clap.errors import InputError
+from training.settings.methods import kind_of
 from training.settings.optim import GROUPS, OF_A_GROUP
 from training.settings.schema import NESTED, TYPES, convert, suggestion
-from training.settings.sections import Settings, flatten
-from training.shipped import shipped_folder
+from training.settings.shipped import shipped_folder
 
 CONFIG_FILE = "config.yaml"
 PROVENANCE = "provenance"
@@ -22,14 +23,22 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped_folder("configs").glob("*.yaml"))}
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-3` as a number, as YAML 1.2 does."""
+
+
 class _Dumper(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         """Outside double quotes, U+0085 would be read back as a space."""
         return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
-def config_text(settings: Settings, provenance: Mapping[str, object]) -> str:
-    config = {name.replace("_", "-"): value for name, value in flatten(settings).items()}
+EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+yaml.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, "-+.0123456789", _Loader, _Dumper)
+
+
+def config_text(settings: Mapping[str, Any], provenance: Mapping[str, object]) -> str:
+    config = {name.replace("_", "-"): value for name, value in settings.items()}
     config[PROVENANCE] = provenance
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
@@ -40,7 +49,7 @@ def read_config_file(name: str) -> dict[str, Any]:
     try:
         # Nodes keep each value as it was typed, so `name: 007` and `lr: 1e-4` mean what they
         # would as flags, and a repeated key is seen.
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        root = yaml.compose(path.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
         raise InputError(
             f"cannot read the config {path}: {' '.join(str(error).split())}"
@@ -49,6 +58,19 @@ def read_config_file(name: str) -> dict[str, Any]:
         raise InputError(f"{path} must hold lines of `flag-name: value`")
 
     return _settings(root, path, TYPES)
+
+
+def nested_value(name: str, value: Any) -> Any:
+    """Check a setting that has no flag, given in Python, and return it as a config's would be."""
+    if name != "groups":
+        several = isinstance(value, list | tuple)
+        return [_entry(name, one) for one in (value if several else [value]) if one is not None]
+    try:
+        node = yaml.compose(json.dumps(value), yaml.SafeLoader)
+    except TypeError as error:
+        raise InputError(f"groups must be a dict of dicts of plain values: {error}") from error
+    assert node
+    return _groups(node, Path("groups"))
 
 
 def _settings(node: yaml.Node, path: Path, names: Container[str]) -> dict[str, Any]:
@@ -62,7 +84,9 @@ def _settings(node: yaml.Node, path: Path, names: Container[str]) -> dict[str, A
         if setting in values:
             raise InputError(f"{where} {key.value} is given twice")
         if setting in NESTED:
-            values[setting] = (_groups if setting == "groups" else _callbacks)(value, path)
+            values[setting] = (
+                _groups(value, path) if setting == "groups" else _listed(setting, value, path)
+            )
         else:
             values[setting] = convert(setting, _text(value, where), f"{where} {key.value}")
     return values
@@ -79,18 +103,26 @@ def _groups(node: yaml.Node, path: Path) -> dict[str, dict[str, Any]]:
     return groups
 
 
-def _callbacks(node: yaml.Node, path: Path) -> list[dict[str, Any]]:
+def _listed(name: str, node: yaml.Node, path: Path) -> list[dict[str, Any]]:
+    """Read `callbacks` or `losses`, whose values are the arguments of users' classes."""
     try:
-        listed = yaml.SafeLoader("").construct_document(node) or []
-        entries = [{"class": one} if isinstance(one, str) else {**one} for one in listed]
-        if isinstance(listed, list) and all(isinstance(one["class"], str) for one in entries):
-            return json.loads(json.dumps(entries))
-    except (KeyError, TypeError, yaml.YAMLError):
+        listed = json.loads(json.dumps(yaml.SafeLoader("").construct_document(node) or []))
+        entries = [_entry(name, one) for one in listed]
+        if isinstance(listed, list) and all(isinstance(kind_of(one), str) for one in entries):
+            return entries
+    except (InputError, TypeError, yaml.YAMLError):
         pass
     raise InputError(
-        f"{_where(node, path)} callbacks is a list, each of file.py:Name or of that as `class` "
+        f"{_where(node, path)} {name} is a list, each of file.py:Name or of that as `class` "
         "with plain values as its arguments"
     )
+
+
+def _entry(name: str, given: Any) -> dict[str, Any]:
+    entry = dict(given) if isinstance(given, Mapping) else {"class": given}
+    if "class" not in entry and not (name == "losses" and "name" in entry):
+        raise InputError(f"each dict in {name} needs a class, got {entry}")
+    return entry
 
 
 def _entries(node: yaml.Node, path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
@@ -118,5 +150,5 @@ def _text(node: yaml.Node, where: str) -> str | list[str] | None:
     if all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
     raise InputError(
-        f"{where} expected a value or a list of values; only groups and callbacks are nested"
+        f"{where} expected a value or a list of values; only groups, losses and callbacks nest"
     )

@@ -15,13 +15,18 @@ from training.settings.sections import Settings
 # A config that was written for training must not make an evaluation log to its trackers.
 UNTRACKED = {"report_to": ""}
 DEFAULTS = {"precision": "fp32", "bootstrap": 1000}
+CLASSES = {"class_label_path", "class_descriptions"}
+WRITING = {
+    *("output", "logs", "name", "report_to"),
+    *("wandb_project", "wandb_group", "wandb_notes", "wandb_id"),
+}
 SCORING = {
     *READING,
     *names_in(LayoutConfig, ModelConfig) - {"datasetinfos", "full_train_dataset", "drop_path"},
-    *("pretrained", "output", "val_data", "val_where", "prompt", "eval_batch_size", "bootstrap"),
+    *("pretrained", "trust_code", "val_data", "val_where", "prompt"),
     *("device", "precision", "dist_backend", "parallel", "hang_timeout", "join_timeout"),
-    *("prefetch_factor", "threads", "logs", "name", "report_to"),
-    *("wandb_project", "wandb_group", "wandb_notes", "wandb_id"),
+    *("eval_batch_size", "bootstrap", "prefetch_factor", "threads"),
+    *WRITING,
 }
 
 
@@ -29,6 +34,7 @@ def parse_evaluation(
     command: str,
     description: str | None,
     names: Container[str],
+    rank: int,
     defaults: Callable[[Layer], Layer] = lambda _: DEFAULTS,
     overrides: Layer = UNTRACKED,
 ) -> tuple[Settings, bool]:
@@ -40,7 +46,9 @@ def parse_evaluation(
         action="store_true",
         help="Evaluate each checkpoint of the run folder in --pretrained, for one table.",
     )
-    settings, own = parse_command(sys.argv[1:], parser, names, overrides, defaults, announce=True)
+    settings, own = parse_command(
+        sys.argv[1:], parser, names, overrides, defaults, announce=True, rank=rank
+    )
     if not settings.run.pretrained:
         raise InputError("give --pretrained: the weights to evaluate")
     return settings, own["every_checkpoint"]

@@ -2,15 +2,16 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import Field, fields
 from typing import Any
 
 from open_clap.commands.parser import Parser
+from open_clap.config import ModelConfig
 from open_clap.errors import InputError, choices_of, flag
-from open_clap.presets import with_defaults, with_implied
-from training.distributed.launcher import find_placement
-from training.settings.config_file import read_config_file, shipped_configs
+from open_clap.plugins import refuse_code
+from open_clap.presets import flat_settings, with_defaults, with_implied
+from training.settings.config_file import nested_value, read_config_file, shipped_configs
 from training.settings.evaluation import ProbeConfig
 from training.settings.laion import SETTINGS, add_laion_flags, translate
 from training.settings.layers import Layer, inherited, merge
@@ -36,10 +37,47 @@ def parse_settings(
     command: str = "python -m training.main",
     description: str | None = None,
     announce: bool = False,
+    rank: int = 0,
 ) -> Settings:
     """Apply, in rising precedence: defaults, the pretrained model, the config, and flags."""
     parser = Parser(usage=f"{command} [--config NAME] [flags]", description=description)
-    return parse_command(argv, parser, PRETRAINING, pretraining=True, announce=announce)[0]
+    return parse_command(argv, parser, PRETRAINING, pretraining=True, announce=announce, rank=rank)[
+        0
+    ]
+
+
+def settings_from_keywords(
+    keywords: Mapping[str, Any],
+    names: Container[str],
+    model: ModelConfig | None = None,
+    defaults: Layer | None = None,
+    rank: int = 0,
+) -> Settings:
+    """Spell Python's keywords as flags and parse those, so that the two cannot disagree.
+
+    Args:
+        model: of a model that is built already, which takes the place of any pretrained one.
+    """
+    argv, values = [], {}
+    if model:
+        values = flat_settings(model) | dict.fromkeys(PRETRAINED)
+        if clashing := [name for name in values if keywords.get(name) is not None]:
+            raise InputError(f"{clashing[0]}= has no effect on a model that is built already")
+    for name, value in keywords.items():
+        if name == "help":
+            raise InputError("there is no help=: docs/flags.md lists the keywords")
+        if name in names and (name in NESTED or value is None):
+            values[name] = (
+                nested_value(name, value) if name in NESTED else convert(name, None, name)
+            )
+        elif isinstance(value, bool):
+            argv.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, list | tuple) and (name not in TYPES or takes_several(name)):
+            argv += [f"{flag(name)}={one}" for one in value] or [flag(name)]
+        elif value is not None or name != "config":
+            argv.append(f"{flag(name)}={value}")
+    options: dict[str, Any] = {"pretraining": names is PRETRAINING, "rank": rank, "typed": values}
+    return parse_command(argv, Parser(), names, defaults=lambda _: defaults or {}, **options)[0]
 
 
 def parse_command(
@@ -50,15 +88,24 @@ def parse_command(
     defaults: Callable[[Layer], Layer] = lambda _: {},
     pretraining: bool = False,
     announce: bool = False,
+    rank: int = 0,
+    typed: Layer | None = None,
 ) -> tuple[Settings, dict[str, Any]]:
-    """For a command with flags for just some settings. Also return its parser's own arguments.
+    """Parse a command that has flags for the settings in `names`. Also return its own arguments.
 
     Args:
         overrides: the command's own values, which win over a config written for training.
         defaults: from the settings that were given, the command's defaults for the others.
         pretraining: whether a checkpoint of the run can stand in for its starting weights.
         announce: whether to say, once the flags are read, that the slow imports come next.
+        rank: of this process. Only rank 0 speaks.
+        typed: values that no flag can spell, with the flags' precedence.
     """
+
+    def say(text: str) -> None:
+        if rank == 0:
+            print(text, file=sys.stderr, flush=True)
+
     _add_flags(parser, names, {**defaults({}), **(overrides or {})})
     # torchrun passes on the `--` that keeps it from reading our flags as its own.
     parsed, unknown = parser.parse_known_args([a for a in argv if a != "--"])
@@ -70,35 +117,31 @@ def parse_command(
     if unused := [flag(name) for name in own if name in SETTINGS and name not in names]:
         notes.append(f"this command has no use for {', '.join(unused)}")
     for note in notes:
-        _say(f"note: {note}")
+        say(f"note: {note}")
     given = {name: text for name, text in own.items() if name in names}
     own = {name: value for name, value in own.items() if name not in (*given, *SETTINGS)}
     config = own.pop("config", None)
 
     layers = [{} if config is None else read_config_file(config), dict(overrides or {})]
     layers.append({name: convert(name, text, flag(name)) for name, text in given.items()})
+    layers[-1] |= typed or {}
     layers = [with_implied(layer) for layer in layers]
+    chosen = merge(layers)
     if "fork_from" in names:
-        layers.insert(0, inherited(merge(layers)))
+        layers.insert(0, inherited(chosen))
     merged = merge([dict(defaults(merge(layers))), *layers])
-    if not any(merged.get(name) for name in PRETRAINED):
-        settings = build(Settings, with_defaults(merged))
-        if announce:
-            _say("Loading PyTorch")
-        return settings, own
+    has_weights = any(merged.get(name) for name in PRETRAINED)
     if announce:
-        _say("Loading PyTorch, and finding the weights")
-    # Only now, as this imports torch.
-    from training.starting_model import inferred_settings, saved_progress
+        say("Loading PyTorch, and finding the weights" if has_weights else "Loading PyTorch")
+    if has_weights:
+        # Only now, as this imports torch.
+        from training.settings.from_weights import inferred_settings, saved_progress
 
-    stand_in = saved_progress(merged) if pretraining else None
-    merged = inferred_settings(merged, own.get("every_checkpoint", False), stand_in) | merged
+        stand_in = saved_progress(merged) if pretraining else None
+        merged = inferred_settings(merged, own.get("every_checkpoint", False), stand_in) | merged
+    if not merged.get("trust_code"):
+        refuse_code({k: one for k, one in merged.items() if k not in chosen}, "the starting model")
     return build(Settings, with_defaults(merged)), own
-
-
-def _say(text: str) -> None:
-    if find_placement().rank == 0:
-        print(text, file=sys.stderr, flush=True)
 
 
 def _add_flags(parser: Parser, names: Container[str], defaults: Layer) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from open_clap.errors import InputError, flag
 from training.settings.config_file import CONFIG_FILE, read_config_file
+from training.settings.methods import LossConfig
 from training.settings.sections import RunConfig, default_run_name
 
 # Two ways to say one thing: giving either clears the other from the layers below.
@@ -17,7 +18,7 @@ ALTERNATIVES = [
 ]
 # What a fork does not take over from the run that it starts from.
 OWN_TO_A_RUN = (
-    *("output", "logs", "name", "fork_from", "callbacks", "wandb_id"),
+    *("output", "logs", "name", "fork_from", "callbacks", "wandb_id", "trust_code"),
     *("device", "dist_backend", "parallel"),
 )
 
@@ -33,6 +34,9 @@ def merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
                 raise InputError(f"give {flag(pair[0])} or {flag(pair[1])}, not both")
             if chosen:
                 merged |= dict.fromkeys(pair)
+        # `--loss` is a list of one. A run's own config spells out both, with one of them unused.
+        if layer.get("losses") or "loss" in layer:
+            merged |= {"loss": LossConfig.loss, "losses": []}
         if layer.get("name") or layer.get("logs"):
             merged["output"] = None
         merged |= layer

@@ -1,9 +1,26 @@
 """The settings of the loss, of augmentation, and of what is tuned."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from open_clap.errors import InputError, flag, require_positive, require_range
+
+TERMS = ("infonce", "siglip", "multi-positive", "supcon", "mlp", "teacher")
+"""The names of the loss terms in `training.losses.registry`."""
+# The terms that read each setting. A user's own term may read any.
+READERS = {
+    "kappa": ("infonce", "mlp", "teacher"),
+    "multi_positive": ("infonce", "mlp", "siglip"),
+    "hard_negatives": ("infonce", "mlp", "siglip"),
+    "teacher": ("teacher",),
+}
+
+
+def kind_of(entry: Mapping[str, Any]) -> Any:
+    """Return what an entry of `losses` names: one of ours, a user's reference, or an object."""
+    return entry["class"] if "class" in entry else entry["name"]
 
 
 def require_unused(config: object, reason: str, *names: str) -> None:
@@ -18,7 +35,11 @@ class LossConfig:
     """Loss"""
 
     loss: str = "infonce"
-    """infonce, siglip, or a function of your own, as file.py:name or package.module:name."""
+    """infonce, siglip, multi-positive, supcon, or a function or class of your own, as file.py:name
+    or package.module:name."""
+    losses: list[dict[str, Any]] = field(default_factory=list)
+    """Only in YAML, in place of --loss: terms to add up. Each has a `name` or a `class`, and may
+    have a `weight` and arguments."""
     siglip_bias: float | None = None
     """Where SigLIP's learned bias starts; by default the model's, or minus ln(global batch)."""
     kappa: float = 0.0
@@ -37,8 +58,7 @@ class LossConfig:
     def __post_init__(self) -> None:
         require_range(self, "kappa", "hard_negatives")
         require_positive(self, "teacher_weight", "teacher_temperature")
-        if self.loss not in ("infonce", "siglip") and ":" not in self.loss:
-            raise InputError(f"--loss must be infonce, siglip or file.py:name, got {self.loss!r}")
+        self._check_entries()
         if self.teacher_weight > 1:
             raise InputError(f"--teacher-weight must be at most 1, got {self.teacher_weight}")
         if not self.teacher:
@@ -48,8 +68,44 @@ class LossConfig:
             require_unused(self, reason, "multi_positive", "hard_negatives")
         if self.loss == "siglip":
             require_unused(self, "is for a softmax, which SigLIP does not have", "kappa", "teacher")
-        else:
+        if "siglip" not in self.names:
             require_unused(self, "needs --loss siglip", "siglip_bias")
+        if "teacher" in self.names and not self.teacher:
+            raise InputError("the loss term teacher needs --teacher")
+        if not self.has_own_terms:
+            for setting, readers in READERS.items():
+                if not self.names & {*readers}:
+                    require_unused(self, f"is for the loss terms {', '.join(readers)}", setting)
+            if self.losses:
+                require_unused(self, "gives way to the term's weight in losses", "teacher_weight")
+
+    def terms(self, has_mlps: bool = False) -> list[dict[str, Any]]:
+        """Return `losses`, or the list that the flags stand for on a model with or without MLPs."""
+        if self.losses or self.loss != "infonce":
+            return self.losses or [{"name": self.loss}]
+        share = self.teacher_weight if self.teacher else 0
+        own = {"name": "mlp" if has_mlps else "infonce", "weight": 1 - share}
+        return [one for one in (own, {"name": "teacher", "weight": share}) if one["weight"]]
+
+    @property
+    def names(self) -> set[str]:
+        """Of those terms that are ours."""
+        return {name for name in TERMS if name in map(kind_of, self.terms())}
+
+    @property
+    def has_own_terms(self) -> bool:
+        return any(kind_of(entry) not in TERMS for entry in self.terms())
+
+    def _check_entries(self) -> None:
+        if self.losses and self.loss != LossConfig.loss:
+            raise InputError("give --loss or losses, not both")
+        for entry in self.terms():
+            kind, weight = kind_of(entry), entry.get("weight", 1)
+            if isinstance(kind, str) and kind not in TERMS and ":" not in kind:
+                what = "each of the losses" if self.losses else "--loss"
+                raise InputError(f"{what} must be {', '.join(TERMS)} or file.py:name, got {kind!r}")
+            if not isinstance(weight, int | float) or not math.isfinite(weight):
+                raise InputError(f"a loss term's weight must be a number, got {weight!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

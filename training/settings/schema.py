@@ -29,7 +29,7 @@ TYPES: dict[str, Any] = {
     if not is_dataclass(setting.type)
 }
 
-NESTED = {"groups", "callbacks"}
+NESTED = {"groups", "callbacks", "losses"}
 """These have no flags."""
 
 

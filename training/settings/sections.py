@@ -1,5 +1,6 @@
 """Every setting of a run. A field is a flag and a YAML key; its docstring is the help."""
 
+import json
 import os
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, Literal
@@ -7,9 +8,16 @@ from typing import Any, Literal
 from open_clap.audio.specaugment import SpecAugmentConfig
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError, flag, require_positive, require_range
+from open_clap.plugins import reference_to
 from training.settings.data import DataConfig
 from training.settings.evaluation import EvaluationConfig, ProbeConfig
-from training.settings.methods import AugmentConfig, LossConfig, TuningConfig, require_unused
+from training.settings.methods import (
+    AugmentConfig,
+    LossConfig,
+    TuningConfig,
+    kind_of,
+    require_unused,
+)
 from training.settings.optim import OptimConfig
 from training.settings.tracking import TrackingConfig
 
@@ -156,6 +164,8 @@ class RunConfig:
     """Start just the text tower, with its tokenizer, from such a model."""
     skip_mismatch: bool = False
     """Load the pretrained tensors whose names and shapes fit, and list the others."""
+    trust_code: bool = False
+    """Let a model whose tower is somebody's own file.py:Class run that code when it is loaded."""
     fork_from: str | None = None
     """Start a new run from another's checkpoint: its weights, optimizers, step and, unless given,
     settings."""
@@ -189,14 +199,25 @@ class Settings:
     augment: AugmentConfig = field(default_factory=AugmentConfig)
 
     def __post_init__(self) -> None:
-        if self.model.clap_mlploss and self.loss.loss == "siglip":
-            raise InputError("--loss siglip has one scale and one bias: add --no-clap-mlploss")
+        self._check_loss()
         if self.optim.on_non_finite == "stop" and self.hardware.precision in ("amp", "fp16"):
             raise InputError(
                 "float16 finds its loss scale by overflowing: use --on-non-finite skip"
             )
         if self.tuning.init and self.run.pretrained and not self.run.skip_mismatch:
             raise InputError("--init has no effect, since --pretrained gives all the weights")
+
+    def _check_loss(self) -> None:
+        has_mlps = self.model.clap_mlploss
+        kinds = [*map(kind_of, self.loss.terms(has_mlps))]
+        if has_mlps and "siglip" in kinds:
+            raise InputError("--loss siglip has one scale and one bias: add --no-clap-mlploss")
+        if has_mlps and not (self.loss.has_own_terms or "mlp" in kinds or "teacher" in kinds):
+            raise InputError("--clap-mlploss scores by MLPs that only the loss term mlp trains")
+        if "mlp" in kinds and not has_mlps:
+            raise InputError("the loss term mlp needs --clap-mlploss")
+        if self.augment.mixup and (unfit := self.loss.names & {"multi-positive", "supcon"}):
+            raise InputError(f"the loss term {min(unfit)} has no targets for --mixup's mixtures")
 
     @property
     def embeds_once(self) -> bool:
@@ -216,5 +237,10 @@ def flatten(section: Any) -> dict[str, Any]:
         if is_dataclass(value):
             flat.update(flatten(value))
         else:
-            flat[name] = list(value) if isinstance(value, tuple) else value
+            # A class or an object among the losses or the callbacks is known by its name.
+            flat[name] = json.loads(json.dumps(value, default=reference_to))
     return flat
+
+
+def default_settings() -> dict[str, Any]:
+    return flatten(Settings())

@@ -1,17 +1,18 @@
 """Choose the speed-ups that apply to a run and pay for themselves, and turn them on."""
 
 import logging
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from open_clap.model import CLAP
-from open_clap.towers.base import Tower
+from open_clap.towers.base import Tower, towers_of
 from open_clap.towers.swin import SwinBlock, use_kernels, why_no_kernels
-from training.distributed.batch_norm import SharedBatchNorm
-from training.distributed.blocks import recompute_blocks, towers_of
 from training.distributed.parallel import Parallel
+from training.optim.batch_norm import SharedBatchNorm
 from training.optim.precision import Precision
 from training.settings.sections import HardwareConfig
 from training.speed.compiling import compile_towers
@@ -121,3 +122,11 @@ class SpeedUps:
         if not (tower.graphable or self._config.cuda_graphs):
             return f"{type(tower).__name__} does not say that it is graphable"
         return None
+
+
+def recompute_blocks(model: nn.Module) -> None:
+    """Keep only each block's input, and run the block again in the backward pass."""
+    for tower in towers_of(model):
+        for block in tower.blocks():
+            # A wrapping module would change the parameters' names.
+            vars(block)["forward"] = partial(checkpoint, block.forward, use_reentrant=False)

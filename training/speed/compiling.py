@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from open_clap.towers.base import towers_of
 from open_clap.towers.fusion import Fusion
-from training.distributed.blocks import towers_of
 from training.speed.fallback import Fallback
 from training.speed.stand_in import StandIn
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from open_clap.errors import InputError
 from open_clap.towers.base import Tower, TowerOutput
 from training.distributed.parallel import Parallel
-from training.optim.running_statistics import RunningStatistics
+from training.optim.batch_norm import RunningStatistics
 from training.speed.fallback import Fallback
 from training.speed.stand_in import StandIn
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from open_clap import InputError
+from open_clap import FrontEndConfig, InputError
 from tests.support.ranks import spawn
 from tests.support.runs import column, flags, prepare, records, train
 from tests.support.sounds import write_sounds
@@ -15,6 +15,7 @@ from tests.support.sources import numbers, write_files, write_shards
 from training.data.data import Data
 from training.data.packing.job import pack
 from training.distributed.world import World
+from training.settings.data import DataConfig
 from training.settings.flags import parse_settings
 from training.train import evaluate, train_step
 
@@ -24,12 +25,12 @@ def test_a_table_a_folder_and_shards_give_the_same_evaluation(table, tmp_path):
         name, caption, label = line.split(",")
         files = {name: (table.parent / name).read_bytes(), f"{name}.txt": caption}
         write_files(tmp_path / "folder" / label, files)
-    pack(parse_settings([]), str(table), tmp_path / "shards", "original", 20, shuffle=True)
+    pack(DataConfig(), FrontEndConfig(), str(table), tmp_path / "shards", "original", 20, 4242)
     extra = f"--val-data table={table} {tmp_path / 'folder'} {tmp_path / 'shards'}"
-    state, batches, data = prepare(flags(table, "unused", extra))
+    state, batches, _ = prepare(flags(table, "unused", extra))
     for batch in batches:
         train_step(state, batch)
-    metrics = evaluate(state, data.validation)
+    metrics = evaluate(state, state.task.validation)
     first, *others = (
         {key.removeprefix(name): metrics[key] for key in metrics if key.startswith(name)}
         for name in ("table/", "folder/", "shards/")

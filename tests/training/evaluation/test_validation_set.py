@@ -21,11 +21,11 @@ def test_metrics_match_a_plain_computation_that_leaves_out_the_bad_clip(table, t
     held_out = write_sounds(tmp_path, clips=20, name="dev")
     (tmp_path / "0.wav").write_text("not audio")
     extra = f"--val-data {held_out} --eval-batch-size 7 --amodel HTSAT-nano --max-steps 1"
-    state, batches, data = prepare(flags(table, tmp_path, extra))
+    state, batches, _ = prepare(flags(table, tmp_path, extra))
     for batch in batches:
         train_step(state, batch)
-    metrics = evaluate(state, data.validation)
-    assert state.task.model.training and evaluate(state, data.validation) == metrics
+    metrics = evaluate(state, state.task.validation)
+    assert state.task.model.training and evaluate(state, state.task.validation) == metrics
 
     rows = [line.split(",") for line in held_out.read_text().splitlines()[2:]]
     prompts = [f"This is a sound of {label.replace('_', ' ')}." for label in PITCHES]
@@ -43,6 +43,6 @@ def test_metrics_match_a_plain_computation_that_leaves_out_the_bad_clip(table, t
 
 
 def test_nan_embeddings_earn_no_metrics(table, tmp_path):
-    state, _, data = prepare(flags(table, tmp_path, f"--val-data {table}"))
+    state, _, _ = prepare(flags(table, tmp_path, f"--val-data {table}"))
     state.task.model.audio_projection[2].bias.data.fill_(torch.nan)
-    assert evaluate(state, data.validation) == {"sounds/num_samples": 48, "sounds/num_bad": 0}
+    assert evaluate(state, state.task.validation) == {"sounds/num_samples": 48, "sounds/num_bad": 0}

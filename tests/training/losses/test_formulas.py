@@ -8,7 +8,8 @@ from torch.nn import functional as F
 
 from open_clap import InputError, losses
 from training.losses.pairs import Embeddings, Pairs
-from training.losses.registry import find_loss
+from training.losses.registry import create_terms
+from training.losses.softmax import infonce
 from training.settings.flags import parse_settings
 
 N = range(6)
@@ -38,9 +39,11 @@ class Case:
             given |= {"partners": torch.tensor(PARTNERS), "weights": torch.tensor(WEIGHTS)}
         if self.config.multi_positive:
             given["identities"] = torch.tensor([CLIPS, CAPTIONS]).T
-        embeddings, loss = Embeddings(self.a, self.t, self.s_a.expand(3, 1)), self.config.loss
+        embeddings = Embeddings(self.a, self.t, self.s_a.expand(3, 1))
+        terms = create_terms(self.config.terms(self.settings.model.clap_mlploss))
         shares = (Pairs(embeddings=embeddings, rows=N[at : at + 3], **given) for at in (0, 3))
-        return torch.cat([find_loss(loss)(pairs, self.config) for pairs in shares]).mean()
+        values = [sum(one.weight * one(pairs, self.config) for one in terms) for pairs in shares]
+        return torch.cat(values).mean()
 
     def target(self, i, j):
         if not self.mixup:
@@ -128,7 +131,7 @@ def test_a_batch_with_no_negatives_has_no_loss():
     rows, config = F.normalize(torch.randn(3, 4)).requires_grad_(), Case(EVERYTHING).config
     embeddings = Embeddings(rows, rows.roll(1, 0), torch.full((3, 1), 5.0))
     pairs = Pairs(embeddings=embeddings, rows=range(3), identities=torch.zeros(3, 2))
-    (loss := find_loss("infonce")(pairs, config).sum()).backward()
+    (loss := infonce(pairs, config).sum()).backward()
     assert loss.abs() < 1e-6 and rows.grad.abs().max() < 1e-6
 
 
@@ -141,7 +144,7 @@ def test_a_batch_with_no_negatives_has_no_loss():
         ("--siglip-bias -5", "needs --loss siglip"),
         ("--teacher-weight 0.2", "needs --teacher"),
         ("--teacher x --teacher-weight 1 --hard-negatives 1", "no effect with --teacher-weight 1"),
-        ("--loss triplet", "infonce, siglip or file.py:name"),
+        ("--loss triplet", "infonce, siglip, .* or file.py:name"),
         ("--noise-chance 1", "needs --noise-snr-db"),
         ("--freeze-text --freeze-text-after 2", "adds nothing"),
         ("--lora-alpha 2", "needs --lora-rank"),

@@ -1,15 +1,12 @@
-import json
-
 import pytest
 import torch
 
 import open_clap
-from open_clap import InputError
 from tests.support.gradients_of_methods import first_gradient
 from tests.support.models import tiny_model
 from tests.support.ranks import spawn
 from tests.support.runs import column, flags, prepare, train, weights
-from training.gradient import compute_gradient
+from training.train import compute_gradient
 
 
 @pytest.fixture(scope="module")
@@ -109,18 +106,3 @@ def test_the_four_term_model_is_scored_by_the_mean_of_its_two_matrices(table, tm
     right = sum(first == label for first, label in zip(firsts, labels, strict=True))
     assert result["sounds/zero_shot_acc"] == pytest.approx(right / 48)
     assert not hasattr(open_clap.load(tmp_path, clap_mlploss=False), "audio_transform")
-
-
-def test_a_loss_of_ones_own_takes_one_file(table, tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "def closeness(pairs, config):\n"
-        "    audio, text, _ = pairs.embeddings\n"
-        "    return 1 - (audio * text).sum(1)[pairs.rows]\n"
-    )
-    spawn(flags(table, tmp_path / "run", f"--loss {tmp_path}/mine.py:closeness --lr 0.01"), 2)
-    first, *_, last = column(tmp_path / "run", "loss")
-    assert last < first / 2 < 1
-    assert "mine.py" in json.loads((tmp_path / "run" / "run.json").read_text())["settings"]["loss"]
-    for reference, message in (("mine.py:other", "defines no other"), ("none.py:a", "No such")):
-        with pytest.raises(InputError, match=message):
-            train(table, tmp_path / "bad", f"--loss {tmp_path}/{reference}")

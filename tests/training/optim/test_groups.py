@@ -4,10 +4,9 @@ import torch
 from open_clap import InputError
 from tests.support.ranks import spawn
 from tests.support.runs import column, flags, prepare, records, train, weights
-from training.gradient import compute_gradient
 from training.optim.muon import Muon, orthogonalise
 from training.settings.flags import parse_settings
-from training.train import train_step
+from training.train import compute_gradient, train_step
 
 GROUPS = """
 groups:
@@ -77,7 +76,8 @@ def test_each_layer_has_a_share_of_the_rate_above_it(table):
     before = {name: one.clone() for name, one in model.named_parameters()}
     for one in state.optimizers.parameters().values():
         one.grad = torch.ones_like(one)
-    state.optimizers.step(0, None, torch.tensor(False))
+    for optimizer in state.optimizers.scheduled(0, None, torch.tensor(False)):
+        optimizer.step()
     halvings = {
         **{"audio_projection.0": 0, "audio_tower.norm": 0, "audio_tower.patch_norm": 6},
         **{"audio_tower.layers.3.blocks.0.mlp.0": 1, "audio_tower.layers.0.blocks.0.mlp.0": 5},

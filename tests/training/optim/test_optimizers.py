@@ -46,7 +46,9 @@ def test_split_optimizers_match_plain_pytorch_across_skipped_steps(kind, clip):
             theirs.grad = torch.randn_like(theirs)
             ours.grad = theirs.grad * (torch.nan if skip else 1)
         norm = torch.stack([*optimizers.grad_norms().values()]).norm()
-        optimizers.step(step, clip and (norm / clip).clamp(min=1), torch.tensor(skip))
+        excess = clip and (norm / clip).clamp(min=1)
+        for optimizer in optimizers.scheduled(step, excess, torch.tensor(skip)):
+            optimizer.step()
         if not skip:
             expected = torch.nn.utils.clip_grad_norm_(twin.parameters(), clip or math.inf)
             torch.testing.assert_close(norm, expected)
@@ -54,4 +56,3 @@ def test_split_optimizers_match_plain_pytorch_across_skipped_steps(kind, clip):
                 group["lr"] = group["peak"] * (step + 1) / 10
             reference.step()
         torch.testing.assert_close(model.state_dict(), twin.state_dict())
-        assert all(parameter.grad is None for parameter in model.parameters())

@@ -21,7 +21,7 @@ from tests.support.runs import (
     weights,
 )
 from tests.support.sounds import PITCHES, tone, write_sounds
-from training.probe.task import as_targets, probe_losses
+from training.tasks.probe import as_targets, probe_losses
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from open_clap.errors import choices_of, flag
 from training.settings.config_file import config_text
 from training.settings.flags import PRETRAINING, parse_settings
 from training.settings.schema import NESTED, TYPES, is_switch, takes_several
-from training.settings.sections import PRETRAINED
+from training.settings.sections import PRETRAINED, flatten
 
 # These are opened as they are parsed.
 NAMES = sorted(PRETRAINING - {*NESTED, *PRETRAINED, "fork_from", "amodel"})
@@ -40,7 +40,9 @@ def flags_for(name):
 
 def assert_survives(typed):
     with TemporaryDirectory() as folder:
-        (path := Path(folder, "config.yaml")).write_text(config_text(typed, {}), encoding="utf-8")
+        (path := Path(folder, "config.yaml")).write_text(
+            config_text(flatten(typed), {}), encoding="utf-8"
+        )
         assert parse_settings(["--config", str(path)]) == typed
 
 

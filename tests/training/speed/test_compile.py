@@ -8,7 +8,7 @@ from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
 from tests.support.ranks import spawn
 from tests.support.runs import column, flags, prepare
 from tests.support.sounds import write_sounds
-from training import gradient
+from training import train
 from training.distributed.world import World
 from training.speed.choice import SpeedUps
 from training.train import evaluate, train_step
@@ -21,11 +21,11 @@ def test_compiled_steps_match_eager_ones_and_never_recompile(table, tmp_path, mo
     for switch in ("--no-compile", "--compile"):
         extra = f"--amodel HTSAT-nano --global-batch-size 4 --val-data {few} {switch}"
         extra += " --enable-fusion --clip-seconds 0.5 --kernels"
-        state, batches, data = prepare(flags(table, "unused", extra))
+        state, batches, _ = prepare(flags(table, "unused", extra))
         counters.clear()
         losses[switch] = [train_step(state, next(batches)).loss]
         with torch.compiler.set_stance("fail_on_recompile"):
-            evaluate(state, data.validation)
+            evaluate(state, state.task.validation)
             losses[switch] += [train_step(state, batch).loss for batch in batches]
     assert counters["stats"]["unique_graphs"] > 1 and not counters["graph_break"]
     torch.testing.assert_close(*losses.values(), rtol=1e-3, atol=0)
@@ -36,13 +36,13 @@ def test_a_replayed_micro_batch_drops_the_units_that_its_first_pass_did(
 ):
     """With Inductor itself, whose own random numbers are what could differ."""
     extra = f"--tmodel {roberta} --micro-batch-size 6 --grad-checkpointing --freeze-audio"
-    passes, real_forward = [], gradient._forward
+    passes, real_forward = [], train._forward
 
-    def forward(*given):
-        passes.append(outputs := real_forward(*given))
+    def forward(*given, **options):
+        passes.append(outputs := real_forward(*given, **options))
         return outputs
 
-    monkeypatch.setattr(gradient, "_forward", forward)
+    monkeypatch.setattr(train, "_forward", forward)
     monkeypatch.setattr(SpectrogramTransformer, "methods_to_compile", lambda _: [])
     gradients = []
     for switch in ("--no-compile", "--compile"):
@@ -54,7 +54,7 @@ def test_a_replayed_micro_batch_drops_the_units_that_its_first_pass_did(
         # The second time, any random state that the compiled code keeps would have moved on.
         for _ in range(2):
             state.task.model.zero_grad()
-            gradient.compute_gradient(state, batch)
+            train.compute_gradient(state, batch)
             torch.testing.assert_close(passes[-4:-2], passes[-2:], rtol=0, atol=1e-4)
             weights = state.task.model.text_tower.parameters()
             gradients.append(torch.cat([weight.grad.flatten() for weight in weights]).cpu())

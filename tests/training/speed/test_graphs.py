@@ -34,13 +34,13 @@ def test_replayed_steps_match_plain_ones(
     for switch in ("--no-cuda-graphs", "--cuda-graphs"):
         if device.type == "cpu" and runs:
             replay_on_a_cpu(monkeypatch.setattr)
-        state, batches, data = prepare([*arguments, switch], World(device=device))
+        state, batches, _ = prepare([*arguments, switch], World(device=device))
         norms = [train_step(state, batch).grad_norm for batch in batches]
         runs.append([*norms, *state.statistics.snapshot()])
     gradients = state.parallel.gradient_buffers
     assert {*gradients} >= {*state.task.model.audio_tower.parameters()}
     torch.testing.assert_close(*runs, rtol=3e-2 if "bf16" in extra else 1e-3, atol=0)
-    assert evaluate(state, data.validation)
+    assert evaluate(state, state.task.validation)
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "horovod"], indirect=True)

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from open_clap.atomic import partial_path, publish, write_text
 from open_clap.audio.stored import describe_log_mels
+from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.messages import printable
 from training.data.catalog import Catalog
@@ -29,20 +30,25 @@ from training.data.sources.shards import SIZES_FILE
 from training.data.spec import Spec
 from training.data.walks import Clips, Shuffled
 from training.data.workers import in_workers
-from training.settings.data import usable_cores
-from training.settings.sections import Settings
+from training.settings.data import DataConfig, usable_cores
 
 PROBLEMS_FILE = "left_out.txt"
 LOCK_FILE = ".lock"
 
 
 def pack(
-    settings: Settings, source: str, output: Path, form: str, shard_size: int, shuffle: bool
+    config: DataConfig,
+    front_end: FrontEndConfig,
+    source: str,
+    output: Path,
+    form: str,
+    shard_size: int,
+    shuffle_seed: int | None,
 ) -> dict[str, object]:
-    config, workers = settings.data, settings.data.workers_or(usable_cores())
+    workers = config.workers_or(usable_cores())
     catalog = Catalog(config, IndexCache.create(config.index_folder, workers))
     clips = Exclusions.read(config.exclude, catalog).apply(catalog.open(Spec.parse(source)))
-    members = _members(clips, form, settings)
+    members = _members(clips, form, config, front_end)
     plan = {
         "format_version": FORMAT_VERSION,
         "source": clips.fingerprint,
@@ -50,11 +56,11 @@ def pack(
         "front_end": members.description,
         "prompts": list(members.prompts) if form == "laion" else None,
         "shard_size": shard_size,
-        "shuffle": settings.loop.seed if shuffle else None,
+        "shuffle": shuffle_seed,
     }
     order = np.arange(len(clips))
-    if shuffle and len(clips):
-        order = Shuffled(len(clips), settings.loop.seed).take(0, len(clips))
+    if shuffle_seed is not None and len(clips):
+        order = Shuffled(len(clips), shuffle_seed).take(0, len(clips))
     writer = _Writer(clips, order, shard_size, members, Deadline(config.read_timeout), output)
     numbers = range(-(-len(clips) // shard_size))
 
@@ -84,17 +90,16 @@ def pack(
     }
 
 
-def _members(clips: Source, form: str, settings: Settings) -> Members:
+def _members(clips: Source, form: str, config: DataConfig, front_end: FrontEndConfig) -> Members:
     if clips.has_log_mels and form != "original":
         raise InputError(f"--{form} needs audio, but {clips.name} holds log-mels")
     if len(clips.front_ends) > 1:
         raise InputError(f"the log-mels in {clips.name} come from different front ends")
-    front_end = settings.model.front_end
     description = json.loads(clips.front_ends[0]) if clips.front_ends else None
     return Members(
         form=form,
         front_end=front_end,
-        prompts=settings.data.prompt,
+        prompts=config.prompt,
         description=describe_log_mels(front_end) if form == "features" else description,
     )
 

@@ -1,6 +1,7 @@
 """A table, a folder or shards on disk, read through their index."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,14 @@ from training.data.sources.index import Entry, Index
 
 
 class IndexedSource(Source):
-    def __init__(self, name: str, index: Index) -> None:
+    def __init__(self, name: str, index: Index, columns: Mapping[str, Index] | None = None) -> None:
+        """Each of the `columns` indexes the same clips, with its cells as their labels."""
         import pyarrow.compute as pc
 
         self.name, self.index = name, index
         self.fingerprint, self.omissions = index.fingerprint, index.omissions()
+        self._columns = columns or {}
+        self.fingerprint += "".join(one.fingerprint for one in self._columns.values())
         if not index.clips:
             reasons = [*self.omissions.bad, *self.omissions.absent, "it is empty"]
             raise InputError(f"{name} has no usable clip: {reasons[0]}")
@@ -31,7 +35,8 @@ class IndexedSource(Source):
     def item(self, index: int) -> Item:
         entry = self.index.entry(index)
         annotations = Annotations(entry.captions, list(dict.fromkeys(entry.labels)))
-        return Item(entry.id, excerpt_of(entry), entry.member or entry.file, annotations)
+        cells = {name: one.entry(index).labels[0] for name, one in self._columns.items()}
+        return Item(entry.id, excerpt_of(entry), entry.member or entry.file, annotations, cells)
 
 
 class Subset(Source):

@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError, InputError
+from training.data.seeding import Use, random_for
 from training.data.source import LOG_MEL_SUFFIX, Item, Source
 from training.data.sources.locations import id_in
 from training.data.sources.remote import (
@@ -24,7 +25,6 @@ from training.data.sources.remote_shards import list_shards
 from training.data.sources.shards import Sample, clip_of, sidecars_of
 from training.data.sources.sidecars import clip_suffixes, describe
 from training.data.sources.tar_members import members
-from training.seeding import Use, random_for
 from training.settings.data import DataConfig
 
 BUFFER_CLIPS = 500
@@ -36,7 +36,7 @@ class Arrival(NamedTuple):
     front_end: str
 
 
-class Loss(NamedTuple):
+class LostShard(NamedTuple):
     """The rest of a shard, which retries did not bring."""
 
     reason: str
@@ -58,7 +58,7 @@ class Stream(Source):
         self._lost: dict[str, tuple[int, str]] = {}
         self._unwanted: Callable[[Item], bool] | None = None
         self._place = (0, 0, 0, 1)
-        self._items: Iterator[Arrival | Loss | AudioError] | None = None
+        self._items: Iterator[Arrival | LostShard | AudioError] | None = None
         self._look_at_first_clip()
 
     @property
@@ -91,13 +91,16 @@ class Stream(Source):
             if found.item.suffix == LOG_MEL_SUFFIX and not self.has_log_mels:
                 raise InputError(f"{self.name} mixes audio and log-mels: give them as two sources")
             return found.item
-        if isinstance(found, Loss):
+        if isinstance(found, LostShard):
             self._count(found)
             raise AudioError(found.reason)
         raise found
 
-    def _count(self, loss: Loss) -> None:
-        self._lost[loss.url] = max(self._sizes[loss.url] - loss.delivered, 1), loss.reason
+    def _count(self, lost_shard: LostShard) -> None:
+        self._lost[lost_shard.url] = (
+            max(self._sizes[lost_shard.url] - lost_shard.delivered, 1),
+            lost_shard.reason,
+        )
         lost = sum(clips for clips, _ in self._lost.values())
         if self._config.too_many_bad(lost, len(self)):
             reasons = "".join(f"\n  {reason}" for _, reason in self._lost.values())
@@ -116,10 +119,10 @@ class Stream(Source):
                         self.has_log_mels = one.item.suffix == LOG_MEL_SUFFIX
                         self.front_ends = [one.front_end] if one.front_end else []
                         return
-                    reasons.append(one.reason if isinstance(one, Loss) else str(one))
+                    reasons.append(one.reason if isinstance(one, LostShard) else str(one))
         raise InputError(f"{self.name} gives no usable clip: {[*reasons, 'it is empty'][0]}")
 
-    def _shuffled(self) -> Iterator[Arrival | Loss | AudioError]:
+    def _shuffled(self) -> Iterator[Arrival | LostShard | AudioError]:
         seed, step, rank, ranks = self._place
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
@@ -127,7 +130,7 @@ class Stream(Source):
         random = random_for(seed, Use.STREAM, step, 0, reader)
         for round_number in count(1):
             order = random_for(seed, Use.STREAM, step, round_number).permutation(len(self._shards))
-            buffer: list[Arrival | Loss | AudioError] = []
+            buffer: list[Arrival | LostShard | AudioError] = []
             empty = True
             for found in self._share([self._shards[at] for at in order], reader, readers):
                 if self._unwanted and isinstance(found, Arrival) and self._unwanted(found.item):
@@ -142,7 +145,7 @@ class Stream(Source):
 
     def _share(
         self, shards: Sequence[str], reader: int, readers: int
-    ) -> Iterator[Arrival | Loss | AudioError]:
+    ) -> Iterator[Arrival | LostShard | AudioError]:
         """Whole shards if there are enough. Otherwise, readers of one take its clips in turns."""
         if len(shards) >= readers:
             for url in shards[reader::readers]:
@@ -152,7 +155,7 @@ class Stream(Source):
             turns = len(range(shard, readers, len(shards)))
             yield from islice(self._read(shards[shard]), turn, None, turns)
 
-    def _read(self, url: str) -> Generator[Arrival | Loss | AudioError, None, None]:
+    def _read(self, url: str) -> Generator[Arrival | LostShard | AudioError, None, None]:
         """After a failure the shard is opened again, and read on from where it broke off."""
         delivered = failures = 0
         while True:
@@ -166,7 +169,7 @@ class Stream(Source):
                 failures += 1
                 if not wait_to_retry(error, failures):
                     reason = f"{shown(url)}: gave up after {delivered} clips ({error})"
-                    yield Loss(reason, url, delivered)
+                    yield LostShard(reason, url, delivered)
                     return
 
 

@@ -37,7 +37,7 @@ class Names(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class TableLayout:
     audio: str | None
     template: str | None
     id: str | None
@@ -83,7 +83,7 @@ class Layout:
         return start or 0.0, end
 
 
-def find_layout(columns: Sequence[str], config: ReadingConfig) -> Layout:
+def find_layout(columns: Sequence[str], config: ReadingConfig) -> TableLayout:
     """Flags name columns; usual names do for the rest. The `InputError` names no table."""
 
     def pick(setting: str, usual: Sequence[str]) -> list[str]:
@@ -103,7 +103,7 @@ def find_layout(columns: Sequence[str], config: ReadingConfig) -> Layout:
     for name in re.findall(SLOT, config.audio_template or ""):
         require_column(name.lower(), columns, "--audio-template")
     captions = pick("caption_column", CAPTION)
-    layout = Layout(
+    layout = TableLayout(
         audio=one("audio_column", () if config.id_column and config.audio_root else AUDIO),
         template=config.audio_template,
         id=one("id_column", ID),

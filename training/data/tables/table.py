@@ -14,8 +14,8 @@ from training.data.tables.conditions import Condition
 from training.data.tables.embedded import Embedded
 from training.data.tables.finder import Finder
 from training.data.tables.label_names import find_audioset_names, read_label_names
-from training.data.tables.layout import Layout, Names, find_layout, require_column
-from training.data.tables.rows import Row, open_rows
+from training.data.tables.layout import Names, TableLayout, find_layout, require_column
+from training.data.tables.rows import Row, cell_text, open_rows
 from training.settings.data import ReadingConfig
 
 VALUES_SHOWN = 20
@@ -24,7 +24,11 @@ VALUES_SHOWN = 20
 class Table:
     """One or more files with the same kind of rows."""
 
-    def __init__(self, files: Sequence[Path], config: ReadingConfig, where: Sequence[str]) -> None:
+    def __init__(
+        self, files: Sequence[Path], config: ReadingConfig, where: Sequence[str], column: str = ""
+    ) -> None:
+        """With a `column`, the index has each row's cell there in place of its labels."""
+        self._column = column.strip().lower()
         self._files, self._config, self._where = files, config, where
         self._conditions = [Condition.parse(text) for text in where]
         root = config.audio_root
@@ -32,6 +36,7 @@ class Table:
 
     def index(self, cache: IndexCache) -> Index:
         key = ["table", self._files, self._root, asdict(self._config), self._where]
+        key += [self._column] if self._column else []
         copies = cache.path([key, [*map(stamp, self._files)]], ".audio")
 
         def build(watch: Watch) -> Index:
@@ -44,6 +49,9 @@ class Table:
             return index
 
         return cache.index(key, build, exact=copies.exists())
+
+    def with_column(self, column: str) -> "Table":
+        return Table(self._files, self._config, self._where, column)
 
     def ids(self) -> set[str] | None:
         """Every id that the rows' audio may have; None for a table that gives paths."""
@@ -91,7 +99,8 @@ class Table:
                 if audio := audio or _find(finder, names, by_id):
                     name = id_in(layout.id_of(row)) or audio.id
                     place = (*audio[1:5], start, end)
-                    yield Entry(name, *place, texts.captions, texts.labels, audio.front_end)
+                    kept = [cell_text(row.get(self._column))] if self._column else texts.labels
+                    yield Entry(name, *place, texts.captions, kept, audio.front_end)
                 else:
                     yield Omitted(
                         f"{where}: {min(names.options, key=len).strip()} is absent", lost=0
@@ -99,7 +108,7 @@ class Table:
             except AudioError as error:
                 yield Omitted(f"{where}: {error}")
 
-    def _rows(self, file: Path, *needed: str) -> Iterator[tuple[Layout, str, Row]]:
+    def _rows(self, file: Path, *needed: str) -> Iterator[tuple[TableLayout, str, Row]]:
         """Each selected row, after the layout and its place."""
         with open_rows(file, self._is_header, self._config.columns) as (columns, rows, unit):
             if not columns:
@@ -108,6 +117,8 @@ class Table:
                 layout = find_layout(columns, self._config)
                 for name in (*needed, *(condition.column for condition in self._conditions)):
                     require_column(name, columns, "selecting rows")
+                if self._column:
+                    require_column(self._column, columns, "a loss term")
             except InputError as error:
                 raise InputError(f"{file} {error}") from error
             selected, seen = False, set[str]()
@@ -126,7 +137,9 @@ class Table:
             return bool(find_layout(columns, self._config))
         return False
 
-    def _label_names(self, file: Path, layout: Layout, root: Path, watch: Watch) -> dict[str, str]:
+    def _label_names(
+        self, file: Path, layout: TableLayout, root: Path, watch: Watch
+    ) -> dict[str, str]:
         if self._config.label_names:
             path = Path(self._config.label_names).expanduser().absolute()
         elif "positive_labels" in layout.labels:

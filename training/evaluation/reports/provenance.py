@@ -7,38 +7,42 @@ from typing import Any
 
 import torch
 
+from open_clap.config import ModelConfig
 from open_clap.model import CLAP
 from open_clap.prompts import DEFAULT_PROMPT
 from training.evaluation.validation_set import ValidationSet
-from training.run.versions import versions
-from training.settings.sections import Settings
+from training.settings.versions import versions
 
 
 def provenance(
-    weights: dict[str, Any], settings: Settings, sets: Sequence[ValidationSet], texts: bool
+    weights: dict[str, Any],
+    model: ModelConfig,
+    precision: str,
+    sets: Sequence[ValidationSet],
+    texts: bool = False,
 ) -> dict[str, Any]:
-    """`texts` adds each class's texts, which zero-shot scores depend on."""
-    fused = settings.model.enable_fusion
+    """Record how a result was made. `texts` adds each class's, which zero-shot scores rest on."""
+    fused = model.enable_fusion
     return {
         "weights": weights,
         "preprocessing": {
-            **asdict(settings.model.front_end),
+            **asdict(model.front_end),
             "long_clips": "an overview and three central crops" if fused else "the centre crop",
             "resampler": "soxr HQ",
-            "text_max_length": settings.model.text_max_length,
-            "precision": settings.hardware.precision,
+            "text_max_length": model.text_max_length,
+            "precision": precision,
         },
         "sets": {
             data.name: {
                 "source": str(data.spec.absolute()),
-                "where": list(settings.data.val_where),
+                "where": list(data.where),
                 "fingerprint": data.source.fingerprint,
                 "prompts": list(data.prompts or [DEFAULT_PROMPT]),
                 **({"class_texts": data.class_texts} if texts else {}),
             }
             for data in sets
         },
-        "bootstrap": settings.evaluation.bootstrap,
+        "bootstrap": sets[0].resamples,
         **versions(),
     }
 

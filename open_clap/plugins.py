@@ -1,0 +1,71 @@
+"""Load a user's own tower, loss term or callback, named `file.py:name` or `package.module:name`."""
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from inspect import signature
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from open_clap.errors import InputError, flag
+
+
+def is_plugin(name: str) -> bool:
+    return bool(re.fullmatch(r"(.+\.py|[\w.]+):\w+", name, re.DOTALL))
+
+
+def load_plugin(reference: str, setting: str) -> Any:
+    """Return what a reference names. Errors say that it was given as `setting`."""
+    place, _, name = reference.rpartition(":")
+    try:
+        module = _run_file(place) if place.endswith(".py") else import_module(place)
+    except (ImportError, OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"{setting} {reference} cannot be loaded: {error}") from error
+    if name not in vars(module):
+        raise InputError(f"{setting} {reference} cannot be loaded: {place} defines no {name}")
+    return vars(module)[name]
+
+
+def require_arguments(
+    function: Callable[..., Any], what: str, /, *given: Any, **named: Any
+) -> None:
+    """Check that a user's class or function can be called with these arguments."""
+    try:
+        signature(function).bind(*given, **named)
+    except TypeError as error:
+        raise InputError(f"{what} cannot be created: {error}") from error
+
+
+def pinned_plugin(reference: Any) -> Any:
+    """Spell a reference so that it holds from any folder. Anything else is returned as it is."""
+    place, _, name = reference.rpartition(":") if isinstance(reference, str) else ("", "", "")
+    return f"{Path(place).expanduser().absolute()}:{name}" if place.endswith(".py") else reference
+
+
+def reference_to(thing: Any) -> str:
+    """Name a class or a function, or an object by its class, as `module:name`."""
+    named = thing if hasattr(thing, "__name__") else type(thing)
+    return f"{named.__module__}:{named.__name__}"
+
+
+def refuse_code(settings: Mapping[str, Any], source: object) -> None:
+    """Raise if settings that came from a model's files name a tower that is somebody's code."""
+    for name in ("amodel", "tmodel"):
+        if is_plugin(tower := settings.get(name, "")):
+            raise InputError(
+                f"{source} has {flag(name)} {tower}, and loading it runs that code. If you trust "
+                "it, give --trust-code, or trust_code=True"
+            )
+
+
+def _run_file(name: str) -> ModuleType:
+    """Run a file as a module that pickle and torch.compile can find by its name."""
+    path = Path(name).expanduser().absolute()
+    module = ModuleType(f"open_clap_plugin_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module

@@ -1,0 +1,130 @@
+"""The run folder: its layout, its lock, and the files that describe the run."""
+
+import errno
+import fcntl
+import logging
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import open_clap
+from open_clap.atomic import write_text
+from open_clap.errors import InputError
+from open_clap.towers.base import towers_of
+from open_clap.weights.checkpoint import checkpoints_in
+from open_clap.weights.folder import EMA_FOLDER
+from training.checkpoint.identity import Identity
+from training.evaluation.reports.tables import aligned
+from training.settings.config_file import CONFIG_FILE, config_text
+from training.settings.versions import versions
+
+log = logging.getLogger(__name__)
+
+WRITTEN_BY_A_RUN = (
+    *(CONFIG_FILE, "struct.txt", "train.jsonl", "results.jsonl", "report.html", "examples.json"),
+    *("checkpoints", "model", EMA_FOLDER, "tensorboard"),
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Only rank 0 writes through this."""
+
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        """Written last, so it is also the sign of a finished run."""
+        return self.path / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.jsonl"
+
+    @property
+    def train_log(self) -> Path:
+        return self.path / "train.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def examples(self) -> Path:
+        """The clips and pictures that the report shows."""
+        return self.path / "examples.json"
+
+    @property
+    def config(self) -> Path:
+        return self.path / CONFIG_FILE
+
+    @property
+    def identity(self) -> Path:
+        return self.path / "run.json"
+
+    def earlier_run(self) -> Identity | None:
+        """The run to continue. One that stopped before it saved anything binds nobody."""
+        if not self.identity.is_file():
+            for name in WRITTEN_BY_A_RUN:
+                if (self.path / name).exists():
+                    raise InputError(
+                        f"{self.path} is not a run folder, and training would overwrite its "
+                        f"{name}: choose another --output"
+                    )
+            return None
+        has_saved = self.model.exists() or checkpoints_in(self.checkpoints)
+        return Identity.read(self.identity) if has_saved else None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder and keep other jobs out of it, for as long as this process lives."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
+        with file:
+            try:
+                # Unlike flock, this lock is not inherited by workers, which may outlive a kill.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise InputError(f"another job is training in {self.path}") from error
+                log.warning("%s cannot be locked (%s)", self.path, error.strerror)
+            yield
+
+    def describe(self, identity: Identity, settings: Mapping[str, Any], model: nn.Module) -> None:
+        """Write `run.json`, `config.yaml` from the flat `settings`, and `struct.txt`."""
+        identity.write(self.identity)
+        write_text(self.config, config_text(settings, versions()))
+        write_text(self.path / "struct.txt", summarise(model))
+        if settings["copy_codebase"]:
+            skipped = shutil.ignore_patterns("__pycache__")
+            for source in (Path(open_clap.__path__[0]), Path(__file__).parents[1]):
+                shutil.copytree(
+                    source, self.path / "code" / source.name, ignore=skipped, dirs_exist_ok=True
+                )
+
+
+LEVELS = 2
+
+
+def summarise(model: nn.Module) -> str:
+    """Make the text of `struct.txt`: each module's parameters, and then the modules in full."""
+    blocks = {block for tower in towers_of(model) for block in tower.blocks()}
+    rows = [["module", "parameters", "trained"]]
+    for name, module in model.named_modules():
+        counts = [(one.numel(), one.requires_grad) for one in module.parameters()]
+        if counts and (name.count(".") < LEVELS or module in blocks):
+            total, trained = sum(n for n, _ in counts), sum(n for n, on in counts if on)
+            rows.append([name or "all", f"{total:>13,}", f"{trained:>13,}"])
+    return "\n".join([*aligned(rows), "", f"{model}\n"])

@@ -1,0 +1,89 @@
+"""What makes a run the same run, so that a resume cannot quietly become another experiment."""
+
+import json
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from open_clap.atomic import write_text
+from open_clap.errors import InputError, flag
+from open_clap.formats import require_known_format
+from training.settings.evaluation import EvaluationConfig
+from training.settings.schema import names_in
+from training.settings.sections import KeepingConfig, default_settings
+from training.settings.tracking import TrackingConfig
+
+FORMAT_VERSION = 1
+
+# These change how or where the work is done, but not what is learned.
+MAY_CHANGE = {
+    *("output", "logs", "name", "copy_codebase", "profile", "callbacks", "on_non_finite"),
+    "trust_code",
+    *names_in(KeepingConfig, EvaluationConfig, TrackingConfig),
+    *("workers", "prefetch_factor", "max_bad_fraction", "read_timeout", "index_folder"),
+    *("audio_cache", "audio_cache_gb"),
+    *("log_every", "val_every", "val_frequency", "val_at_start", "lp_metrics"),
+    *("save_every", "save_frequency", "save_minutes", "save_most_recent"),
+    *("device", "dist_backend", "parallel", "compile", "deterministic"),
+    *("kernels", "cuda_graphs", "threads"),
+    *("micro_batch_size", "grad_checkpointing", "hang_timeout", "join_timeout"),
+}
+# The data may move, so fingerprints stand in for its paths; the global batch does for --batch-size.
+COMPARED_OTHERWISE = {
+    *("train_data", "val_data", "audio_root", "label_names", "exclude", "datasetpath"),
+    "batch_size",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """The content of a run folder's `run.json`."""
+
+    command: str
+    """The module of `training` that runs it."""
+    settings: dict[str, Any]
+    """Resolved, by field name."""
+    fingerprints: dict[str, list[str]]
+    """Of the sources in `train_data` and in `val_data`, and a probe's classes."""
+    batch_size: int | None
+    """`--batch-size` as first given, by which the same command is known on any number of ranks."""
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    def write(self, path: Path) -> None:
+        write_text(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            require_known_format(content.pop("format_version"), FORMAT_VERSION, path)
+            return cls(**content)
+        except InputError:
+            raise
+        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {error!r}") from error
+
+    def require_same_run(self, now: Self, folder: Path) -> None:
+        if now.command != self.command:
+            raise InputError(
+                f"{folder} is a run of training.{self.command}: choose another --output"
+            )
+        # A setting that is newer than the run had its default.
+        before = default_settings() | self.settings
+        changes = [
+            f"{flag(name)} was {before[name]} and is now {value}"
+            for name, value in now.settings.items()
+            if name not in MAY_CHANGE | COMPARED_OTHERWISE and value != before[name]
+        ]
+        changes += [
+            f"the data in {flag(name)} has changed"
+            for name, fingerprints in now.fingerprints.items()
+            if fingerprints != self.fingerprints[name]
+        ]
+        if changes:
+            raise InputError(
+                f"{folder} holds a different run: {'; '.join(changes)}. "
+                "Undo that to resume it, or choose another --output; --fork-from can start that "
+                "from one of this run's checkpoints"
+            )

@@ -1,0 +1,154 @@
+"""Write checkpoints in the background. Each is a folder that appears whole or not at all."""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import checkpoint as dcp
+
+from open_clap.atomic import partial_path, publish, write_text, writing_to
+from open_clap.errors import InputError
+from open_clap.messages import first_line
+from open_clap.weights.checkpoint import (
+    FORMAT_VERSION,
+    STATE_FILE,
+    allow_one_process,
+    checksums,
+    read_state,
+)
+from training.checkpoint.host_copy import copy_to_host
+from training.checkpoint.retention import Results, Retention
+from training.distributed.sharded import own_shard
+from training.distributed.stopping import DivergedError
+from training.distributed.torch_collectives import new_host_group
+from training.distributed.world import World
+
+
+class CheckpointManager:
+    """Saves a run's state. Every rank makes the same calls, and waits only while it is copied."""
+
+    def __init__(
+        self,
+        folder: Path,
+        retention: Retention,
+        files: Mapping[Path, bytes],
+        run_id: str,
+        world: World,
+        sharded: bool,
+        on_save: Callable[[int, Path], None] = lambda *_: None,
+    ) -> None:
+        """`files` go into every checkpoint, and make it a model that can be loaded or forked."""
+        self._folder, self._retention, self._files = folder, retention, files
+        self._run_id, self._world = run_id, world
+        self._on_save = on_save
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        # Unless the state is sharded, rank 0 has all of it, and writes with no word to the others.
+        self._group = new_host_group() if sharded else None
+
+    def wants(self, results: Results) -> bool:
+        """Whether an evaluation calls for a save that is not due."""
+        if not self._retention.keeps_best:
+            return False
+        self.wait()
+        return self._world.on_main(lambda: self._retention.is_among_best(results))
+
+    def path_of(self, step: int) -> Path:
+        return self._folder / f"step_{step:09d}"
+
+    def save(
+        self,
+        step: int,
+        tensors: Mapping[str, Tensor],
+        scaler: Mapping[str, Any],
+        results: Results,
+        lasting: bool = True,
+    ) -> None:
+        """Start a checkpoint. Unless it is `lasting`, it stays only while new or among the best."""
+        self.wait()
+        world, path = self._world, self.path_of(step)
+        if world.on_main(path.exists):
+            world.on_main(lambda: self._add_results(path, results))
+            return
+        self._require_finite(tensors, step)
+        notes = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "scaler": scaler,
+            "run_id": self._run_id,
+            "results": results,
+            "lasting": lasting,
+        }
+        if world.is_main or self._group:
+            self._writing = self._writer.submit(self._write, path, copy_to_host(tensors), notes)
+
+    def has_failed(self) -> bool:
+        """On this rank; `wait` raises the error on all."""
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        self._world.together(lambda: writing and writing.result())
+
+    def close(self) -> None:
+        """Let a write that is under way finish, also after an error."""
+        self._writer.shutdown()
+
+    def _require_finite(self, tensors: Mapping[str, Tensor], step: int) -> None:
+        """A finite gradient times an absurd learning rate can still overflow."""
+        weights = (own_shard(one) for name, one in tensors.items() if not name.startswith("optim"))
+        floats = [one for one in weights if one.is_floating_point() and one.numel()]
+        finite = bool(torch.nn.utils.get_total_norm(floats, torch.inf).isfinite())
+        if not all(self._world.gather_objects(finite)):
+            raise DivergedError(f"the weights overflowed by step {step}: lower --lr")
+
+    def _write(self, path: Path, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
+        partial = partial_path(path)
+        allow_one_process()
+        try:
+            # Copying ahead is for tensors on a GPU, and would have this thread wait for GPU 0.
+            writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
+            dcp.save(
+                tensors, storage_writer=writer, process_group=self._group, no_dist=not self._group
+            )
+            tensors.clear()
+            if self._world.is_main:
+                self._publish(path, notes)
+        except (dcp.CheckpointException, OSError) as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise InputError(
+                f"cannot write {path}: {_cause(error)}. The earlier checkpoints are whole: mend "
+                "that, and run the same command again"
+            ) from None
+        if self._world.is_main:
+            self._on_save(notes["step"], path)
+
+    def _publish(self, path: Path, notes: dict[str, Any]) -> None:
+        partial = partial_path(path)
+        for name, content in self._files.items():
+            (partial / name).parent.mkdir(exist_ok=True)
+            (partial / name).write_bytes(content)
+        (partial / STATE_FILE).write_text(json.dumps({**notes, "checksums": checksums(partial)}))
+        publish(path)
+        self._retention.prune()
+
+    def _add_results(self, path: Path, results: Results) -> None:
+        """To the checkpoint of a run that was stopped before it evaluated that step."""
+        if results and not (notes := read_state(path))["results"]:
+            with writing_to(path):
+                write_text(path / STATE_FILE, json.dumps({**notes, "results": results}))
+                self._retention.prune()
+
+
+def _cause(error: BaseException) -> str:
+    """torch wraps the system's error, which is the one that says what to do."""
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    while not isinstance(error, OSError) and error.__context__:
+        error = error.__context__
+    return getattr(error, "strerror", None) or first_line(error)

@@ -1,0 +1,110 @@
+"""Settle the settings that depend on the machine, the clock or an earlier attempt."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from open_clap.errors import InputError
+from open_clap.plugins import pinned_plugin
+from training.checkpoint.identity import Identity
+from training.data.spec import Spec
+from training.distributed.world import World
+from training.optim.precision import has_bf16, resolve_precision
+from training.settings.data import DataConfig
+from training.settings.layers import named_folder
+from training.settings.sections import PRETRAINED, Settings
+
+
+def output_folder(settings: Settings) -> Path:
+    run, model = settings.run, settings.model
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{Path(model.amodel).name}-{Path(model.tmodel).name}"
+    return (named_folder(vars(run)) or Path(run.logs, name).expanduser()).absolute()
+
+
+def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | None) -> Settings:
+    """Return settings that describe the same run from any folder and on any number of ranks."""
+    run, hardware, fork = settings.run, settings.hardware, settings.run.fork_from
+    loss, precision = settings.loss, hardware.precision
+    if precision == "auto" and earlier:
+        precision = earlier.settings["precision"]
+    elif precision == "auto" and settings.optim.on_non_finite == "stop":
+        # float16 finds its loss scale by overflowing.
+        precision = "bf16" if has_bf16(world.device) else "fp32"
+    precision = resolve_precision(precision, world.device)
+    global_batch_size = _global_batch_size(settings, world, earlier)
+    before = earlier.settings if earlier else {}
+    sources: dict[str, Any] = {n: pinned(getattr(run, n), before.get(n)) for n in PRETRAINED}
+    return replace(
+        settings,
+        run=replace(
+            run,
+            output=str(folder),
+            fork_from=fork and str(Path(fork).expanduser().absolute()),
+            callbacks=[*map(_pinned_entry, run.callbacks)],
+            **sources,
+        ),
+        loss=replace(
+            loss,
+            loss=pinned_plugin(loss.loss),
+            losses=[*map(_pinned_entry, loss.losses)],
+            teacher=pinned(loss.teacher),
+        ),
+        evaluation=replace(
+            settings.evaluation,
+            class_label_path=_absolute(settings.evaluation.class_label_path),
+            class_descriptions=_absolute(settings.evaluation.class_descriptions),
+        ),
+        data=_from_any_folder(settings.data),
+        loop=replace(settings.loop, batch_size=None, global_batch_size=global_batch_size),
+        hardware=replace(hardware, precision=precision),
+    )
+
+
+def _pinned_entry(entry: dict[str, Any]) -> dict[str, Any]:
+    key = "class" if "class" in entry else "name"
+    return {**entry, key: pinned_plugin(entry[key])}
+
+
+def _from_any_folder(data: DataConfig) -> DataConfig:
+    specs: dict[str, Any] = {
+        name: tuple(str(Spec.parse(text).absolute()) for text in getattr(data, name))
+        for name in ("train_data", "val_data", "exclude")
+    }
+    reading, layout = data.reading, data.layout
+    return replace(
+        data,
+        **specs,
+        index_folder=_absolute(data.index_folder),
+        audio_cache=_absolute(data.audio_cache),
+        reading=replace(
+            reading,
+            audio_root=_absolute(reading.audio_root),
+            label_names=_absolute(reading.label_names),
+        ),
+        layout=replace(layout, datasetpath=_absolute(layout.datasetpath) or ""),
+    )
+
+
+def _global_batch_size(settings: Settings, world: World, earlier: Identity | None) -> int:
+    loop = settings.loop
+    size = loop.global_batch_size or (loop.batch_size or 0) * world.size
+    if earlier and loop.batch_size and loop.batch_size == earlier.batch_size:
+        size = earlier.settings["global_batch_size"]
+    if size < 2:
+        raise InputError("a batch size of 1 leaves a pair nothing to be told apart from")
+    if size % world.size and not settings.embeds_once:
+        raise InputError(
+            f"a global batch size of {size} cannot be split evenly over {world.size} processes"
+        )
+    return size
+
+
+def pinned(source: str | None, before: str | None = None) -> str | None:
+    """What is not a path, and was not that path `before`, is a name on the Hub."""
+    path = _absolute(source)
+    return path if path and (path == before or Path(path).exists()) else source
+
+
+def _absolute(path: str | None) -> str | None:
+    return str(Path(path).expanduser().resolve()) if path else None

@@ -1,0 +1,1 @@
+"""What the evaluation commands do, for one model or for each of a run's checkpoints."""

@@ -1,0 +1,231 @@
+"""Score a model, or each of a run's checkpoints, by retrieval or zero-shot classification."""
+
+import json
+import logging
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from open_clap.atomic import writing_to
+from open_clap.errors import InputError
+from open_clap.huggingface import Location
+from open_clap.inference import inferring
+from open_clap.messages import printable
+from open_clap.model import CLAP
+from open_clap.weights.checkpoint import DamagedCheckpointError, read_state
+from training.checkpoint.resolve import output_folder, pinned
+from training.data.catalog import Catalog
+from training.data.omissions import warn_of_omissions
+from training.data.sources.datasets import name_datasets
+from training.distributed.console import console
+from training.distributed.join import join_world
+from training.distributed.launcher import find_placement
+from training.distributed.stopping import STOPPED
+from training.distributed.world import World
+from training.evaluation.contrastive import PROTOCOLS, score_sets
+from training.evaluation.outcome import flat_metrics
+from training.evaluation.reports.details import result_file, write_details
+from training.evaluation.reports.provenance import describe_weights, provenance
+from training.evaluation.reports.spreadsheet import write_csv
+from training.evaluation.reports.tables import aligned, headlines, results_table, weakest_classes
+from training.evaluation.validation_set import ValidationSet, open_validation
+from training.optim.precision import Precision, resolve_precision
+from training.reporting.trackers import Trackers
+from training.settings.evaluation_flags import CLASSES, DEFAULTS, SCORING, WRITING
+from training.settings.flags import settings_from_keywords
+from training.settings.from_weights import checkpoints_to_visit
+from training.settings.sections import Settings, flatten
+from training.tuning.starting_model import starting_model
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_model(model: CLAP | Location, data: Any, **flags: Any) -> dict[str, Any]:
+    """Score a model by retrieval and, where the data has labels, by zero-shot classification.
+
+    Under `torchrun`, call it on every rank.
+
+    Args:
+        model: a `CLAP`, which is left as it is, or anything that `--pretrained` takes.
+        data: anything that the `Trainer` takes as `val_data`.
+        flags: those of `training.zero_shot`, as in `prompt="a {}"`, but for the ones that write.
+
+    Returns:
+        The metrics by `<set>/<metric>`, and under `provenance` how they were made.
+    """
+    built = model if isinstance(model, CLAP) else None
+    given, datasets = name_datasets({**flags, "val_data": data})
+    given |= {} if built else {"pretrained": model}
+    names, rank = {*SCORING, *CLASSES} - WRITING, find_placement().rank
+    settings = settings_from_keywords(given, names, built.config if built else None, DEFAULTS, rank)
+    with join_world(settings.hardware) as world, console(world.is_main), ExitStack() as stack:
+        if built:
+            stack.callback(built.to, built.device)
+        settings = _with_precision(replace(settings, run=replace(settings.run, output=None)), world)
+        sets = world.together(lambda: _open(settings, PROTOCOLS, world, datasets))
+        return _evaluate(settings, PROTOCOLS, sets, world, built)
+
+
+def evaluate_weights(settings: Settings, protocol: str, every_checkpoint: bool) -> dict[str, Any]:
+    """Do the work of the command `protocol`, which is `zero_shot` or `retrieval`, on every rank."""
+    with join_world(settings.hardware) as world, console(world.is_main):
+        settings = _with_precision(settings, world)
+        if settings.run.name or settings.tracking.trackers:
+            output = str(world.on_main(lambda: output_folder(settings)))
+            settings = replace(settings, run=replace(settings.run, output=output))
+        log.info("Opening the data")
+        sets = world.together(lambda: _open(settings, [protocol], world))
+        evaluate = partial(_evaluate, protocols=[protocol], sets=sets, world=world)
+        visit = partial(checkpoints_to_visit, settings.run.pretrained, every_checkpoint)
+        checkpoints = world.on_main(visit)
+        result = (
+            sweep(settings, checkpoints, protocol, world, evaluate)
+            if checkpoints
+            else evaluate(settings)
+        )
+        if settings.tracking.trackers:
+            world.on_main(lambda: _track(settings, result))
+        return result
+
+
+def _with_precision(settings: Settings, world: World) -> Settings:
+    precision = resolve_precision(settings.hardware.precision, world.device)
+    return replace(settings, hardware=replace(settings.hardware, precision=precision))
+
+
+def _track(settings: Settings, result: dict[str, Any]) -> None:
+    """Each checkpoint's metrics at its step, or else at its place among them."""
+    with writing_to(folder := Path(settings.run.output or "")):
+        trackers = Trackers(
+            folder, uuid.uuid4().hex, settings.tracking, flatten(settings), last_step=-1
+        )
+    for place, row in enumerate(result.get("checkpoints", [result])):
+        trackers.log(row.get("step") or place, {key: row[key] for key in row if "/" in key})
+    trackers.close()
+
+
+def _open(
+    settings: Settings,
+    protocols: Sequence[str],
+    world: World,
+    datasets: Mapping[str, Any] | None = None,
+) -> list[ValidationSet]:
+    catalog = Catalog.create(settings.data, datasets)
+    if not (sets := open_validation(catalog, settings.evaluation, settings.loop, world)):
+        raise InputError("nothing to evaluate on: give --val-data")
+    for data in sets:
+        warn_of_omissions(data.source)
+        if "retrieval" in protocols:
+            data.note_shared_captions()
+        else:
+            data.require_classes()
+        if "zero_shot" in protocols:
+            data.warn_of_strays()
+    return sets
+
+
+def _evaluate(
+    settings: Settings,
+    protocols: Sequence[str],
+    sets: list[ValidationSet],
+    world: World,
+    built: CLAP | None = None,
+) -> dict[str, Any]:
+    folder = Path(settings.run.output).expanduser() if settings.run.output else None
+    log.info("Building the model")
+    model = world.together(lambda: _load(settings, sets, built))
+    weights = world.on_main(lambda: describe_weights(model, pinned(settings.run.pretrained)))
+    record = provenance(
+        weights, settings.model, settings.hardware.precision, sets, texts="zero_shot" in protocols
+    )
+    if folder and (earlier := world.on_main(lambda: _earlier(folder, protocols[0], record))):
+        log.info("%s\nThis result was in %s already.", results_table(earlier), folder)
+        return earlier
+
+    precision = Precision(settings.hardware.precision, world.device)
+    with inferring(model.to(world.device), gradients=False), precision.autocast():
+        outcomes = score_sets(model, sets, protocols)
+    for data in sets:
+        if not (outcomes[data.name].retrieved or outcomes[data.name].classified):
+            raise InputError(
+                f"{data.name} cannot be scored: its usable clips have no class, or the embeddings "
+                f"are not finite in --precision {settings.hardware.precision}"
+            )
+    result = {**flat_metrics(outcomes), "provenance": record}
+    for name, outcome in outcomes.items():
+        classes = weakest_classes(outcome.classified) if outcome.classified else ""
+        log.info("%s", "\n".join([results_table(flat_metrics({name: outcome})), classes]).rstrip())
+    if folder:
+        world.on_main(lambda: write_details(folder, protocols[0], result, sets, outcomes))
+    return result
+
+
+def _load(settings: Settings, sets: list[ValidationSet], built: CLAP | None) -> CLAP:
+    model = starting_model(settings) if built is None else built
+    for data in sets:
+        data.require_usable_clip(model)
+    return model
+
+
+def _earlier(folder: Path, protocol: str, record: dict[str, Any]) -> dict[str, Any] | None:
+    """A result for just these weights, data and settings, which a requeued job need not redo."""
+    with writing_to(folder), suppress(FileNotFoundError, KeyError, TypeError, ValueError):
+        result = json.loads(result_file(folder, protocol).read_bytes())
+        complete = not any(value for key, value in result.items() if key.endswith("/num_bad"))
+        if result["provenance"] == record and complete:
+            return result
+    return None
+
+
+def sweep(
+    settings: Settings,
+    checkpoints: list[Path],
+    command: str,
+    world: World,
+    evaluate: Callable[[Settings], dict[str, Any]],
+) -> dict[str, Any]:
+    """Return the last checkpoint's result, with a row for each under `checkpoints`."""
+    run, rows = settings.run, []
+    for path in checkpoints:
+        log.info("Checkpoint %s", path)
+        output = run.output and str(Path(run.output, path.stem))
+        try:
+            step = world.on_main(lambda: _step(path))  # noqa: B023
+        except DamagedCheckpointError as error:
+            log.warning("skipped: %s", error)
+            continue
+        result = evaluate(replace(settings, run=replace(run, pretrained=str(path), output=output)))
+        if STOPPED in result:
+            return result
+        metrics = {key: value for key, value in result.items() if "/" in key}
+        rows.append({"checkpoint": path.name, "step": step, **metrics})
+    if not rows:
+        raise InputError(f"no checkpoint in {run.pretrained} can be read")
+    log.info("%s", _table(rows))
+    if run.output:
+        world.on_main(lambda: _write(Path(run.output or "").expanduser(), command, rows))
+    return {**result, "checkpoints": rows}
+
+
+def _step(path: Path) -> int | None:
+    """Other programs' files have none."""
+    return read_state(path, verify=True)["step"] if path.is_dir() else None
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    keys = list({key: None for row in rows for key in headlines(row)})
+    lines = [["checkpoint", *map(printable, keys)]]
+    for row in rows:
+        cells = (f"{row[key]:.3f}" if key in row else "" for key in keys)
+        lines.append([printable(row["checkpoint"]), *cells])
+    return "\n".join(aligned(lines))
+
+
+def _write(folder: Path, command: str, rows: list[dict[str, Any]]) -> None:
+    keys = list({key: None for row in rows for key in row})
+    with writing_to(folder):
+        write_csv(folder / f"{command}-checkpoints.csv", keys, ([*map(r.get, keys)] for r in rows))

@@ -1,1 +1,0 @@
-"""The linear probe: a second task for the training loop."""

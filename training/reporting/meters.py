@@ -1,0 +1,192 @@
+"""Measure a run between two log lines: its speed, its sources' shares, and what went wrong."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from open_clap.errors import InputError
+from training.data.batch import Batch
+from training.data.omissions import listed
+from training.distributed.launcher import rank_cores
+from training.distributed.stopping import DivergedError
+from training.distributed.world import World
+from training.reporting.flops import peak_flops, rated_flops
+from training.settings.data import DataConfig
+
+log = logging.getLogger(__name__)
+
+
+class Stopwatch:
+    """Times the steps between two log lines, leaving out evaluations and saves."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._restart()
+
+    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Pass batches through, counting them and the time spent waiting for them."""
+        asked = perf_counter()
+        for batch in batches:
+            self._waiting += perf_counter() - asked
+            self._steps += 1
+            yield batch
+            asked = perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        paused_at = self._now()
+        yield
+        self._start += self._now() - paused_at
+
+    def lap(self) -> tuple[int, float, float]:
+        """Steps since the last lap, their seconds, and those of them spent waiting for data."""
+        times = self._steps, self._now() - self._start, self._waiting
+        self._restart()
+        return times
+
+    def _restart(self) -> None:
+        self._start, self._waiting, self._steps = perf_counter(), 0.0, 0
+
+    def _now(self) -> float:
+        """The time at which the device has caught up with the host."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return perf_counter()
+
+
+STARVED_SHARE = 0.2
+# Waiting is judged over this long, after the first lap, in which the workers start.
+JUDGED_SECONDS = 30
+
+
+class ThroughputMeter:
+    """Measures how fast training goes, and says what to do if the loader holds it back."""
+
+    def __init__(self, world: World, dtype: torch.dtype, workers: int) -> None:
+        self.stopwatch = Stopwatch(device := world.device)
+        self._workers, self._world = workers, world
+        self._peak = peak_flops(device, dtype)
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        self._rated = rated_flops(card, dtype)
+        self._laps, self._seconds, self._waited, self._warned = 0, 0.0, 0.0, False
+
+    def report(self, clips: int, flops: float | None) -> dict[str, float]:
+        """Return the rates since the last report, for a step of this size. Called on every rank."""
+        world, (steps, seconds, waited) = self._world, self.stopwatch.lap()
+        # One starved rank holds up all the others.
+        share = world.gather(torch.tensor([waited / seconds])).max().item()
+        self._judge(seconds, share)
+        figures = {
+            "samples_per_second": steps * clips * world.size / seconds,
+            "data_time": waited / steps,
+            "batch_time": seconds / steps,
+            "data_wait": share,
+        }
+        if flops:
+            figures["tflops"] = steps * flops / seconds / 1e12
+            figures["mfu"] = steps * flops / seconds / self._peak
+            if self._rated:
+                figures["mfu_rated"] = steps * flops / seconds / self._rated
+        return figures
+
+    def _judge(self, seconds: float, share: float) -> None:
+        self._laps += 1
+        if self._laps == 1 or self._warned:
+            return
+        self._seconds, self._waited = self._seconds + seconds, self._waited + share * seconds
+        if self._seconds >= JUDGED_SECONDS:
+            if (overall := self._waited / self._seconds) > STARVED_SHARE:
+                log.warning(f"{overall:.0%} of the time goes on waiting for data: {self._remedy()}")
+                self._warned = True
+            self._seconds = self._waited = 0.0
+
+    def _remedy(self) -> str:
+        return (
+            f"each rank has {self._workers} --workers on {rank_cores()} cores. Give it more, "
+            "let --audio-cache-gb hold all the clips for the later epochs, or train from "
+            "`training.pack --features`, which needs no decoding"
+        )
+
+
+class SourceMeter:
+    """Measures each training source's share of the samples, and their mean loss."""
+
+    def __init__(self, names: Sequence[str], world: World) -> None:
+        self._names, self._world = names, world
+        self._sums = torch.zeros(2, len(names), device=world.device)
+
+    def record(self, sources: Tensor | None, losses: Tensor) -> None:
+        """Add this rank's (batch,) sources and losses, on the device."""
+        if sources is not None and len(self._names) > 1:
+            finite = losses.isfinite()
+            self._sums.index_add_(
+                1, sources, torch.stack([finite.float(), losses.where(finite, 0)])
+            )
+
+    def report(self) -> dict[str, float]:
+        """The figures since the last report, over all ranks. Called on every rank."""
+        if len(self._names) == 1:
+            return {}
+        counts, losses = self._world.mean(self._sums).tolist()
+        self._sums.zero_()
+        scalars = {}
+        for name, count, loss in zip(self._names, counts, losses, strict=True):
+            scalars[f"share/{name}"] = count / (sum(counts) or 1)
+            scalars |= {f"loss/{name}": loss / count} if count else {}
+        return scalars
+
+
+# Well above the 16 halvings that take float16's loss scale from its start down to 1.
+MAX_SKIPPED_IN_A_ROW = 50
+
+
+class HealthMeter:
+    """Counts skipped steps and unusable clips, and stops a run that has too many of either."""
+
+    def __init__(self, world: World, config: DataConfig) -> None:
+        self._world, self._config = world, config
+        self._skipped = torch.zeros((), dtype=torch.long, device=world.device)
+        self._skipped_in_a_row = torch.zeros_like(self._skipped)
+        self._new_problems: list[str] = []
+        self._known_problems: set[str] = set()
+        self._good_reads = self._bad_reads = 0
+
+    def record(self, batch: Batch, skipped: Tensor) -> None:
+        self._skipped += skipped
+        self._skipped_in_a_row = (self._skipped_in_a_row + 1) * skipped
+        self._new_problems += batch.problems
+        self._good_reads += len(batch.clips) * self._world.size
+
+    def report(self, step: int) -> dict[str, int]:
+        """Warn about, and return, the counts since the last report. Called on every rank."""
+        if skipped := int(self._skipped):
+            log.warning(
+                "by step %d: skipped %d steps with a non-finite loss or gradient", step, skipped
+            )
+        problems = [p for some in self._world.gather_objects(self._new_problems) for p in some]
+        for problem in sorted(set(problems) - self._known_problems):
+            log.warning("replaced a training clip: %s", problem)
+        self._known_problems.update(problems)
+        self._bad_reads += len(problems)
+        self._skipped.zero_()
+        self._new_problems = []
+        return {"skipped_steps": skipped, "bad_clips": len(problems)}
+
+    def require_healthy(self) -> None:
+        """Call after `report`; all ranks then reach the same verdict."""
+        if (in_a_row := int(self._skipped_in_a_row)) >= MAX_SKIPPED_IN_A_ROW:
+            raise DivergedError(
+                f"the last {in_a_row} steps had a non-finite loss or gradient, and none reached "
+                "the weights: try a lower --lr, or --precision bf16 or fp32"
+            )
+        reads = self._good_reads + self._bad_reads
+        if self._config.too_many_bad(self._bad_reads, reads):
+            raise InputError(
+                f"{self._bad_reads} of the {reads} training clips read were unusable, more than "
+                f"--max-bad-fraction {self._config.max_bad_fraction}; out.log names each one, "
+                f"such as:{listed(sorted(self._known_problems))}"
+            )

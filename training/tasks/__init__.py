@@ -1,0 +1,1 @@
+"""What a run learns: contrastive pretraining, or a probe."""

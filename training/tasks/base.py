@@ -1,0 +1,149 @@
+"""The base class of tasks. A task is all that the `Trainer` does not know about a run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from open_clap.model import CLAP
+from training.checkpoint.folder import RunFolder
+from training.checkpoint.restore import LOSSES_PART
+from training.data.batch import Batch
+from training.data.data import Data
+from training.data.omissions import warn_of_omissions
+from training.distributed.world import World
+from training.evaluation.outcome import Outcome
+from training.evaluation.validation_set import ValidationSet, open_validation
+from training.optim.optimizers import Optimizers
+from training.settings.sections import Settings
+
+
+class Task(ABC):
+    """Builds a model, turns batches into named outputs and loss terms, evaluates and exports.
+
+    Making one opens and checks its data. The methods below are in the order of their use.
+    """
+
+    command: str
+    """The module of `training` that runs it."""
+    exports_outcomes = False
+    """Whether `export` needs the `outcomes` of the last evaluation."""
+    model: nn.Module
+    """The module that is trained, once `build_model` has been called."""
+
+    def __init__(self, settings: Settings, world: World, data: Data) -> None:
+        self.settings, self.world, self.data = settings, world, data
+        self.data_parallel_group = world
+        """The ranks that share each batch."""
+        self.validation: list[ValidationSet] = []
+        if settings.loop.eval:
+            self.validation = open_validation(
+                data.catalog, settings.evaluation, settings.loop, world
+            )
+        self.loss_modules = nn.ModuleDict()
+        """The loss terms that have parameters or buffers, by name."""
+        self.term_weights: dict[str, float] = {}
+        """By name; a term that is not listed has a weight of 1."""
+        self.outcomes: dict[str, Outcome] = {}
+        """Of the latest evaluation, by set."""
+
+    def fingerprints(self) -> dict[str, list[str]]:
+        """Identify the data, by the setting that names it, so that a resume can notice a change."""
+        sets = [f"{data.name}={data.source.fingerprint}" for data in self.validation]
+        return {"train_data": self.data.fingerprints(), "val_data": sets}
+
+    @abstractmethod
+    def build_model(self) -> None:
+        """Set `model`, and check that it can take the data. Must not talk to other ranks."""
+
+    def require_fit(self, model: CLAP, teacher: CLAP | None = None) -> None:
+        """Find out now, not after hours of training, if the model cannot take the data."""
+        self.data.require_fit(model, teacher)
+        for data in self.validation:
+            data.require_usable_clip(model)
+
+    @abstractmethod
+    def metric_keys(self) -> list[str]:
+        """List the keys of `evaluate` that a checkpoint can be chosen by."""
+
+    @abstractmethod
+    def describe(self, folder: Path) -> None:
+        """Write the files that it takes, besides the weights, to load a checkpoint as a model."""
+
+    @abstractmethod
+    def parts(self) -> dict[str, nn.Module]:
+        """Return the modules that a checkpoint holds, by their names there."""
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the tensors of the parts and of the loss terms, by their names in a checkpoint."""
+        parts = (self.parts() | {LOSSES_PART: self.loss_modules}).items()
+        return {f"{part}.{n}": one for part, own in parts for n, one in own.state_dict().items()}
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Do any work that all ranks do together before the first step."""
+
+    @abstractmethod
+    def optimizers(self, total_steps: int) -> Optimizers: ...
+
+    def warn_of_omissions(self) -> None:
+        self.data.warn_of_omissions()
+        for data in self.validation:
+            warn_of_omissions(data.source)
+            data.warn_of_strays()
+
+    @abstractmethod
+    def batches(self, steps: range) -> Generator[Batch, None, None]:
+        """Yield this rank's batch for each of these steps, which count from 0."""
+
+    def before_step(self, step: int) -> bool:
+        """Change the model as a schedule says. Return whether that has frozen parameters."""
+        return False
+
+    @abstractmethod
+    def forward(self, model: Callable[..., Any], batch: Batch, tokens: bool) -> dict[str, Tensor]:
+        """Run the parallelized model, and name its outputs. Each has a row for each sample.
+
+        Args:
+            tokens: False in a pass for the global terms alone, whose outputs are kept.
+        """
+
+    def global_terms(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+        """Compute the terms that compare samples, each (batch,), from a rank's whole batch."""
+        return {}
+
+    def per_clip_terms(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+        """Compute the terms that score each sample alone, each (batch,), from a micro-batch."""
+        return {}
+
+    def weighted_sum(self, terms: Mapping[str, Tensor]) -> Tensor:
+        """Add up terms to each sample's loss (batch,). Its mean over all ranks is the loss."""
+        weighted = ((self.term_weights.get(name, 1), values) for name, values in terms.items())
+        first, *rest = (values if weight == 1 else weight * values for weight, values in weighted)
+        return sum(rest, first)
+
+    @abstractmethod
+    def after_update(self) -> None:
+        """Bring the weights back within their limits."""
+
+    @abstractmethod
+    def scalars(self) -> dict[str, float]:
+        """Return values to log beside the loss. Called on every rank."""
+
+    def flops(self, batch: Batch) -> float | None:
+        """Count the arithmetic of a step on this rank's batch, if it is known."""
+        return None
+
+    @abstractmethod
+    def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
+        """Score the whole model, by `<set>/<metric>`, with the same result on every rank."""
+
+    @abstractmethod
+    def export(self, model: Any, folder: Path, step: int) -> None:
+        """Write the whole model to a new folder within the run's. Called on rank 0."""
+
+    @abstractmethod
+    def result(self, folder: RunFolder) -> dict[str, Any]:
+        """Read what the command prints for a finished run."""

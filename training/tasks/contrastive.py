@@ -1,0 +1,211 @@
+"""Contrastive pretraining. Each rank scores its own pairs against the global batch."""
+
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from copy import deepcopy
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from open_clap.errors import InputError, flag
+from open_clap.model import CLAP
+from open_clap.towers.packing import lay_out
+from open_clap.weights.folder import describe, save
+from open_clap.weights.loading import load
+from training.checkpoint.folder import RunFolder
+from training.checkpoint.jsonl import read_records
+from training.checkpoint.restore import LOSSES_PART
+from training.data.batch import Batch
+from training.data.data import Data
+from training.data.seeding import Use, torch_seed_for
+from training.distributed.sharded import unsharded
+from training.distributed.world import World
+from training.evaluation.contrastive import metric_keys, score_sets
+from training.evaluation.outcome import flat_metrics
+from training.evaluation.validation_set import ValidationSet
+from training.losses.pairs import global_pairs, local_pairs
+from training.losses.registry import create_terms
+from training.losses.teacher import Teacher
+from training.optim.groups import Group, module_groups
+from training.optim.optimizers import Optimizers
+from training.optim.precision import Precision
+from training.reporting.flops import ModelFlops
+from training.settings.evaluation import ProbeConfig
+from training.settings.from_weights import saved_progress
+from training.settings.sections import Settings
+from training.tasks.base import Task
+from training.tuning.freezing import freeze, hold_frozen_statistics
+from training.tuning.lora import add_lora
+from training.tuning.starting_model import starting_model
+
+
+class ContrastiveTask(Task):
+    command = "main"
+    model: CLAP
+
+    def __init__(
+        self,
+        settings: Settings,
+        world: World,
+        start: CLAP | None = None,
+        datasets: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Make the loss terms, and open the data.
+
+        Args:
+            start: a model to train a copy of, in place of the one that the settings describe.
+            datasets: the objects that the settings' `python:` sources stand for.
+        """
+        for name, value in vars(settings.probe).items():
+            if value != getattr(ProbeConfig, name):
+                raise InputError(f"the config has {flag(name)}, which is for training.linear_probe")
+        torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 3))
+        terms = create_terms(settings.loss.terms(settings.model.clap_mlploss))
+        columns = sorted({column for term in terms for column in term.columns})
+        super().__init__(settings, world, Data(settings, world, datasets, columns))
+        self._start, self._classes = start, cache(self.data.classes)
+        self._global_terms = [term for term in terms if not term.per_clip]
+        self._per_clip_terms = [term for term in terms if term.per_clip]
+        self.term_weights = {term.name: term.weight for term in terms}
+        self.loss_modules.update({term.name: term.module for term in terms if term.module})
+
+    def build_model(self) -> None:
+        """Build the model, and leave trainable just what the settings train and the loss uses."""
+        settings, name = self.settings, self.settings.loss.teacher
+        teacher = load(name, trust_code=settings.run.trust_code) if name else None
+        if self._start is None:
+            self.model = starting_model(settings, saved_progress(vars(settings.run)), to_train=True)
+        else:
+            self.model = deepcopy(self._start).cpu().train()
+        self.require_fit(self.model, teacher)
+        precision = Precision(settings.hardware.precision, self.world.device)
+        micro_batch_size = settings.loop.micro_batch_size
+        self._teacher = Teacher(teacher, precision, micro_batch_size) if teacher else None
+        self._flops = ModelFlops(self.model)
+        epochs = settings.tuning.freeze_text_after
+        self._text_frozen_from = (
+            math.inf if epochs < 0 else epochs * self.data.order.steps_per_epoch
+        )
+        self._choose_scalars()
+        freeze(self.model, settings.tuning)
+        torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 2))
+        add_lora(self.model, settings.tuning)
+
+    def metric_keys(self) -> list[str]:
+        return metric_keys(self.validation)
+
+    def describe(self, folder: Path) -> None:
+        describe(self.model, folder)
+
+    def parts(self) -> dict[str, nn.Module]:
+        return {"model": self.model}
+
+    def prepare(self) -> None:
+        for data in self.validation:
+            data.note_shared_captions()
+
+    def optimizers(self, total_steps: int) -> Optimizers:
+        """The loss terms' parameters are a group of their own, with the projections' settings."""
+        groups = module_groups(self.model, self.settings.optim)
+        like = groups.get("projections") or next(iter(groups.values()))
+        of_terms = dict(self.loss_modules.named_parameters(prefix=LOSSES_PART))
+        groups[LOSSES_PART] = Group(of_terms, like.config)
+        return Optimizers(self.model, groups, total_steps)
+
+    def batches(self, steps: range) -> Generator[Batch, None, None]:
+        teacher = self._teacher.model if self._teacher else None
+        return self.data.training_batches(self.model, steps, teacher=teacher)
+
+    def before_step(self, step: int) -> bool:
+        if freezing := step >= self._text_frozen_from:
+            self.model.text_tower.requires_grad_(False)
+            self._text_frozen_from = math.inf
+        tuning = self.settings.tuning
+        if tuning.freeze_audio or tuning.freeze_audio_layers or tuning.lora_rank:
+            hold_frozen_statistics(self.model.audio_tower)
+        return freezing
+
+    def inputs(self, batch: Batch) -> tuple[Any, ...]:
+        """Return the positional arguments of `CLAP.forward`."""
+        audio = batch.audio, batch.lengths, batch.views, batch.stripes
+        return *audio, batch.ids, batch.mask, self._layout(batch)
+
+    def forward(self, model: Callable[..., Any], batch: Batch, tokens: bool) -> dict[str, Tensor]:
+        wanted = tokens and bool(self._per_clip_terms)
+        return model(*self.inputs(batch), return_dict=True, output_tokens=wanted)
+
+    def global_terms(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+        if not self._global_terms:
+            return {}
+        config = self.settings.loss
+        taught = self._teacher.embed(batch.teacher) if self._teacher and batch.teacher else None
+        given = outputs, batch, self._classes, self.world
+        pairs = global_pairs(*given, taught, config.multi_positive)
+        return {term.name: term(pairs, config) for term in self._global_terms}
+
+    def per_clip_terms(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+        if not self._per_clip_terms:
+            return {}
+        pairs = local_pairs(outputs, batch, self._classes)
+        return {term.name: term(pairs, self.settings.loss) for term in self._per_clip_terms}
+
+    def after_update(self) -> None:
+        self.model.clamp_logit_scales()
+
+    def scalars(self) -> dict[str, float]:
+        model = self.model
+        logged = {"logit_scale": model.logit_scale_a, "logit_scale_t": model.logit_scale_t}
+        scalars = {
+            name: unsharded(one.detach()).exp().item()
+            for name, one in logged.items()
+            if one.requires_grad
+        }
+        if model.logit_bias is not None and model.logit_bias.requires_grad:
+            scalars["logit_bias"] = unsharded(model.logit_bias.detach()).item()
+        return scalars | self._chance()
+
+    def flops(self, batch: Batch) -> float | None:
+        return self._flops.of_step(batch)
+
+    def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
+        self.outcomes = score_sets(model, sets)
+        return flat_metrics(self.outcomes)
+
+    def export(self, model: Any, folder: Path, step: int) -> None:
+        save(model, folder)
+
+    def result(self, folder: RunFolder) -> dict[str, Any]:
+        return [{}, *read_records(folder.results)][-1]
+
+    def _choose_scalars(self) -> None:
+        model, config = self.model, self.settings.loss
+        model.logit_scale_t.requires_grad_(model.config.clap_mlploss)
+        if config.siglip_bias is not None:
+            model.set_logit_bias(config.siglip_bias)
+        elif "siglip" in config.names and model.logit_bias is None:
+            # The odds that a clip and a caption of the batch are a pair.
+            model.set_logit_bias(-math.log(self.settings.loop.global_batch_size or 1))
+        if model.logit_bias is not None:
+            model.logit_bias.requires_grad_("siglip" in config.names)
+
+    def _chance(self) -> dict[str, float]:
+        """Return the loss of the best model that cannot tell a batch's pairs apart, if known."""
+        size = self.settings.loop.global_batch_size or 2
+        of_term = dict.fromkeys(["infonce", "mlp", "teacher", "multi-positive"], math.log(size))
+        of_term["siglip"] = math.log(size) + (1 - size) * math.log(1 - 1 / size)
+        if self.term_weights.keys() - of_term.keys():
+            return {}
+        return {"chance_loss": sum(w * of_term[name] for name, w in self.term_weights.items())}
+
+    def _layout(self, batch: Batch) -> Tensor | None:
+        model = self.model
+        if not (model.text_tower.packs and batch.caption_lengths):
+            return None
+        most, width = model.config.text_max_length, model.text_tower.row_width
+        layout = lay_out(batch.caption_lengths, most, width)
+        if layout is None or batch.audio.is_cpu:
+            return layout
+        return layout.pin_memory().to(batch.audio.device, non_blocking=True)

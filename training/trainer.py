@@ -1,0 +1,400 @@
+"""The `Trainer`, which takes a run from its settings to its final model."""
+
+import logging
+import platform
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
+from typing import Any, Self
+
+import torch
+
+from open_clap.errors import InputError
+from open_clap.model import CLAP
+from open_clap.weights.checkpoint import checkpoints_in, read_state
+from open_clap.weights.folder import EMA_FOLDER
+from open_clap.weights.loading import load, load_into
+from training import train
+from training.checkpoint.folder import RunFolder
+from training.checkpoint.identity import Identity
+from training.checkpoint.jsonl import read_records
+from training.checkpoint.manager import CheckpointManager
+from training.checkpoint.resolve import output_folder, resolve
+from training.checkpoint.restore import fork_point, newest_intact
+from training.checkpoint.retention import EarlyStopping, Retention, Score
+from training.data.batch import Batch
+from training.data.sources.datasets import name_datasets
+from training.distributed.console import console, log_file, logging_to
+from training.distributed.join import join_world
+from training.distributed.launcher import find_placement
+from training.distributed.sharded import Sharded
+from training.distributed.stopping import STOPPED, DivergedError, StoppedError
+from training.distributed.world import World
+from training.evaluation.outcome import ema_key
+from training.evaluation.reports.tables import results_table
+from training.evaluation.validation_set import ValidationSet
+from training.reporting.callbacks import Callbacks
+from training.reporting.meters import HealthMeter, SourceMeter, ThroughputMeter
+from training.reporting.profiling import profiling
+from training.reporting.reporter import Reporter
+from training.settings.flags import PRETRAINING, settings_from_keywords
+from training.settings.sections import Settings, flatten
+from training.settings.step_schedule import StepSchedule
+from training.state import StepResult, create_state
+from training.tasks.base import Task
+from training.tasks.contrastive import ContrastiveTask
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Trains a model into a run folder, and resumes the run if that folder holds one.
+
+    Under `torchrun`, every rank makes one and calls `fit`.
+    """
+
+    def __init__(
+        self, config: str | PathLike[str] | None = None, *, model: CLAP | None = None, **flags: Any
+    ) -> None:
+        """Check the settings. Nothing is read or written until `fit`.
+
+        Args:
+            config: a YAML file, or the name of a shipped one.
+            model: a model to start from, which gets the trained weights when `fit` returns.
+            flags: any flag of `training.main`, as in `lr=3e-4`; these win over the config.
+                `train_data` and `val_data` also take data sets, and `losses` and `callbacks`
+                take lists of objects.
+        """
+        if not isinstance(model, CLAP | None):
+            raise InputError(f"model= takes a CLAP, got {model!r}; a path goes in pretrained=")
+        flags, datasets = name_datasets(flags)
+        given, built = {"config": config, **flags}, None if model is None else model.config
+        settings = settings_from_keywords(given, PRETRAINING, built, rank=find_placement().rank)
+        self._set_up(settings, partial(ContrastiveTask, start=model, datasets=datasets), None)
+        self._starting_model = model
+
+    @classmethod
+    def from_settings(
+        cls,
+        settings: Settings,
+        create_task: Callable[[Settings, World], Task] = ContrastiveTask,
+        world: World | None = None,
+    ) -> Self:
+        """Make a trainer from a parsed command line, for any task, in a `world` already joined."""
+        trainer = cls.__new__(cls)
+        trainer._set_up(settings, create_task, world)
+        return trainer
+
+    def _set_up(
+        self, given: Settings, create_task: Callable[[Settings, World], Task], world: World | None
+    ) -> None:
+        self._given, self._create_task, self._joined = given, create_task, world
+        self._starting_model: CLAP | None = None
+        self._trained: CLAP | None = None
+        self._weights: Path | None = None
+        """Where the latest `fit` left them."""
+        self._saved_at, self._save_is_overdue = monotonic(), False
+
+    def fit(self) -> dict[str, Any]:
+        """Train to the last step, or until a signal such as Ctrl-C has the run saved and stopped.
+
+        Returns:
+            What the command prints: the last evaluation, or else `{"stopped_at_step": N}`.
+        """
+        self._trained = self._weights = None
+        with ExitStack() as stack:
+            world = self.world = self._joined or self._join(stack)
+            identity = self._open_data()
+            if world.on_main(self.folder.model.exists):
+                log.info(
+                    "This run has already finished; another --output or --name starts a new one."
+                )
+            else:
+                self._build_model()
+                self._restore(identity, stack)
+                stack.enter_context(world.stop.handling_signals())
+                if not self._train(identity.run_id):
+                    world.stop.leave_marker()
+                    step = self.state.step
+                    log.info("Stopped and saved at step %d; the same command resumes", step)
+                    self._hand_back(self.checkpoints.path_of(step) if step else None)
+                    return {STOPPED: step}
+                self._export()
+            self._hand_back(self.folder.model)
+            result = world.on_main(lambda: self.task.result(self.folder))
+            log.info("%s\nRun folder: %s", results_table(result), self.folder.path)
+            return result
+
+    @property
+    def model(self) -> CLAP:
+        """The model as `fit` left it, in evaluation mode, with none of training's wrappers."""
+        if self._starting_model is not None:
+            return self._starting_model
+        if not self._weights:
+            raise InputError("there is no trained model until fit() has taken a step and returned")
+        if self._trained is None:
+            # Any code that the folder names is the code that this trainer was given.
+            self._trained = load(self._weights, device=self.world.device, trust_code=True)
+        return self._trained
+
+    # The stages of `fit`, in their order.
+
+    def _join(self, stack: ExitStack) -> World:
+        world = stack.enter_context(join_world(self._given.hardware))
+        stack.enter_context(console(world.is_main))
+        return world
+
+    def _open_data(self) -> Identity:
+        """Settle the settings, open the data, and refuse a folder that holds another run."""
+        world, given = self.world, self._given
+        self.folder = RunFolder(world.on_main(lambda: output_folder(given)))
+        earlier = world.on_main(self.folder.earlier_run)
+        self.settings = resolve(given, self.folder.path, world, earlier)
+        log.info("Opening the data")
+        self.task = world.together(lambda: self._create_task(self.settings, world))
+        identity = Identity(
+            command=self.task.command,
+            settings=flatten(self.settings),
+            fingerprints=self.task.fingerprints(),
+            batch_size=given.loop.batch_size,
+        )
+        if len({str(each) for each in world.gather_objects(identity.fingerprints)}) > 1:
+            raise InputError("the processes see different data: do all nodes have the same files?")
+        if earlier:
+            earlier.require_same_run(identity, self.folder.path)
+        return earlier or identity
+
+    def _build_model(self) -> None:
+        settings, task = self.settings, self.task
+        log.info("Building the model")
+        self.world.together(task.build_model)
+        keys = task.metric_keys()
+        if settings.tuning.ema_decay and settings.keeping.top_k_checkpoint_select_dataset != "all":
+            keys += map(ema_key, [*keys])
+        self._score = Score(settings.keeping, keys)
+        self._callbacks = self.world.together(lambda: Callbacks(settings.run.callbacks))
+
+    def _restore(self, identity: Identity, stack: ExitStack) -> None:
+        """Lock the folder, make the state, and load the run's newest checkpoint or its fork's."""
+        world, task = self.world, self.task
+        fork = world.on_main(self._fork_point)
+        # Nothing is written until all the input has proved good.
+        self._checkpoint_files = world.on_main(lambda: self._claim_folder(identity, stack))
+        own = world.on_main(lambda: newest_intact(self.folder.checkpoints, task.weights()))
+        task.prepare()
+        self.schedule = StepSchedule(self.settings.loop, task.data.order.steps_per_epoch)
+        state = self.state = create_state(task, self.schedule.total_steps)
+        self._results: dict[int, Mapping[str, float]] = {}
+        """The latest evaluation, by its step."""
+        if path := own or fork:
+            results = world.together(lambda: state.load(path))["results"]
+            # A fork's first step was the other run's to score.
+            if results or not own:
+                self._results = {state.step: results if own else {}}
+        self._announce(None if own else fork)
+
+    def _train(self, run_id: str) -> bool:
+        """Train to the last step and return True or, if asked to stop, save and return False."""
+        state, validation = self.state, self.task.validation
+        steps = range(state.step, self.schedule.total_steps)
+        with self.world.stop.acting_on_requests(), ExitStack() as stack:
+            self._open_checkpoints(run_id, stack)
+            self._open_logs(run_id, steps, stack)
+            # The batches run on across epochs, so the workers never pause.
+            batches = stack.enter_context(closing(self.task.batches(steps)))
+            try:
+                # A run can be stopped before or during an evaluation, which it then owes.
+                self.evaluate_and_save(validation)
+                while not self.is_over():
+                    train.train_one_epoch(state, batches, validation, self)
+                finished = True
+            except StoppedError:
+                self._save_if_due(stopping=True)
+                finished = False
+            self.checkpoints.wait()
+        return finished
+
+    def _export(self) -> None:
+        """Write `model/` last of all, since it is the sign of a finished run."""
+        state, task, world = self.state, self.task, self.world
+        # A resumed run may have had its last evaluation before it was stopped.
+        if task.exports_outcomes and not task.outcomes:
+            train.evaluate(state, task.validation)
+        if state.ema:
+            averaged = self.folder.path / EMA_FOLDER
+            # An earlier attempt may have got this far.
+            world.on_main(lambda: shutil.rmtree(averaged, ignore_errors=True))
+            with state.ema.applied(), state.parallel.whole() as model:
+                world.on_main(lambda: task.export(model, averaged, state.step))
+        with state.parallel.whole() as model:
+            world.on_main(lambda: task.export(model, self.folder.model, state.step))
+
+    def _hand_back(self, weights: Path | None) -> None:
+        self._weights = weights
+        if weights and self._starting_model is not None:
+            load_into(self._starting_model, weights).eval()
+
+    # What `train_one_epoch` calls. Every rank makes the same calls.
+
+    def is_over(self) -> bool:
+        return self.state.step >= self.schedule.total_steps or self._early_stopping.is_due
+
+    def after_step(self, batch: Batch, result: StepResult) -> None:
+        """Count a step, and log it if that is due. Raises `StoppedError` if the run is to stop."""
+        if self.settings.optim.on_non_finite == "stop" and result.skipped:
+            raise DivergedError(
+                f"step {self.state.step} had a loss of {result.loss:g} and a gradient norm of "
+                f"{result.grad_norm:g}, and --on-non-finite is stop"
+            )
+        self._health.record(batch, result.skipped)
+        self._sources.record(batch.sources, result.losses)
+        if self._reporter:
+            self._reporter.progress.advance()
+        self._callbacks.call("on_step", self.state, result)
+        if self.schedule.log_due(self.state.step):
+            self._log(batch, result)
+
+        # The ranks agree on what only some can know: a signal, the time, a failed save.
+        minutes = self.settings.loop.save_minutes
+        overdue = minutes is not None and monotonic() - self._saved_at > 60 * minutes
+        self._save_is_overdue, failed = self.world.agree(overdue, self.checkpoints.has_failed())
+        if failed:
+            self.checkpoints.wait()
+
+    def evaluate_and_save(self, validation: Sequence[ValidationSet]) -> None:
+        """Do whichever of the two is due, in that order: a checkpoint holds its step's scores."""
+        step = self.state.step
+        due = [data for data in validation if self.schedule.validation_due(step, data.intervals)]
+        if due and step not in self._results:
+            with self.stopwatch.paused():
+                self._evaluate(due)
+        self._save_if_due()
+
+    def _log(self, batch: Batch, result: StepResult) -> None:
+        state, step = self.state, self.state.step
+        throughput = self._throughput.report(len(batch.clips), self.task.flops(batch))
+        rates = state.optimizers.rates(step - 1)
+        norms = result.group_norms if len(rates) > 1 else {}
+        terms = state.world.mean(torch.stack([*state.terms.values()]).mean(1)).tolist()
+        scalars = {
+            "loss": result.loss.item(),
+            **{f"term/{name}": value for name, value in zip(state.terms, terms, strict=True)},
+            "grad_norm": result.grad_norm.item(),
+            # The first group is the one with the audio tower, or the head.
+            "lr": next(iter(rates.values())),
+            **{f"lr/{group}": rate for group, rate in rates.items()},
+            **{f"grad_norm/{group}": norm.item() for group, norm in norms.items()},
+            **self.task.scalars(),
+            **throughput,
+            **self._sources.report(),
+            **self._health.report(step),
+        }
+        if self._reporter:
+            self._reporter.training(step, self.schedule.epoch_of(step), scalars)
+        self._health.require_healthy()
+
+    def _evaluate(self, sets: Sequence[ValidationSet]) -> None:
+        step, metrics = self.state.step, train.evaluate(self.state, sets)
+        self._results = {step: metrics}
+        if self._reporter:
+            self._reporter.results(step, self.schedule.epoch_of(step), metrics)
+            self._reporter.examples(step, [(one, self.task.outcomes[one.name]) for one in sets])
+        self._callbacks.call("on_evaluation", self.state, metrics)
+        self._early_stopping.see(metrics)
+        if self._early_stopping.is_due:
+            log.info("Stopping early: --early-stop-patience has run out")
+
+    def _save_if_due(self, stopping: bool = False) -> None:
+        """Start a checkpoint, which is written while training goes on."""
+        state, step, results = self.state, self.state.step, self._results.get(self.state.step)
+        lasting = stopping or self.schedule.save_due(step) or self.is_over()
+        due = lasting or self._save_is_overdue or self.schedule.is_most_recent(step)
+        if step and (due or results):
+            with self.stopwatch.paused():
+                if due or self.checkpoints.wants(results):
+                    state.statistics.share(state.world)
+                    scaler = state.precision.scaler.state_dict()
+                    self.checkpoints.save(step, state.tensors(), scaler, results, lasting)
+                    self._saved_at, self._save_is_overdue = monotonic(), False
+
+    # The parts that the stages set up.
+
+    def _fork_point(self) -> Path | None:
+        source = self.settings.run.fork_from
+        if not source or checkpoints_in(self.folder.checkpoints):
+            return None
+        path = fork_point(source, self.task.weights())
+        total = StepSchedule(self.settings.loop, self.task.data.order.steps_per_epoch).total_steps
+        if (step := read_state(path)["step"]) >= total:
+            raise InputError(
+                f"--fork-from {source} is at step {step}, and this run ends at {total}: raise "
+                "--max-steps or --epochs"
+            )
+        return path
+
+    def _claim_folder(self, identity: Identity, stack: ExitStack) -> dict[Path, bytes]:
+        """Lock and describe the folder. Return the files that each checkpoint gets."""
+        folder = self.folder
+        stack.enter_context(folder.locked())
+        stack.enter_context(logging_to(log_file(folder.path / "out.log")))
+        folder.describe(identity, flatten(self.settings), self.task.model)
+        with TemporaryDirectory() as name:
+            self.task.describe(Path(name))
+            paths = (path for path in Path(name).rglob("*") if path.is_file())
+            files = {path.relative_to(name): path.read_bytes() for path in paths}
+        return files | {Path(folder.config.name): folder.config.read_bytes()}
+
+    def _announce(self, fork: Path | None) -> None:
+        world, settings, order = self.world, self.settings, self.task.data.order
+        model, hardware, steps = settings.model, settings.hardware, self.schedule.total_steps
+        places = world.gather_objects(f"rank {world.rank} on {platform.node()} {world.device}")
+        trained = sum(p.numel() for p in self.state.optimizers.parameters().values())
+        towers = f"{model.amodel} + {model.tmodel}"
+        log.info(f"{towers}: {trained:,} parameters to train, {hardware.precision}")
+        log.info(f"{order.clips} training clips, {steps} steps of {order.global_batch_size}")
+        log.info(f"World size {world.size}, {hardware.parallel}: {', '.join(places)}")
+        self.task.warn_of_omissions()
+        if (warmup := settings.optim.warmup) > steps:
+            log.warning(f"--warmup {warmup} outlasts the run, which never reaches --lr")
+        if self.state.step:
+            log.info(f"Forking from {fork}" if fork else f"Resuming from step {self.state.step}")
+
+    def _open_checkpoints(self, run_id: str, stack: ExitStack) -> None:
+        folder, keeping = self.folder.checkpoints, self.settings.keeping
+        self.checkpoints = CheckpointManager(
+            folder,
+            Retention(folder, keeping, self._score),
+            self._checkpoint_files,
+            run_id,
+            self.world,
+            sharded=isinstance(self.state.parallel, Sharded),
+            on_save=partial(self._callbacks.call, "on_save"),
+        )
+        stack.callback(self.checkpoints.close)
+        self._saved_at, self._save_is_overdue = monotonic(), False
+
+    def _open_logs(self, run_id: str, steps: range, stack: ExitStack) -> None:
+        settings, world, folder, state = self.settings, self.world, self.folder, self.state
+
+        def reporter() -> Reporter:
+            shown = settings.tracking, settings.model.front_end, flatten(settings)
+            opened = Reporter(folder, run_id, *shown, steps, scored=bool(self._results))
+            return stack.enter_context(closing(opened))
+
+        self._reporter = world.together(reporter if world.is_main else lambda: None)
+        self._early_stopping = EarlyStopping(settings.keeping, self._score)
+        for record in world.on_main(lambda: read_records(folder.results)):
+            self._early_stopping.see(record)
+        if settings.run.profile:
+            advance = stack.enter_context(profiling(folder.path / "profile", world, len(steps)))
+            self._callbacks.listen("on_step", lambda *_: advance())
+        data = self.task.data
+        self._health = HealthMeter(state.world, settings.data)
+        self._sources = SourceMeter(data.source_names, state.world)
+        self._throughput = ThroughputMeter(state.world, state.precision.dtype, data.workers)
+        self.stopwatch = self._throughput.stopwatch
