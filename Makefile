@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Two processes, unless there is exactly one GPU.
 DEMO_PROCESSES = $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
-.PHONY: install horovod demo test gpu gpu-kit lint docs
+.PHONY: install horovod demo test check gpu gpu-kit lint docs
 
 install: .venv/installed
 
@@ -26,8 +26,13 @@ demo: install
 		-m training.main --config demo 2>&1 >/dev/null
 
 # Most tests wait on one thread, so two files run at once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST)
+
+# Lint, types, and the tests that start no program and load no published weights.
+check: lint
+	$(PYTEST) --quick -rfE
 
 # The GPU tests, a real run and the benchmarks, in ten minutes. With a kit it installs nothing, and
 # uses the machine's own Python.

@@ -9,7 +9,10 @@ from open_clap.messages import first_line
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
-    """`auto` is `cuda` where there is a GPU, and `cuda` gives each rank of a node its own."""
+    """Turn a value of `--device` into this rank's device.
+
+    `auto` is `cuda` where there is a GPU, and `cuda` gives each rank of a node its own.
+    """
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and not gpus):
         return torch.device("cpu")

@@ -26,7 +26,7 @@ def walk(
 
 
 def is_hidden(name: str) -> bool:
-    """This includes the `._take.wav` that macOS leaves beside `take.wav`."""
+    """Whether a name is a hidden file's, such as the `._take.wav` that macOS leaves."""
     return name.startswith(".") or name in ("__MACOSX", "lost+found")
 
 

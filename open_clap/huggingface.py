@@ -77,7 +77,7 @@ def load_encoder(what: str, name: Location, *, weights: bool, **overrides: Any) 
 
 
 def longest_stack(module: "nn.Module") -> list["nn.Module"]:
-    """A model's repeated layers."""
+    """Find a model's repeated layers."""
     from torch import nn
 
     stacks = (child for child in module.modules() if isinstance(child, nn.ModuleList))

@@ -182,7 +182,7 @@ def classify(
 def embed_labels(
     model: Encoder, labels: Iterable[str], prompt: str | Sequence[str]
 ) -> dict[str, Tensor]:
-    """Each label's (dim,) embedding: the normalised mean over the prompts."""
+    """Embed each label as a (dim,) vector: the normalised mean over the prompts."""
     names, prompts = list(dict.fromkeys(_strings(labels, "label"))), _strings(prompt, "prompt")
     if not names:
         raise InputError("there are no labels to choose from")
@@ -203,7 +203,7 @@ def score_labels(
 
 
 def similarities(model: Encoder, audio: Tensor, text: Tensor) -> Tensor:
-    """(clips, texts), from their embeddings: cosines, except under `clap_mlploss`."""
+    """Score (clips, texts) from their embeddings: cosines, except under `clap_mlploss`."""
     with inferring(model, gradients=torch.is_grad_enabled()):
         return model.audio_for_scoring(audio) @ model.text_for_scoring(text).T
 
@@ -262,7 +262,7 @@ def inferring(model: Any, gradients: bool) -> Iterator[None]:
 
 @contextmanager
 def _cudnn_for_inference() -> Iterator[None]:
-    """Convolutions in full precision, and no attention from cuDNN, which plans anew for each shape.
+    """Run convolutions in full precision, and avoid cuDNN's attention, which plans each shape.
 
     The older `allow_tf32` cannot even be read once a caller has set an `fp32_precision`.
     """
@@ -278,7 +278,7 @@ def _cudnn_for_inference() -> Iterator[None]:
 
 
 def stack_rows(model: Encoder, rows: Iterable[Tensor]) -> Tensor:
-    """(rows, dim), also when there are none."""
+    """Stack rows into (rows, dim), also when there are none."""
     listed = list(rows)
     return (
         torch.stack(listed) if listed else torch.zeros(0, model.config.embed_dim).to(model.device)

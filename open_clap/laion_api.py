@@ -29,7 +29,9 @@ INT16_SCALE = 32767
 
 
 class CLAP_Module(nn.Module):
-    """Embeddings are (items, dim) arrays or, with `use_tensor`, tensors that keep gradients.
+    """A model behind LAION-CLAP's Python interface.
+
+    Embeddings are (items, dim) arrays or, with `use_tensor`, tensors that keep gradients.
 
     Unlike `laion_clap`, this gives a long clip the same embedding every time, by the rule of
     `embed_audio`, and `load_ckpt` follows the checkpoint whatever the constructor was told.

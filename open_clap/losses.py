@@ -26,7 +26,7 @@ def one_way(queries: Tensor, candidates: Tensor, scale: Tensor, rows: range) -> 
 
 
 def cross_entropies(queries: Tensor, candidates: Tensor, targets: Tensor) -> Tensor:
-    """Each query's loss (queries,) at picking its target by dot product, in float32.
+    """Compute each query's loss (queries,) at picking its target by dot product, in float32.
 
     Many logits are computed a tile at a time, and again in the backward pass, so that memory
     grows with the numbers of queries and candidates and not with their product.
@@ -66,7 +66,10 @@ class _InTiles(torch.autograd.Function):
 
 
 def _tiles(queries: Tensor, candidates: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows and their logits. All share one buffer, or a CPU's heap would fragment and grow."""
+    """Yield some rows and their logits at a time.
+
+    All share one buffer, or a CPU's heap would fragment and grow.
+    """
     size = max(1, LOGITS_PER_TILE // len(candidates))
     buffer = queries.new_empty(size, len(candidates))
     for start in range(0, len(queries), size):

@@ -6,5 +6,5 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """A name or label for the terminal, with no control characters to act on."""
+    """Spell a name or a label for the terminal, with no control characters to act on."""
     return text if text.isprintable() else repr(text)

@@ -27,7 +27,10 @@ FOR_A_LOSS = r"(audio|text)_transform\.|logit_bias"
 
 
 class CLAP(nn.Module):
-    """`embed_*` and `classify` take files and strings; `encode_*` take batches of tensors."""
+    """An audio tower and a text tower, each projected into one embedding space.
+
+    `embed_*` and `classify` take files and strings; `encode_*` take batches of tensors.
+    """
 
     embed_audio = inference.embed_audio
     embed_windows = inference.embed_windows
@@ -141,7 +144,7 @@ class CLAP(nn.Module):
     def encode_log_mels(
         self, log_mels: Tensor, lengths: Tensor, stripes: Tensor | None = None
     ) -> Tensor:
-        """Like `encode_audio`, for a tower that `takes_log_mels`.
+        """Embed stored log-mels, like `encode_audio`, for a tower that `takes_log_mels`.
 
         Args:
             log_mels: (batch, frames, mels) or, under fusion, (batch, 4, frames, mels); in dB.
@@ -201,7 +204,7 @@ class CLAP(nn.Module):
         return F.normalize(self.text_projection(pooled).float(), dim=1)
 
     def audio_for_scoring(self, embeddings: Tensor) -> Tensor:
-        """Rows whose dot products with those of `text_for_scoring` say how well the two match.
+        """Return rows whose dot products with those of `text_for_scoring` say how well they match.
 
         They are the embeddings (batch, dim) themselves, except under `clap_mlploss`.
         """
@@ -216,7 +219,7 @@ class CLAP(nn.Module):
         return torch.cat([self.text_transform(embeddings).float(), ratio * embeddings], 1) / 2
 
     def set_logit_bias(self, value: float) -> None:
-        """Only a model that was trained with SigLIP has one."""
+        """Give the model SigLIP's learned bias, at this value."""
         self.logit_bias = nn.Parameter(torch.full((1,), float(value), device=self.device))
 
     @staticmethod

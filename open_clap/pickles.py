@@ -7,7 +7,10 @@ from typing import Any
 
 
 def read_pickle(path: Path, harmless: Mapping[str, Container[str]]) -> Any:
-    """It may name paths and, by module, the `harmless` classes; others raise `UnpicklingError`."""
+    """Read a pickle without running its code.
+
+    It may name paths and, by module, the `harmless` classes; others raise `UnpicklingError`.
+    """
 
     class Restricted(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:

@@ -49,7 +49,7 @@ class Head(nn.Module):
         self.activation = ACTIVATIONS[config.activation]() if config.activation else nn.Identity()
 
     def forward(self, features: Tensor) -> Tensor:
-        """From (batch, dim) to (batch, classes), in float32."""
+        """Map features (batch, dim) to outputs (batch, classes), in float32."""
         scaled = (features - self.centre) / self.spread
         return self.activation(self.out(self.hidden(scaled))).float()
 
@@ -59,7 +59,10 @@ class Head(nn.Module):
         self.spread.copy_(features.var(0, correction=0).mean().sqrt().clamp(min=1e-6))
 
     def probabilities(self, outputs: Tensor) -> Tensor:
-        """Under `ce` the classes of (..., classes) share 1; else each has its own chance."""
+        """Turn the head's outputs into probabilities.
+
+        Under `ce` the classes of (..., classes) share 1; else each has its own chance.
+        """
         if self.config.loss == "mse" or self.config.activation in ("softmax", "sigmoid"):
             return outputs.clamp(0, 1)
         return outputs.softmax(-1) if self.config.loss == "ce" else outputs.sigmoid()

@@ -10,6 +10,6 @@ BAR_AFTER_SECONDS = 2
 
 
 def bar(items: Sequence[Item], unit: str, progress: bool | None = None) -> Iterable[Item]:
-    """By default, it is shown only on a terminal."""
+    """Wrap items in a progress bar, which by default is shown only on a terminal."""
     disable = None if progress is None else not progress
     return tqdm(items, unit=unit, disable=disable, delay=BAR_AFTER_SECONDS, leave=False)

@@ -29,7 +29,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, captions: list[str]) -> list[list[int]]:
-        """Unpadded ids. A caption that is too long is cut, and keeps its end token."""
+        """Return each caption's unpadded ids.
+
+        One that is too long is cut, and keeps its end token.
+        """
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -50,7 +53,7 @@ class ByteTokenizer(Tokenizer):
         return [[self.START, *text.encode()[: self.max_length - 2], self.END] for text in captions]
 
     def save(self, folder: Path) -> None:
-        """There are no files."""
+        """Write nothing, since this tokenizer has no files."""
 
 
 class HuggingFaceTokenizer(Tokenizer):

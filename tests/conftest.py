@@ -1,5 +1,6 @@
 import gc
 import os
+import subprocess
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -11,14 +12,21 @@ import torch
 import open_clap
 from open_clap.commands.start import collect_less
 from tests.support.models import FUSED, tiny_model, tiny_roberta
+from tests.support.ranks import Server
 from tests.support.sounds import write_sounds
 from training.distributed.allocator import keep_freed_memory
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+NOT_QUICK, SLOW_FIXTURES = "left to `make test`", {"published", "recordings", "page"}
 PROCESSOR_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"),
     "preprocessor_config.json",
 )
+
+
+def pytest_addoption(parser):
+    help = "skip the tests that start a program or load published weights, as `make check` does"
+    parser.addoption("--quick", action="store_true", help=help)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,6 +42,26 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    is_slow = item.get_closest_marker("big") or SLOW_FIXTURES.intersection(item.fixturenames)
+    if item.config.getoption("quick") and is_slow:
+        pytest.skip(NOT_QUICK)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_programs_if_quick(request):
+    """A test is skipped when it comes to start one, so none has to be marked."""
+    real_start = subprocess.Popen.__init__
+
+    def start(self, command, *given, **options):
+        if not (isinstance(command, list | tuple) and command[0] == "git"):
+            pytest.skip(NOT_QUICK)
+        real_start(self, command, *given, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("quick"):
+            patch.setattr(subprocess.Popen, "__init__", start)
+            patch.setattr(Server, "start", lambda *_: pytest.skip(NOT_QUICK))
+        yield
 
 
 def absent(reason):

@@ -58,6 +58,8 @@ class Trainer:
     Under `torchrun`, every rank makes one and calls `fit`.
     """
 
+    _starting_model: CLAP | None = None
+
     def __init__(
         self, config: str | PathLike[str] | None = None, *, model: CLAP | None = None, **flags: Any
     ) -> None:
@@ -94,7 +96,6 @@ class Trainer:
         self, given: Settings, create_task: Callable[[Settings, World], Task], world: World | None
     ) -> None:
         self._given, self._create_task, self._joined = given, create_task, world
-        self._starting_model: CLAP | None = None
         self._trained: CLAP | None = None
         self._weights: Path | None = None
         """Where the latest `fit` left them."""

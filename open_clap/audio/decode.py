@@ -93,7 +93,7 @@ def _encoding(frame: "AudioFrame") -> tuple[int, str, str]:
 
 
 def _joined(frames: Iterator["AudioFrame"]) -> Iterator["AudioFrame"]:
-    """Frames are tiny, so those of one encoding are joined in C and converted together."""
+    """Join consecutive frames of one encoding in C, since each is too tiny to convert alone."""
     import av
 
     queue = av.AudioFifo()

@@ -23,7 +23,10 @@ class KaldiFbank(nn.Module):
         self.register_buffer("filters", _filters(config, self.fft_size), persistent=False)
 
     def forward(self, waveform: Tensor) -> Tensor:
-        """(batch, samples) to (batch, frames, mels), in natural logs. Frames are not centred."""
+        """Turn (batch, samples) into (batch, frames, mels), in natural logs.
+
+        Frames are not centred.
+        """
         with torch.autocast(waveform.device.type, enabled=False):
             frames = waveform.float().unfold(1, self.config.fft_samples, self.config.hop_samples)
             frames = frames - frames.mean(2, keepdim=True)
@@ -34,7 +37,7 @@ class KaldiFbank(nn.Module):
 
 
 def _filters(config: FrontEndConfig, fft_size: int) -> Tensor:
-    """(bins, mels): triangles whose sides are straight on the mel scale, not in hertz."""
+    """Make the filters (bins, mels): triangles that are straight on the mel scale, not in hertz."""
     bins = torch.fft.rfftfreq(fft_size, 1 / config.sample_rate)
     warped = (torch.cat([torch.tensor([config.fmin, config.fmax]), bins]).double() / 700).log1p()
     places = (warped[2:] - warped[0]) / (warped[1] - warped[0]) * (config.mels + 1)

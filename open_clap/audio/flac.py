@@ -73,7 +73,10 @@ def _size(excerpt: Excerpt) -> int:
 
 
 def _first_frame(content: bytes) -> int:
-    """Each block of metadata begins with a bit that marks the last one, its type and its size."""
+    """Find where a FLAC file's audio begins.
+
+    Each block of metadata begins with a bit that marks the last one, its type and its size.
+    """
     offset, last = 4, False
     while not last and offset < len(content):
         last = content[offset] > 127

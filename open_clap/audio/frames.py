@@ -107,7 +107,7 @@ def _seconds(container: "InputContainer", excerpt: Excerpt) -> float | None:
 def _find_frames(
     container: "InputContainer", excerpt: Excerpt, crop: Crop | None, may_seek: bool
 ) -> Frames | None:
-    """None if a seek was tried and failed."""
+    """Find an excerpt's frames in its file. Return None if a seek was tried and failed."""
     import av
 
     frames = _decoded(container)

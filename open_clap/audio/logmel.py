@@ -36,7 +36,7 @@ class LogMel(nn.Module):
         return self.of_padded(centred)
 
     def of_padded(self, waveform: Tensor) -> Tensor:
-        """From (..., samples) to (..., frames, mels), with frames that are not centred."""
+        """Turn (..., samples) into (..., frames, mels), with frames that are not centred."""
         with torch.autocast(waveform.device.type, enabled=False):
             frames = waveform.unfold(-1, self.config.fft_samples, self.config.hop_samples)
             spectrum = torch.view_as_real(torch.fft.rfft(frames * self.window))

@@ -16,7 +16,7 @@ HTK_CORNER_HZ = 700
 
 
 def mel_filters(config: FrontEndConfig) -> Tensor:
-    """(FFT bins, mels), on the CPU. Slaney's have equal areas, and HTK's equal heights."""
+    """Make filters (FFT bins, mels) on the CPU: Slaney's of equal area, HTK's of equal height."""
     edges = _edges(config)
     lower, peak, upper = edges[:-2], edges[1:-1], edges[2:]
     hertz = np.linspace(0, config.sample_rate // 2, config.fft_samples // 2 + 1)[:, None]

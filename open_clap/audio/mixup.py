@@ -12,7 +12,7 @@ DB_PER_LOG_POWER = 10 / math.log(10)
 
 
 def mix_waveforms(one: Tensor, other: Tensor, weight: float) -> Tensor:
-    """`weight` of one (samples,) and the rest of the other, for as long as the longer lasts."""
+    """Mix `weight` of one (samples,) with the rest of the other, as long as the longer lasts."""
     longest = max(len(one), len(other))
     one, other = (F.pad(waveform, (0, longest - len(waveform))) for waveform in (one, other))
     return torch.lerp(other, one, weight)

@@ -30,7 +30,7 @@ def describe_log_mels(config: FrontEndConfig) -> dict[str, object]:
 
 
 def require_same_front_end(stored: str, config: FrontEndConfig, source: str) -> None:
-    """`stored` is from `describe_log_mels`, as JSON."""
+    """Refuse log-mels of another front end. `stored` is from `describe_log_mels`, as JSON."""
     theirs, ours = json.loads(stored), config.log_mel_settings
     # A user's own description need not have one.
     if isinstance(version := theirs.get("format_version"), int):
@@ -48,7 +48,7 @@ def require_same_front_end(stored: str, config: FrontEndConfig, source: str) -> 
 
 
 def whole_log_mel(waveform: Tensor, log_mel: LogMel) -> Tensor:
-    """From (samples,) to (frames, mels) in float16, a block at a time."""
+    """Turn (samples,) into (frames, mels) in float16, a block at a time."""
     config = log_mel.config
     fft, hop = config.fft_samples, config.hop_samples
     frames = config.frames(len(waveform))
@@ -101,7 +101,7 @@ def _as_array(content: bytes) -> np.ndarray:
 
 @lru_cache(maxsize=4096)
 def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """Parsing one takes longer than reading its array, and most are alike."""
+    """Parse a `.npy` header, with a cache: that takes longer than reading the array."""
     major, _ = np.lib.format.read_magic(file := io.BytesIO(text))
     if major == 1:
         return np.lib.format.read_array_header_1_0(file)
@@ -109,7 +109,7 @@ def _header(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def fit_log_mel(log_mel: Tensor, config: FrontEndConfig, places: Sequence[float]) -> Clip:
-    """What `fit_clip` does to samples, in whole frames.
+    """Crop or fill log-mels to a clip's length, in whole frames, as `fit_clip` does samples.
 
     Returns:
         A clip whose audio is (frames, mels) or, under fusion, (4, frames, mels).

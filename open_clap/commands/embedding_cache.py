@@ -18,7 +18,10 @@ WAIT_SECONDS = 60
 
 
 class EmbeddingCache:
-    """An entry holds for as long as its file keeps its place, size and time of change."""
+    """Stores the embeddings of files between searches.
+
+    An entry holds for as long as its file keeps its place, size and time of change.
+    """
 
     def __init__(self, database: sqlite3.Connection, paths: Sequence[str]) -> None:
         self._database = database
@@ -37,7 +40,7 @@ class EmbeddingCache:
         return np.frombuffer(row[0], "<f4") if row else None
 
     def put(self, path: str, embedding: np.ndarray) -> None:
-        """Committed at once, so that an interrupted search keeps its work."""
+        """Commit an embedding at once, so that an interrupted search keeps its work."""
         with self._database:
             values = (*self._keys[path], embedding.astype("<f4").tobytes())
             self._database.execute("REPLACE INTO files VALUES (?, ?, ?)", values)
@@ -57,7 +60,7 @@ def open_cache(model: CLAP, folder: Path | None, paths: Sequence[str]) -> Iterat
 
 
 def _fingerprint(model: CLAP) -> str:
-    """Of all that an audio embedding depends on."""
+    """Hash all that an audio embedding depends on."""
     digest = hashlib.sha256(f"{open_clap.__version__} {model.config}".encode())
     for part in (model.audio_tower, model.audio_projection):
         for tensor in part.state_dict().values():

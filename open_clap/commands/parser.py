@@ -7,7 +7,10 @@ from open_clap.errors import InputError
 
 
 class Parser(argparse.ArgumentParser):
-    """Its errors are `InputError`s. It takes no abbreviations, which a later flag could break."""
+    """An argument parser that raises `InputError`.
+
+    It takes no abbreviations, which new flags break.
+    """
 
     def __init__(self, **options: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter

@@ -75,7 +75,7 @@ def _results(path: Path) -> str:
 
 
 def _public(name: str) -> str:
-    """Cards are shared, so of a path only the last part is shown."""
+    """Shorten a path to its last part, since cards are shared."""
     path = Path(name).expanduser()
     return _text(path.resolve().name if path.is_absolute() or path.exists() else name)
 

@@ -106,7 +106,10 @@ def _differences(config: ModelConfig, amodel: str) -> list[str]:
 
 
 def _front_end(config: FrontEndConfig) -> dict[str, Tensor]:
-    """Its Fourier transform is a pair of convolutions. A fused model stores them unused."""
+    """Make the tensors of LAION-CLAP's front end.
+
+    Its Fourier transform is a pair of convolutions. A fused model stores them unused.
+    """
     size = config.fft_samples
     window = torch.hann_window(size, dtype=torch.float64)
     kernels = torch.fft.rfft(window.diag()).T[:, None]
@@ -145,7 +148,10 @@ def _unused_layers(model: CLAP, tensors: dict[str, Tensor]) -> dict[str, Tensor]
 
 
 def _bart_decoder(model: CLAP) -> dict[str, Tensor]:
-    """LAION-CLAP holds all of BART, though it calls only the encoder."""
+    """Make the tensors of BART's decoder.
+
+    LAION-CLAP holds all of BART, though it calls only the encoder.
+    """
     from transformers import BartModel
 
     assert isinstance(model.text_tower, HuggingFaceText)

@@ -9,7 +9,10 @@ from torch import Tensor
 
 @torch.library.custom_op("open_clap::attend_fused", mutates_args=())
 def attend_fused(qkv: Tensor, bias: Tensor, members: Tensor, regions: Tensor) -> Tensor:
-    """Keeps no scores for the backward pass, which computes them again."""
+    """Attend within windows by one kernel.
+
+    Keeps no scores for the backward pass, which computes them again.
+    """
     return _run("forward", qkv, bias, members, regions)
 
 

@@ -10,7 +10,10 @@ from open_clap.kernels.native import Kernel
 
 @torch.library.custom_op("open_clap::biased_gelu", mutates_args=(), device_types="cpu")
 def biased_gelu(x: Tensor, bias: Tensor) -> Tensor:
-    """x is (..., width), with a width that is a multiple of 16; the bias (width,) is float32."""
+    """Add a bias and apply GELU, in one pass.
+
+    x is (..., width), with a width that is a multiple of 16; the bias (width,) is float32.
+    """
     x, bias = x.contiguous(), bias.contiguous()
     result = torch.empty_like(x)
     Kernel("gelu.cpp", x.dtype).run("forward", x, bias, result, *_rows_and_width(x, bias))

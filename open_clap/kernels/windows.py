@@ -26,12 +26,12 @@ class Windows(NamedTuple):
     """(windows, TOKENS): tokens that only the roll made neighbours differ in this."""
 
     def seam_mask(self) -> Tensor:
-        """(windows, 1, TOKENS, TOKENS), to add to the scores."""
+        """Make the mask (windows, 1, TOKENS, TOKENS) that is added to the scores."""
         return (self.regions[:, None, :, None] != self.regions[:, None, None]) * MASKED
 
 
 def lay_out_windows(grid: int, shift: int) -> Windows:
-    """Of a square grid that is rolled back by `shift` along both axes."""
+    """Lay out the windows of a square grid that is rolled back by `shift` along both axes."""
 
     def partition(values: Tensor) -> Tensor:
         side = grid // WINDOW

@@ -147,5 +147,5 @@ def _square(number):
 
 @triton.jit
 def _dot(one, other):
-    """Or float32 would be rounded to TF32."""
+    """Multiply matrices without rounding float32 to TF32."""
     return tl.dot(one, other, input_precision="ieee")

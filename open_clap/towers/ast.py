@@ -22,7 +22,10 @@ class AST(HuggingFaceAudio):
             raise InputError(f"{config.amodel} takes --clip-seconds of at most {seconds:g}")
 
     def features(self, waveform: Tensor, lengths: Tensor) -> Tensor:
-        """(batch, frames, mels). As in its training, it is the features that are padded."""
+        """Compute the features (batch, frames, mels).
+
+        As in AST's training, these are what is padded.
+        """
         fbank = self.front_end(waveform)
         whole_frames = (lengths - self.framing.fft_samples) // self.framing.hop_samples + 1
         fbank = fbank * length_mask(whole_frames.clamp(min=1), fbank.shape[1])[..., None]

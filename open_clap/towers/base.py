@@ -51,7 +51,7 @@ class Tower(nn.Module):
         return []
 
     def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
-        """Each as a module and the method's name."""
+        """List what is to be compiled, each as a module and the method's name."""
         return [(block, "forward") for block in self.blocks()]
 
     def save(self, folder: Path) -> None:
@@ -80,7 +80,7 @@ class AudioTower(Tower):
         return [(self.front_end, "forward")] * compiles + super().methods_to_compile()
 
     def features(self, waveform: Tensor, lengths: Tensor) -> Tensor:
-        """From (batch, samples) to the tower's input, usually log-mels (batch, frames, mels)."""
+        """Turn (batch, samples) into the tower's input, usually log-mels (batch, frames, mels)."""
         return self.front_end(waveform)
 
 

@@ -89,7 +89,7 @@ class HTSAT(AudioTower):
         return without_padding(tokens, tokens.mean(1))
 
     def _as_tokens(self, patches: Tensor) -> Tensor:
-        """From (batch, dim, rows, columns) to the residual stream, with the channels last."""
+        """Turn (batch, dim, rows, columns) into the residual stream, with the channels last."""
         x = self.patch_norm(patches.permute(0, 2, 3, 1).float())
         # A stream in bf16 halves the traffic of the first, narrow stages.
         return x.bfloat16() if patches.dtype == torch.bfloat16 else x
@@ -102,7 +102,7 @@ class HTSAT(AudioTower):
         return pieces.transpose(2, 3).flatten(2, 3)
 
     def _drop_path(self, batch: int) -> Tensor:
-        """Scales (blocks, 2, batch) of the residual branches: 0 where dropped, 1 on average.
+        """Draw the residual branches' scales (blocks, 2, batch): 0 where dropped, 1 on average.
 
         Drawn here, they let all blocks of a shape share one compiled graph, with no randomness.
         """

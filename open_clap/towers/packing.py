@@ -37,7 +37,7 @@ def lay_out(lengths: Sequence[int], max_length: int, width: int | None = None) -
 
 
 def pack(tokens: Tensor, layout: Tensor) -> tuple[Tensor, Tensor]:
-    """From (batch, tokens, dim) to (rows, width, dim), with a mask (rows, 1, width, width)."""
+    """Pack (batch, tokens, dim) into (rows, width, dim), with a mask (rows, 1, width, width)."""
     captions = layout // layout.shape[1]
     packed = tokens.flatten(0, 1).index_select(0, _sources(layout, tokens.shape[1]).clamp(min=0))
     # Were it a view, the first layer would be compiled apart from the others.
@@ -46,7 +46,7 @@ def pack(tokens: Tensor, layout: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def unpack(packed: Tensor, layout: Tensor, batch: int, tokens: int) -> Tensor:
-    """From (rows, width, dim) back to (batch, tokens, dim), with zeros for padding."""
+    """Unpack (rows, width, dim) into (batch, tokens, dim), with zeros for padding."""
     # Empty slots all go to one extra row, which is dropped.
     rows = packed.new_zeros(1 + batch * tokens, packed.shape[2])
     rows = rows.index_copy(0, 1 + _sources(layout, tokens), packed.flatten(0, 1))

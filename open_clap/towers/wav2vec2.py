@@ -27,7 +27,7 @@ class Wav2Vec2(HuggingFaceAudio):
             self.token_hop *= stride
 
     def features(self, waveform: Tensor, lengths: Tensor) -> Tensor:
-        """(batch, samples): each clip with mean 0 and variance 1, if the encoder expects that."""
+        """Give each row of (batch, samples) mean 0 and variance 1, if the encoder expects it."""
         if not self.extractor.do_normalize:
             return waveform
         mask, samples = length_mask(lengths, waveform.shape[1]), lengths[:, None]

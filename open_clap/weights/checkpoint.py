@@ -39,12 +39,15 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """List a folder's checkpoints, oldest first."""
     return sorted(folder.glob("step_" + "[0-9]" * 9))
 
 
 def checksums(folder: Path) -> dict[str, str]:
-    """Of the index and the tensors' files. They are to show damage, so a quick hash will do."""
+    """Hash the index and the tensors' files.
+
+    This is only to show damage, so a quick hash will do.
+    """
     sums = {}
     for path in [folder / INDEX_FILE, *sorted(folder.glob("*.distcp"))]:
         with path.open("rb") as file:
@@ -102,7 +105,7 @@ def read_checkpoint(folder: Path, part: str) -> dict[str, Tensor]:
 
 
 def allow_one_process() -> None:
-    """torch warns of `no_dist` even when it is asked for."""
+    """Silence torch's warning about `no_dist`, which it gives even when that is asked for."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 

@@ -54,7 +54,10 @@ def open_folder(
     fetch: Callable[[str], Path],
     ema: bool = False,
 ) -> Pretrained:
-    """`description` is the folder's config, and `fetch` gives the path of a large file in it."""
+    """Open a model folder or a checkpoint.
+
+    `description` is the folder's config, and `fetch` gives the path of a large file in it.
+    """
     require_known_format(description.pop("format_version"), FORMAT_VERSION, folder)
     config = ModelConfig(front_end=FrontEndConfig(**description.pop("front_end")), **description)
     return Pretrained(

@@ -161,7 +161,7 @@ def _other_text(config: ModelConfig, source: Pretrained) -> bool:
 
 
 def _conflict(config: ModelConfig, source: Pretrained, part: Part) -> str | None:
-    """Why a source's tower cannot be the one that the config asks for."""
+    """Say why a source's tower cannot be the one that the config asks for, if it cannot."""
     if part == "text" and not source.has_text:
         return "holds no text tower; its audio tower goes in --pretrained-audio"
     theirs = model_config(**source.settings)

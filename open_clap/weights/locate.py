@@ -47,7 +47,7 @@ def open_pretrained(source: Location, ema: bool = False) -> Pretrained:
 def _open_folder(
     name: str, folder: Path | None, fetch: Callable[[str], Path], ema: bool = False
 ) -> Pretrained:
-    """Without a `folder`, the files are on the Hub."""
+    """Open a model by its `config.json`. Without a `folder`, the files are on the Hub."""
     path = fetch(CONFIG_FILE)
     if not path.is_file():
         raise InputError(
@@ -70,7 +70,7 @@ def _open_folder(
 
 
 def _file_from_hub(name: str, file: str) -> Path:
-    """Asked for by name, as transformers does, so that its cache serves us offline too."""
+    """Fetch one file by its name, as transformers does, so that its cache serves us offline too."""
     with _hub(name) as hub:
         return Path(hub.hf_hub_download(name, file))
 

@@ -27,7 +27,7 @@ class Layout:
     """Found in the names of tensors that no embedding depends on, or that we compute."""
 
     def split(self, name: str, value: Tensor) -> dict[str, Tensor]:
-        """Views of one of our tensors, under this format's names."""
+        """Return views of one of our tensors, under this format's names."""
         names = self.names(name)
         return dict(zip(names, value.chunk(len(names)) if len(names) > 1 else [value], strict=True))
 

@@ -59,7 +59,10 @@ TRANSFORMERS_LAYOUT = Layout(
 def open_transformers(
     name: str, folder: Location, description: dict[str, Any], fetch: Callable[[str], Path]
 ) -> Pretrained:
-    """`description` is the folder's config, and `fetch` gives the path of a large file in it."""
+    """Open a CLAP model in transformers' format.
+
+    `description` is the folder's config, and `fetch` gives the path of a large file in it.
+    """
     from transformers import ClapConfig, ClapFeatureExtractor
 
     with fetching("model and processor in", name):

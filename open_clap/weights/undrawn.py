@@ -10,7 +10,7 @@ DRAWS = {"normal_", "uniform_", "kaiming_uniform_"}
 
 
 class Undrawn(TorchFunctionMode):
-    """Within this, parameters that would be random are zeros."""
+    """A context in which parameters that would be random start as zeros."""
 
     def __torch_function__(
         self,

@@ -20,7 +20,7 @@ SHARED = "--global-batch-size 12 --max-steps 6 --warmup 2 --lr 1e-3 --log-every 
 PRETRAINING = {
     "plain": "",
     "htsat": "--amodel HTSAT-nano --enable-fusion --micro-batch-size 6 --max-steps 3",
-    "siglip": "--loss siglip --mixup --multi-positive --hard-negatives 0.3 --gain-db 6",
+    "siglip": "--loss siglip --mixup --multi-positive --hard-negatives 0.3 --gain-db 6 --lr 2e-4",
     "mlp": "--clap-mlploss --kappa 0.5 --micro-batch-size 5 --grad-clip-norm 0.5",
     "teacher": "--teacher {model} --teacher-weight 0.3 --teacher-temperature 2 --kappa 2",
     "mlp-teacher": "--teacher {model} --clap-mlploss --hard-negatives 0.3",

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import open_clap
+from tests.support.manual import write_terms
 from tests.support.models import tiny_model
 from tests.support.ranks import spawn
 from tests.support.runs import column, flags, records, saved_steps
@@ -69,6 +70,13 @@ def test_steps_never_wait(on_null_gpu, gpu_flags, card, extra, processes, precis
     assert chosen in run.stderr and f"parameters to train, {precision}" in run.stderr
     assert "going on without" not in run.stderr
     assert run.after_warm_up("syncs") == run.after_warm_up("graphs") == 0
+
+
+@pytest.mark.parametrize("extra", ["--micro-batch-size 4 --precision amp", "--parallel fsdp"])
+def test_users_terms_never_wait_either(on_null_gpu, gpu_flags, tmp_path, extra):
+    run = on_null_gpu(gpu_flags(f"--config {write_terms(tmp_path, 128)} {extra}"), 2, LAST_STEP=4)
+    assert "going on without" not in run.stderr
+    assert run.after_warm_up("syncs") == run.after_warm_up("unpinned_bytes") == 0
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,13 @@ def mpirun(*options):
 
 
 def json_lines(text):
-    return [json.loads(line) for line in text.splitlines()]
+    """Unbuffered, `print` writes a line's end apart, so another rank's line can come before it."""
+    values, rest = [], text.strip()
+    while rest:
+        value, end = json.JSONDecoder().raw_decode(rest)
+        values.append(value)
+        rest = rest[end:].lstrip()
+    return values
 
 
 def record(run, *launcher):

@@ -119,6 +119,7 @@ def test_an_error_can_be_caught_and_leaves_the_folder_free(table, tmp_path):
         ({"help": True}, "no help="),
         ({"groups": {"txet": {}}}, "the groups are"),
         ({"model": "built", "embed_dim": 8}, "embed_dim= has no effect"),
+        ({"model": "built", "init": "xavier"}, "init= has no effect"),
         ({"model": "runs/a"}, "pretrained="),
     ],
 )

@@ -29,17 +29,21 @@ WRITTEN_BY_A_RUN = (
     *(CONFIG_FILE, "struct.txt", "train.jsonl", "results.jsonl", "report.html", "examples.json"),
     *("checkpoints", "model", EMA_FOLDER, "tensorboard"),
 )
+LEVELS = 2
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """Only rank 0 writes through this."""
+    """The paths of a run's files. Only rank 0 writes through this."""
 
     path: Path
 
     @property
     def model(self) -> Path:
-        """Written last, so it is also the sign of a finished run."""
+        """The final model's folder.
+
+        It is written last, so it is also the sign of a finished run.
+        """
         return self.path / "model"
 
     @property
@@ -113,9 +117,6 @@ class RunFolder:
                 shutil.copytree(
                     source, self.path / "code" / source.name, ignore=skipped, dirs_exist_ok=True
                 )
-
-
-LEVELS = 2
 
 
 def summarise(model: nn.Module) -> str:

@@ -12,7 +12,10 @@ STAGING_BYTES = 128 << 20
 
 @torch.no_grad()
 def copy_to_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """From a GPU they go together through one pinned buffer, so the host waits just a few times."""
+    """Copy tensors to the host's memory.
+
+    From a GPU they go together through one pinned buffer, so the host waits just a few times.
+    """
     options = {"device": "cpu", "memory_format": torch.contiguous_format}
     copies = {name: torch.empty_like(one, **options) for name, one in tensors.items()}  # type: ignore[arg-type]
     by_type: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}

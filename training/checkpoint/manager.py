@@ -88,7 +88,7 @@ class CheckpointManager:
             self._writing = self._writer.submit(self._write, path, copy_to_host(tensors), notes)
 
     def has_failed(self) -> bool:
-        """On this rank; `wait` raises the error on all."""
+        """Whether a write has failed on this rank. `wait` raises its error on all."""
         return bool(self._writing and self._writing.done() and self._writing.exception())
 
     def wait(self) -> None:
@@ -100,7 +100,7 @@ class CheckpointManager:
         self._writer.shutdown()
 
     def _require_finite(self, tensors: Mapping[str, Tensor], step: int) -> None:
-        """A finite gradient times an absurd learning rate can still overflow."""
+        """Refuse to save weights that have overflowed, as an absurd learning rate can make them."""
         weights = (own_shard(one) for name, one in tensors.items() if not name.startswith("optim"))
         floats = [one for one in weights if one.is_floating_point() and one.numel()]
         finite = bool(torch.nn.utils.get_total_norm(floats, torch.inf).isfinite())
@@ -138,7 +138,7 @@ class CheckpointManager:
         self._retention.prune()
 
     def _add_results(self, path: Path, results: Results) -> None:
-        """To the checkpoint of a run that was stopped before it evaluated that step."""
+        """Add results to the checkpoint of a run that stopped before it evaluated that step."""
         if results and not (notes := read_state(path))["results"]:
             with writing_to(path):
                 write_text(path / STATE_FILE, json.dumps({**notes, "results": results}))
@@ -146,7 +146,7 @@ class CheckpointManager:
 
 
 def _cause(error: BaseException) -> str:
-    """torch wraps the system's error, which is the one that says what to do."""
+    """Find the system's error inside torch's, since that is the one that says what to do."""
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
     while not isinstance(error, OSError) and error.__context__:

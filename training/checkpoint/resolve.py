@@ -101,7 +101,10 @@ def _global_batch_size(settings: Settings, world: World, earlier: Identity | Non
 
 
 def pinned(source: str | None, before: str | None = None) -> str | None:
-    """What is not a path, and was not that path `before`, is a name on the Hub."""
+    """Make a source of weights absolute, if it is a path.
+
+    What is not a path, and was not that path `before`, is a name on the Hub.
+    """
     path = _absolute(source)
     return path if path and (path == before or Path(path).exists()) else source
 

@@ -15,6 +15,7 @@ from training.settings.sections import KeepingConfig
 LOWER_IS_BETTER = ("loss", "_rank")
 
 Results = Mapping[str, float] | None
+BEST_LINK = "best"
 
 
 class Score:
@@ -27,7 +28,7 @@ class Score:
         self._sign = -1 if mode == "min" or (mode == "auto" and lowest) else 1
 
     def __call__(self, results: Results) -> float | None:
-        """Higher is better. None if the evaluation lacks one of its metrics."""
+        """Score an evaluation, higher being better. Return None if it lacks one of the metrics."""
         if not (self._keys and results) or any(results.get(key) is None for key in self._keys):
             return None
         return self._sign * fmean(results[key] for key in self._keys)
@@ -77,11 +78,11 @@ def _select(config: KeepingConfig, keys: Sequence[str]) -> list[str]:
     return [f"{of}/{metric}" for of, metric in pooled or found]
 
 
-BEST_LINK = "best"
-
-
 class Retention:
-    """Each checkpoint holds its own evaluation, so the folder alone says which are the best."""
+    """Deletes the checkpoints that are neither new nor among the best.
+
+    Each checkpoint holds its own evaluation, so the folder alone says which are the best.
+    """
 
     def __init__(self, folder: Path, config: KeepingConfig, score: Score) -> None:
         self._folder, self._config, self._score = folder, config, score
@@ -115,7 +116,7 @@ class Retention:
         return states
 
     def _best(self, states: Mapping[Path, Mapping[str, Any]]) -> list[Path]:
-        """Of equals, the earlier is the better."""
+        """List the best checkpoints, best first. Of equals, the earlier is the better."""
         scores = {
             path: score
             for path, state in states.items()

@@ -248,7 +248,10 @@ def _in_blocks(size: int) -> int:
 
 
 def _checksum(words: np.ndarray, entry: Entry) -> int:
-    """Catches what a crash leaves, and another clip's entry, at the speed of reading memory."""
+    """Sum an entry's words, together with its name.
+
+    This catches what a crash leaves, and another clip's entry, at the speed of reading memory.
+    """
     return (int(words[1:].sum()) + len(words) + int(entry.path.name, 16)) % 2**64
 
 

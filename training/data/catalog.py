@@ -10,7 +10,7 @@ from open_clap.errors import InputError
 from training.data.source import Source
 from training.data.sources.cache import IndexCache
 from training.data.sources.folder import index_folder
-from training.data.sources.indexed import IndexedSource
+from training.data.sources.index import IndexedSource
 from training.data.sources.locations import expand, shards_in
 from training.data.sources.remote_shards import download_shards
 from training.data.sources.shards import index_shards

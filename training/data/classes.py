@@ -25,7 +25,7 @@ INDEX = r"\d+(\.0*)?"
 
 @dataclass(frozen=True)
 class Classes:
-    """Labels that differ only in underscores for spaces are one class."""
+    """A list of class names. Labels that differ only in underscores for spaces are one class."""
 
     names: tuple[str, ...]
 
@@ -36,7 +36,7 @@ class Classes:
 
     @classmethod
     def read(cls, file: str) -> Self:
-        """In the order of their indices, if the file gives any."""
+        """Read a file of classes, in the order of their indices if it gives any."""
         path = Path(file).expanduser()
         indexed = _indexed_names(path)
         if not indexed:
@@ -55,12 +55,12 @@ class Classes:
         return len(self.names)
 
     def numbers(self, labels: Iterable[str]) -> list[int]:
-        """Of the labels that are classes."""
+        """Return the class numbers of those labels that are classes."""
         found = (self._numbers.get(spoken(label)) for label in labels)
         return list(dict.fromkeys(number for number in found if number is not None))
 
     def multi_hot(self, labels: Sequence[Iterable[str]]) -> Tensor:
-        """(clips, classes), 1 where a clip has that label."""
+        """Encode clips' labels as (clips, classes), 1 where a clip has that label."""
         truth = torch.zeros(len(labels), len(self))
         pairs = [
             (clip, number) for clip, some in enumerate(labels) for number in self.numbers(some)
@@ -78,7 +78,7 @@ def spoken(label: str) -> str:
 
 
 def read_descriptions(file: str) -> dict[str, list[str]]:
-    """Each label, as `spoken`, with its texts."""
+    """Read each label, as `spoken`, with its texts."""
     path = Path(file).expanduser()
     content = _json(path) if path.suffix.lower() == ".json" else None
     if isinstance(content, dict):
@@ -111,7 +111,7 @@ def _indexed_names(path: Path) -> list[tuple[Any, Any]]:
 
 
 def _json(path: Path) -> Any:
-    """A .txt file holds JSON, or a label on each line."""
+    """Read a JSON file. A .txt file holds JSON, or a label on each line."""
     with open_text(path) as file:
         text = file.read()
     if path.suffix.lower() == ".txt" and not text.lstrip().startswith(("{", "[")):

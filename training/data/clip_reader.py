@@ -85,7 +85,7 @@ class ClipReader:
         weight: float,
         places: Sequence[float],
     ) -> Clip:
-        """`weight` of one clip that was read, and the rest of another."""
+        """Mix `weight` of one clip that was read with the rest of another."""
         if self.as_log_mels:
             length = max(one[1].length, other[1].length)
             return Clip(mix_log_mels(one[1].audio, other[1].audio, weight), length)

@@ -17,14 +17,10 @@ from training.data.classes import Classes
 from training.data.clip_reader import ClipReader
 from training.data.laion_layout import training_specs
 from training.data.loader import TRAINING_BYTES, Prefetch, count_workers, load_batches
-from training.data.omissions import require_few_bad, warn_of_omissions
 from training.data.order import Order
 from training.data.properties import classes_of, labels_in, lengths_of
-from training.data.selection import Exclusions, keep_share
-from training.data.source import Source
-from training.data.sources.indexed import Subset
-from training.data.sources.stream import Stream
-from training.data.sources.synthetic import Synthetic
+from training.data.selection import Exclusions
+from training.data.source import Source, Subset, require_few_bad, warn_of_omissions
 from training.data.training_set import Listener, Targets, TrainingSet
 from training.distributed.world import World
 from training.settings.sections import Settings
@@ -63,12 +59,12 @@ class Data:
             whole = catalog.open(spec, config.train_where, streaming, columns)
             require_few_bad(whole.name, len(whole), whole.omissions, config)
             source = exclusions.apply(whole)
-            if config.exclude and not isinstance(source, Stream):
+            if config.exclude and not source.is_streamed:
                 self._notes.append(
                     f"{spec.name}: --exclude dropped {len(whole) - len(source)} clips"
                 )
-            if len(source):
-                source = keep_share(source, config.dataset_proportion, loop.seed)
+            if len(source) and config.dataset_proportion < 1:
+                source = source.share(config.dataset_proportion, loop.seed)
             if not len(source):
                 raise InputError(f"--exclude or --dataset-proportion leaves no clip of {spec.name}")
             self.sources.append(source)
@@ -86,15 +82,15 @@ class Data:
 
     @property
     def source_names(self) -> list[str]:
-        """Of the training sources; a name that repeats gets a number."""
+        """The training sources' names; one that repeats gets a number."""
         names = [source.name for source in self.sources]
         repeats = [names[:place].count(name) for place, name in enumerate(names)]
         return [f"{name}-{n + 1}" if n else name for name, n in zip(names, repeats, strict=True)]
 
     @property
     def workers(self) -> int:
-        """Of the training loader, on this rank."""
-        streams = any(isinstance(source, Stream) for source in self.sources)
+        """The number of the training loader's workers on this rank."""
+        streams = any(source.is_streamed for source in self.sources)
         return count_workers(self._settings.data, self._world.device, streams)
 
     def fingerprints(self) -> list[str]:
@@ -121,10 +117,8 @@ class Data:
         augment = self._settings.augment
         if self._listener(model).reader.as_log_mels and augment.noise_snr_db:
             raise InputError("--noise-snr-db needs the audio, but a source holds log-mels")
-        if augment.mixup and any(isinstance(source, Stream) for source in self.sources):
-            raise InputError(
-                "--mixup reads its partners by index, which streamed shards have none of"
-            )
+        for source in self.sources if augment.mixup else ():
+            source.require_index("--mixup reads its partners by index, and so")
         if teacher:
             self._listener(teacher)
 
@@ -137,11 +131,10 @@ class Data:
     def training_batches(
         self, model: CLAP, steps: range, targets: Targets | None = None, teacher: CLAP | None = None
     ) -> Generator[Batch, None, None]:
-        """This rank's batch for each of these steps, which count from 0."""
+        """Yield this rank's batch for each of these steps, which count from 0."""
         settings, config, world = self._settings, self._settings.data, self._world
         for source in self.sources:
-            if isinstance(source, Stream):
-                source.begin(settings.loop.seed, steps.start, world.rank, world.size)
+            source.begin(settings.loop.seed, steps.start, world.rank, world.size)
         with self._audio_cache(steps) as cache:
             training_set = TrainingSet(
                 sources=self.sources,
@@ -165,9 +158,9 @@ class Data:
             yield from load_batches(training_set.make_batch, plans, prefetch, world.device)
 
     def _audio_cache(self, steps: range) -> AbstractContextManager[AudioCache | None]:
-        """None where it cannot pay: nothing is decoded, or no clip comes twice."""
+        """Open the audio cache, unless nothing is decoded or no clip comes twice."""
         order = self.order
-        decodes = any(not isinstance(s, Synthetic) and not s.has_log_mels for s in self.sources)
+        decodes = any(one.has_files and not one.has_log_mels for one in self.sources)
         recurs = steps.stop > order.steps_per_epoch or order.weights or order.classes or order.mixup
         key = self._locations, [source.fingerprint for source in self.sources]
         return open_audio_cache(self._settings.data, key) if decodes and recurs else nullcontext()

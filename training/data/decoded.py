@@ -86,6 +86,6 @@ def _at_own_rate(excerpt: Excerpt, seconds: float) -> Decoded | None:
 
 
 def _narrowed(waveform: np.ndarray) -> np.ndarray:
-    """In 16 bits if they hold the samples exactly."""
+    """Convert samples to 16 bits if those hold them exactly."""
     integers = (waveform.clip(-1, 1 - 1 / FULL_SCALE) * FULL_SCALE).astype(np.int16)
     return integers if np.array_equal(from_16_bits(integers), waveform) else waveform

@@ -39,7 +39,10 @@ MakeBatch = Callable[[Any, Empty], Batch]
 
 
 def count_workers(config: DataConfig, device: torch.device, streams: bool = False) -> int:
-    """One for each of a rank's cores, of which driving a GPU takes little. On a CPU, just one."""
+    """Choose the number of a loader's workers.
+
+    One for each of a rank's cores, of which driving a GPU takes little. On a CPU, just one.
+    """
     most = 1 if device.type == "cpu" else MAX_STREAM_WORKERS if streams else MAX_AUTO_WORKERS
     return config.workers_or(min(rank_cores(), most))
 
@@ -170,7 +173,11 @@ class _Ring:
                 torch.cuda.cudart().cudaHostUnregister(self.memory[buffer].data_ptr())
 
     def _pin(self, buffer: int) -> None:
-        """On first use, which is after the workers have forked: a child may not get such pages."""
+        """Pin a buffer.
+
+        This is done on first use, which is after the workers have forked: a child may not get such
+        pages.
+        """
         if buffer in self._pinned or not self._can_pin:
             return
         memory = self.memory[buffer]
@@ -233,7 +240,10 @@ def _view(buffer: Tensor, start: int, shape: Sequence[int], dtype: torch.dtype) 
 
 
 def _shared_bytes(size: int) -> Tensor:
-    """Forked workers inherit a plain mapping, which a container's small /dev/shm does not limit."""
+    """Allocate memory that is shared with the workers.
+
+    Forked workers inherit a plain mapping, which a container's small /dev/shm does not limit.
+    """
     if multiprocessing.get_start_method() == "fork":
         return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
     return torch.empty(size, dtype=torch.uint8).share_memory_()

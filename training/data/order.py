@@ -1,17 +1,69 @@
-"""The one stream of samples that all ranks and workers take slices of."""
+"""The order of the training clips: which sits at each place of each epoch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from training.data.seeding import Use, random_for
-from training.data.walks import Balanced, Clips, Shuffled, Walk
 
+Clips = NDArray[np.int64]
+
+BLOCKS_MIXED = 16
 BATCHES_SORTED_TOGETHER = 50
 MIXUP_ALPHA = 0.5
+
+
+class Walk(Protocol):
+    def take(self, start: int, count: int) -> Clips:
+        """The clips at that many places, from `start` on."""
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """One permutation after another."""
+
+    clips: int
+    seed: int
+    key: tuple[int, ...] = ()
+    """Sets this walk's permutations apart from the others'."""
+    block: int | None = None
+    """Clips that lie together on disk and are to be read at about the same time."""
+
+    def take(self, start: int, count: int) -> Clips:
+        laps = range(start // self.clips, (start + max(count, 1) - 1) // self.clips + 1)
+        parts = [self._permutation(lap) for lap in laps]
+        clips = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return clips[start % self.clips :][:count]
+
+    def _permutation(self, lap: int) -> Clips:
+        random = random_for(self.seed, Use.ORDER, lap, *self.key)
+        if not self.block:
+            return random.permutation(self.clips)
+        # The blocks' bounds move too, so that no two clips are always read together.
+        blocks = (np.arange(self.clips) + random.randint(self.block)) // self.block
+        windows = (random.permutation(blocks[-1] + 1) // BLOCKS_MIXED)[blocks]
+        return np.argsort(windows + random.rand(self.clips), kind="stable")
+
+
+@dataclass(frozen=True)
+class Balanced:
+    """The classes take turns, and each goes through its own clips."""
+
+    classes: Sequence[Clips]
+    seed: int
+    key: tuple[int, ...]
+
+    def take(self, start: int, count: int) -> Clips:
+        parts, turns = [], len(self.classes)
+        for number, members in enumerate(self.classes):
+            first, stop = (len(range(number, end, turns)) for end in (start, start + count))
+            walk = Shuffled(len(members), self.seed, (*self.key, number))
+            parts.append(members[walk.take(first, stop - first)])
+        random = random_for(self.seed, Use.MIXING, start, *self.key)
+        return random.permutation(np.concatenate(parts))
 
 
 class Slot(NamedTuple):
@@ -29,7 +81,9 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """An epoch has as many places as there are clips, less those that do not fill a last batch.
+    """Says which clip comes at each place of each epoch.
+
+    An epoch has as many places as there are clips, less those that do not fill a last batch.
 
     Without weights or classes, it is a new permutation of the clips.
     """
@@ -67,7 +121,11 @@ class Order:
             yield self._with_partners(slots, clips, first) if self.mixup else slots
 
     def _with_partners(self, slots: list[Slot], clips: Clips, first: int) -> list[Slot]:
-        """Drawn for the whole global batch, which starts at `first`, and so alike on any rank."""
+        """Give each slot a partner for mixup.
+
+        They are drawn for the whole global batch, which starts at `first`, and so alike on any
+        rank.
+        """
         size, epoch = self.global_batch_size, slots[0].epoch
         random = random_for(self.seed, Use.MIXUP, epoch, first)
         partners = first + (np.arange(size) + random.randint(1, size, size)) % size
@@ -88,7 +146,10 @@ class Order:
         return clips if self.seconds is None else self._by_length(clips, self.seconds, epoch)
 
     def _mixed(self, epoch: int, places: int) -> Clips:
-        """Each source goes on from where the last epoch left it, so that all of it is reached."""
+        """Draw from several sources by their weights.
+
+        Each source goes on from where the last epoch left it, so that all of it is reached.
+        """
         shares = np.array(self.weights or self.sizes, dtype=float)
         bounds = np.cumsum(shares) / shares.sum()
         random = random_for(self.seed, Use.MIXING, epoch)

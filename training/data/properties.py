@@ -12,11 +12,9 @@ from open_clap.audio.stored import read_log_mel
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from training.data.deadline import Deadline
+from training.data.order import Clips
 from training.data.source import LOG_MEL_SUFFIX, Item, Samples, Source
 from training.data.sources.cache import IndexCache, counted
-from training.data.sources.indexed import column
-from training.data.sources.stream import Stream
-from training.data.walks import Clips
 from training.data.workers import in_workers
 
 CLIPS_AT_ONCE = 1000
@@ -26,7 +24,7 @@ def classes_of(source: Source) -> list[Clips]:
     """The clips with each label; then, as one more class, those that have none."""
     import pyarrow.compute as pc
 
-    labels = column(source, "labels")
+    labels = source.column("labels")
     if labels is None or not len(flat := labels.flatten()):
         raise InputError(f"--class-balanced needs labels on disk, which {source.name} has not")
     codes = flat.dictionary_encode().indices.to_numpy()
@@ -37,9 +35,8 @@ def classes_of(source: Source) -> list[Clips]:
 
 
 def labels_in(source: Source) -> set[str]:
-    if isinstance(source, Stream):
-        raise InputError(f"{source.name} is streamed, so give its classes in --class-label-path")
-    if (labels := column(source, "labels")) is not None:
+    source.require_index("without --class-label-path, a loss term that reads labels")
+    if (labels := source.column("labels")) is not None:
         return {*labels.flatten().unique().to_pylist()}
     return {label for index in range(len(source)) for label in source.annotations(index).labels}
 
@@ -47,9 +44,11 @@ def labels_in(source: Source) -> set[str]:
 def lengths_of(
     source: Source, front_end: FrontEndConfig, cache: IndexCache, timeout: float
 ) -> NDArray[np.float32]:
-    """Seconds by the files' headers, and at most a clip's. They are read once, and kept."""
-    if isinstance(source, Stream):
-        raise InputError(f"--group-by-length needs clips on disk, but {source.name} is streamed")
+    """Return each clip's seconds by its header, and at most a clip's.
+
+    They are read once, and kept.
+    """
+    source.require_index("--group-by-length")
     path = cache.path(["lengths", source.fingerprint, front_end], ".npy")
     with cache.locked(path):
         if not path.exists():
@@ -71,7 +70,7 @@ def _some_lengths(
 
 
 def _seconds(item: Item, front_end: FrontEndConfig, deadline: Deadline) -> float:
-    """A clip whose length is unknown counts as long."""
+    """Return a clip's length. One whose length is unknown counts as long."""
     audio = item.audio
     if isinstance(audio, Samples):
         return len(audio.waveform) / audio.rate

@@ -6,7 +6,10 @@ import numpy as np
 
 
 class Use(IntEnum):
-    """Keeps the streams apart. A run's results depend on these numbers."""
+    """What random numbers are for, which keeps their streams apart.
+
+    Results rest on these numbers.
+    """
 
     WEIGHTS = 0
     ORDER = 1

@@ -11,11 +11,8 @@ import numpy as np
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError
 from training.data.catalog import Catalog
-from training.data.seeding import Use, random_for
 from training.data.source import Item, Source
-from training.data.sources.indexed import Subset, column
 from training.data.sources.locations import id_in
-from training.data.sources.stream import Stream
 from training.data.spec import Spec
 from training.data.tables.rows import AS_WRITTEN, cell_texts, open_text
 
@@ -49,45 +46,23 @@ class Exclusions:
         return bool(names & self.ids) or any(_same_audio(item, other) for other in others)
 
     def apply(self, source: Source) -> Source:
-        if not self.ids and not self.clips:
-            return source
-        if isinstance(source, Stream):
-            source.exclude(self.covers)
-            return source
-        kept = np.ones(len(source), dtype=bool)
-        kept[[row for row in self._suspects(source) if self.covers(source.item(row))]] = False
-        return source if kept.all() else Subset(source, kept.nonzero()[0])
+        return source.without(self.covers, self._suspects) if self.ids or self.clips else source
 
     def _suspects(self, source: Source) -> Sequence[int]:
-        """Arrow picks out, from millions of clips, the few that are worth a closer look."""
+        """Pick out with Arrow, from millions of clips, the few that are worth a closer look."""
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        if column(source, "id") is None:
+        if source.column("id") is None:
             return range(len(source))
         wanted = pa.array([name.encode(errors="replace") for name in {*self.ids, *self.clips}])
         found = np.zeros(len(source), dtype=bool)
         for name in ("id", "file", "member"):
-            values = column(source, name).cast(pa.large_binary())
+            values = source.column(name).cast(pa.large_binary())
             if name != "id":
                 values = pc.replace_substring_regex(values, r"^(?:.*/)? *(.*?) *\.\w+$", r"\1")
             found |= np.asarray(pc.is_in(values, wanted))
         return found.nonzero()[0].tolist()
-
-
-def keep_share(source: Source, proportion: float, seed: int) -> Source:
-    """Keep that share of the clips, at random. Those of one file or shard stay together."""
-    if proportion == 1:
-        return source
-    if isinstance(source, Stream):
-        source.keep_share(proportion, seed)
-        return source
-    files, groups = column(source, "file"), np.arange(len(source))
-    if files is not None:
-        groups = files.dictionary_encode().indices.to_numpy()
-    random = random_for(seed, Use.SUBSET)
-    keys = random.permutation(groups.max() + 1)[groups] + random.rand(len(source))
-    return Subset(source, np.sort(np.argsort(keys)[: int(proportion * len(source) + 1e-6)]))
 
 
 def _listed_ids(path: Path) -> set[str] | None:

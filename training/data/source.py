@@ -1,18 +1,30 @@
-"""What the trainer needs from a set of clips, whatever it is stored as."""
+"""What the trainer needs from a set of clips, whatever it is stored as, and what it left out."""
 
+import hashlib
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 from unicodedata import normalize
+
+import numpy as np
+from numpy.typing import NDArray
 
 from open_clap.audio.decode import Waveform
 from open_clap.audio.excerpt import Excerpt
-from open_clap.errors import AudioError
+from open_clap.errors import AudioError, InputError
 from open_clap.prompts import fill_prompts
+from training.data.seeding import Use, random_for
+from training.settings.data import DataConfig
+
+log = logging.getLogger(__name__)
 
 MAX_CAPTION_CHARACTERS = 20_000
 LOG_MEL_SUFFIX = ".npy"
+
+Suspects = Callable[["Source"], Sequence[int]]
+PROBLEMS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -75,12 +87,18 @@ class Omissions(NamedTuple):
 
 
 class Source(ABC):
-    """Clips addressed by index."""
+    """A set of clips. A subclass needs only `__len__` and `item`, for clips addressed by index.
+
+    The other methods are what a stream, which has no index, does in its own way.
+    """
 
     name: str
     fingerprint: str
     """Changes when the clips or their texts do, but not when they are moved."""
     omissions = Omissions()
+    is_streamed = False
+    has_files = True
+    """Whether its clips are read from files, and not made in memory."""
     has_log_mels = False
     """Whether any clip is stored as a spectrogram."""
     front_ends: Sequence[str] = ()
@@ -94,6 +112,54 @@ class Source(ABC):
 
     def annotations(self, index: int) -> Annotations:
         return self.item(index).annotations
+
+    def column(self, name: str) -> Any:
+        """Return a field of `Entry` for all the clips as an Arrow array, if an index has it."""
+        return None
+
+    def require_index(self, needed_by: str) -> None:
+        """Raise an `InputError` unless clips can be read by their index."""
+        return
+
+    def without(self, unwanted: Callable[[Item], bool], suspects: Suspects) -> "Source":
+        """Leave out the `unwanted` clips, all of which are among the rows that `suspects` lists."""
+        kept = np.ones(len(self), dtype=bool)
+        kept[[row for row in suspects(self) if unwanted(self.item(row))]] = False
+        return self if kept.all() else Subset(self, kept.nonzero()[0])
+
+    def share(self, proportion: float, seed: int) -> "Source":
+        """Keep that share of the clips, at random. Those of one file or shard stay together."""
+        files, groups = self.column("file"), np.arange(len(self))
+        if files is not None:
+            groups = files.dictionary_encode().indices.to_numpy()
+        random = random_for(seed, Use.SUBSET)
+        keys = random.permutation(groups.max() + 1)[groups] + random.rand(len(self))
+        return Subset(self, np.sort(np.argsort(keys)[: int(proportion * len(self) + 1e-6)]))
+
+    def begin(self, seed: int, step: int, rank: int, ranks: int) -> None:
+        """Take note of where training starts. Called before the workers are."""
+        return
+
+
+class Subset(Source):
+    """Some of a source's clips, in their order."""
+
+    def __init__(self, whole: Source, rows: NDArray[np.int64]) -> None:
+        self.whole, self.rows = whole, rows
+        self.name, self.omissions = whole.name, whole.omissions
+        self.has_files = whole.has_files
+        self.has_log_mels, self.front_ends = whole.has_log_mels, whole.front_ends
+        self.fingerprint = hashlib.sha256(whole.fingerprint.encode() + rows.tobytes()).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def item(self, index: int) -> Item:
+        return self.whole.item(int(self.rows[index]))
+
+    def column(self, name: str) -> Any:
+        whole = self.whole.column(name)
+        return None if whole is None else whole.take(self.rows)
 
 
 def _tidy(texts: Iterable[str]) -> list[str]:
@@ -110,3 +176,25 @@ def _tidy(texts: Iterable[str]) -> list[str]:
         if text := text.strip():
             kept.append(text)
     return kept
+
+
+def warn_of_omissions(source: Source) -> None:
+    absent, bad, lost = source.omissions
+    if absent:
+        log.warning(f"{source.name}: left out {len(absent)} rows with no file, such as {absent[0]}")
+    if bad:
+        log.warning(f"{source.name}: left out {lost} bad rows or clips:{listed(bad)}")
+
+
+def require_few_bad(name: str, usable: int, omissions: Omissions, config: DataConfig) -> None:
+    _, bad, lost = omissions
+    if config.too_many_bad(lost, lost + usable):
+        raise InputError(
+            f"{lost} of the {lost + usable} clips in {name} are bad, more than "
+            f"--max-bad-fraction {config.max_bad_fraction}:{listed(bad)}"
+        )
+
+
+def listed(problems: Sequence[str]) -> str:
+    more = ["python -m training.check lists them all"] * (len(problems) > PROBLEMS_SHOWN)
+    return "".join(f"\n  {line}" for line in [*problems[:PROBLEMS_SHOWN], *more])

@@ -102,7 +102,7 @@ class Spec:
 
 
 def default_name(location: str) -> str:
-    """A file's stem or a folder's name; for a pattern, the last part that has none."""
+    """Name a source by its file's stem or its folder; a pattern, by the last part that has none."""
     if location in SYNTHETIC:
         return SYNTHETIC[location]
     if location.startswith(IN_PYTHON):

@@ -1,4 +1,4 @@
-"""Turn slots of the stream into training batches. This runs in the loader's workers."""
+"""Turn slots of the order into batches: read, augment and tokenise. This runs in the workers."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -8,16 +8,17 @@ from hashlib import blake2b
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.fit import Clip, Empty
+from open_clap.audio.logmel import SILENCE_DB
 from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
 from open_clap.audio.views import CROPS
 from open_clap.errors import AudioError
 from open_clap.tokenizer import Tokenizer
-from training.data.augment import augmented
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
 from training.data.order import Slot
@@ -82,7 +83,10 @@ class TrainingSet:
         return sum(listener.reader.row_bytes for listener in self.listeners)
 
     def make_batch(self, slots: Sequence[Slot], empty: Empty = torch.empty) -> Batch:
-        """Waveforms may still be in 16 bits, which `Batch.join` turns into floats."""
+        """Read, augment and tokenise the samples in these slots.
+
+        Waveforms may still be in 16 bits, which `Batch.join` turns into floats.
+        """
         problems: list[str] = []
         samples = [self._usable_sample(slot, problems) for slot in slots]
         # A partner's problems are reported in its own slot.
@@ -109,7 +113,10 @@ class TrainingSet:
         partners: list[TrainingSample],
         empty: Empty,
     ) -> Batch:
-        """A teacher hears the same crops and mixtures, but no gain, noise or stripes."""
+        """Make the batch as one of the listeners takes it.
+
+        A teacher hears the same crops and mixtures, but no gain, noise or stripes.
+        """
         reader, tokenizer = self.listeners[number]
         clips = [sample.audio[number] for sample in samples]
         for row, (one, other) in enumerate(zip(samples, partners, strict=False)):
@@ -178,10 +185,30 @@ class TrainingSet:
 
 
 def _identity(sample: TrainingSample) -> list[int]:
-    """Numbers for the clip and the caption. A file that two sources list is one clip."""
+    """Hash the clip and the caption to a number each. A file that two sources list is one clip."""
     audio, clip = sample.item.audio, repr((sample.source, sample.item.id))
     if isinstance(audio, Excerpt):
         where = audio.name if isinstance(audio.file, bytes) else (str(audio.file), audio.place)
         clip = repr((where, audio.start, audio.end))
     digests = (blake2b(text.encode(), digest_size=8).digest() for text in (clip, sample.caption))
     return [int.from_bytes(digest, signed=True) for digest in digests]
+
+
+def augmented(clip: Clip, config: AugmentConfig, random: np.random.RandomState) -> Clip:
+    """Apply a random gain and noise to a clip. Log-mels take only the gain."""
+    gain_db = random.uniform(-config.gain_db, config.gain_db)
+    if clip.audio.ndim > 1:
+        louder = (clip.audio.float() + gain_db).clamp(min=SILENCE_DB)
+        return clip._replace(audio=louder.where(clip.audio > SILENCE_DB, SILENCE_DB).to(clip.audio))
+    clip = clip.in_floats()
+    samples = (clip.audio if clip.views is None else clip.views) * 10 ** (gain_db / 20)
+    if config.noise_snr_db and random.rand() < config.noise_chance:
+        snr_db = random.uniform(min(config.noise_snr_db), max(config.noise_snr_db))
+        samples += _noise(samples, random.randint(2**31)) * 10 ** (-snr_db / 20)
+    return clip._replace(**{"audio" if clip.views is None else "views": samples})  # type: ignore[arg-type]
+
+
+def _noise(samples: Tensor, seed: int) -> Tensor:
+    """Draw white noise that is as loud as the samples are on average."""
+    noise = torch.randn(samples.shape, generator=torch.Generator().manual_seed(seed))
+    return noise * samples.square().mean().sqrt()

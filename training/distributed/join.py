@@ -45,7 +45,7 @@ POLL_SECONDS = 0.05
 
 @contextmanager
 def join_world(config: HardwareConfig) -> Iterator[World]:
-    """With no launcher, this process is the world."""
+    """Connect to the other ranks, and set up this one's device. With no launcher, it is alone."""
     place = find_placement()
     device = choose_device(config.device, place.local_rank)
     # This fails at once if NCCL is asked for on a CPU.
@@ -130,7 +130,7 @@ def _launchers_store(place: Placement, timeout: timedelta) -> tuple[Any, str]:
 
 
 def _store_under_horovodrun(world: World, place: Placement, timeout: timedelta) -> Any:
-    """Horovod has nothing that still answers once a rank is stuck."""
+    """Open a store for the watchdog, as Horovod has nothing that answers once a rank is stuck."""
     if not world.is_main:
         address, port = world.gather_objects(("", 0))[0]
         return dist.TCPStore(address, port, timeout=timeout)
@@ -144,7 +144,7 @@ def _store_under_horovodrun(world: World, place: Placement, timeout: timedelta) 
 
 
 def _name_of_attempt(store: Any, place: Placement) -> str:
-    """torchrun can keep its store when it restarts the ranks, and with it their stale keys.
+    """Agree on a new prefix for the store's keys, as torchrun can keep stale ones over a restart.
 
     Its count of restarts can differ between nodes, and a rank can die before it counts its own.
     So rank 0 hands out a new name, to each rank under a token that this attempt alone knows.

@@ -24,14 +24,17 @@ class Parallel:
         return self.model(*inputs, **options)
 
     def no_sync(self) -> AbstractContextManager[Any]:
-        """Passes made within this only add to this rank's gradients, for a later one to send."""
+        """Keep the gradients of the passes in this block on this rank, for a later pass to send."""
         return nullcontext()
 
     def await_gradients(self) -> None:
-        """Call after a step's last backward pass."""
+        """Wait for the ranks' exchange of gradients. Call it after a step's last backward pass."""
 
     def drop_frozen(self) -> None:
-        """Call on every rank when parameters have been frozen, whose gradients will not come."""
+        """Stop waiting for the gradients of parameters that were just frozen.
+
+        Call it on every rank.
+        """
 
     @contextmanager
     def whole(self) -> Iterator[Any]:
@@ -83,7 +86,10 @@ class Replicated(Parallel):
         return self._ddp.no_sync()
 
     def _sum_of_weights(self) -> Tensor:
-        """Its gradients arrive from the last parameter to the first, much as the real ones do."""
+        """Add up the weights, for a dummy pass.
+
+        Its gradients arrive from the last parameter to the first, much as the real ones do.
+        """
         first, *rest = (weight.sum() for weight in self.model.parameters() if weight.requires_grad)
         return sum(rest, first)
 

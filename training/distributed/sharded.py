@@ -57,7 +57,10 @@ class Sharded(Parallel):
 
     @contextmanager
     def whole(self) -> Iterator[Any]:
-        """Ranks evaluate different numbers of batches, so they cannot gather layer by layer."""
+        """Yield an unsharded copy of the model.
+
+        Ranks evaluate different numbers of batches, so they cannot gather layer by layer.
+        """
         targets = self._plain.to(self._device).state_dict()
         for name, tensor in self.model.state_dict().items():
             targets[name].copy_(unsharded(tensor))

@@ -22,7 +22,10 @@ class StoppedError(Exception):
 
 
 class StopRequest:
-    """Until there is something to save, a signal just ends the process."""
+    """Records that the run was asked to stop.
+
+    Until there is something to save, a signal just ends the process.
+    """
 
     def __init__(self, leads_node: bool = False) -> None:
         """The rank that `leads_node` looks for the file, and answers a Ctrl-C."""
@@ -73,6 +76,9 @@ class StopRequest:
 
 
 def ignore_stop_signals() -> None:
-    """For processes that must outlive a signal, which SLURM and terminals send to all alike."""
+    """Ignore the signals that stop a run.
+
+    This is for processes that must outlive one, which SLURM and terminals send to all alike.
+    """
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -30,7 +30,10 @@ _results = 0
 
 
 def note_result() -> None:
-    """For a thread that mostly waits at one place for other processes, but does get results."""
+    """Tell the watchdog that the process has made progress.
+
+    This is for a thread that mostly waits at one place for other processes, but does get results.
+    """
     global _results
     _results += 1
 

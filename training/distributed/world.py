@@ -17,20 +17,23 @@ class Collectives(Protocol):
     """A library's way to exchange tensors. Those on the CPU never wait in a GPU's queue."""
 
     def sum(self, tensor: Tensor) -> None:
-        """In place."""
+        """Add up over the ranks, in place."""
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """(ranks, ...), in rank order."""
+        """Stack all ranks' tensors as (ranks, ...)."""
 
     def broadcast(self, tensor: Tensor) -> None:
-        """In place, from rank 0."""
+        """Overwrite a tensor with rank 0's."""
 
     def gather_objects(self, value: T) -> list[T]: ...
 
 
 @dataclass(kw_only=True)
 class World:
-    """Every rank must call the same methods in the same order."""
+    """A job's ranks and their collectives.
+
+    Every rank must call the same methods in the same order.
+    """
 
     device: torch.device
     rank: int = 0
@@ -65,7 +68,7 @@ class World:
                 one.grad = torch.empty_like(one).copy_(mean.view(one.shape))
 
     def gather(self, value: Tensor) -> Tensor:
-        """(ranks, ...), of tensors that have the same shape on all ranks."""
+        """Stack all ranks' tensors, which must have one shape, as (ranks, ...)."""
         self.milestones += 1
         return self.collectives.gather(value.contiguous()) if self.collectives else value[None]
 
@@ -76,7 +79,7 @@ class World:
                 self.collectives.broadcast(tensor)
 
     def gather_objects(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
+        """List every rank's value, in rank order."""
         self.milestones += 1
         return self.collectives.gather_objects(value) if self.collectives else [value]
 

@@ -15,7 +15,10 @@ Statistic = Callable[[Tensor], Tensor]
 
 
 def intervals(statistics: Mapping[str, Statistic], clips: int, resamples: int) -> dict[str, float]:
-    """`<name>_low` and `<name>_high`. The draws depend on nothing but the number of clips."""
+    """Bootstrap each metric's interval, as `<name>_low` and `<name>_high`.
+
+    The draws depend on nothing but the number of clips.
+    """
     random, at_once = random_for(0, Use.BOOTSTRAP), max(1, COUNTS_AT_ONCE // clips)
     values: dict[str, list[Tensor]] = {}
     for start in range(0, resamples, at_once):
@@ -39,7 +42,10 @@ def mean_over_queries(values: Tensor, clip_of: Tensor | None = None) -> Statisti
 
 
 def mean_average_precision(scores: Tensor, truth: Tensor) -> Statistic:
-    """For (clips, classes) of each: the mean over the classes of which a clip was drawn."""
+    """Compute mAP from scores and truth, each (clips, classes).
+
+    It is the mean over the classes of which a clip was drawn.
+    """
 
     def of_class(own: Tensor, right: Tensor, counts: Tensor) -> Tensor:
         # Only the scores of right clips are thresholds; each clip joins at the first it reaches.

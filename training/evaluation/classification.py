@@ -13,14 +13,14 @@ from training.evaluation.ranking import rank
 
 @dataclass(frozen=True)
 class Classification:
-    """Both are (clips, classes), on the CPU."""
+    """Scores and true classes, both (clips, classes) on the CPU, and their metrics."""
 
     scores: Tensor
     truth: Tensor
     """Booleans, with at least one true class for each clip."""
 
     def metrics(self, names: Collection[str], resamples: int = 0) -> dict[str, float]:
-        """Any of `acc`, `top5`, `map` and `mauc`. One that no class has a value for is left out."""
+        """Compute any of `acc`, `top5`, `map` and `mauc`, leaving out one that no class has."""
         values = {name: self._values(name).nanmean() for name in names}
         statistics = {
             "acc": mean_over_queries(self.hits(1)),

@@ -31,7 +31,10 @@ class EmbeddedSet(NamedTuple):
 def score_sets(
     model: CLAP, sets: Sequence[ValidationSet], protocols: Sequence[str] = PROTOCOLS
 ) -> dict[str, Outcome]:
-    """Called on every rank. If these are all of several sets, retrieval also pools them."""
+    """Score a model on each set. Called on every rank.
+
+    If these are all of several sets, retrieval also pools them.
+    """
     audio = [data.embedder.clips(model, data.source) for data in sets]
     outcomes = {data.name: Outcome(data.counts(one)) for data, one in zip(sets, audio, strict=True)}
     if "retrieval" in protocols:
@@ -43,7 +46,7 @@ def score_sets(
 
 
 def metric_keys(sets: Sequence[ValidationSet]) -> list[str]:
-    """What `score_sets` reports, besides counts and intervals."""
+    """List what `score_sets` reports, besides counts and intervals."""
     names = [data.name for data in sets] + [pooled_name(sets)] * (len(sets) > 1)
     keys = [f"{name}/{metric}" for name in names for metric in retrieval.METRICS]
     labelled = (data.name for data in sets if data.class_texts)
@@ -108,7 +111,7 @@ def _classify(model: CLAP, data: ValidationSet, embedded: Embedded, outcome: Out
 
 
 def _sample(model: CLAP, pairs: EmbeddedSet, captions: list[str]) -> Tensor:
-    """Of clips spread over the set, with like captions side by side."""
+    """Return the similarities of clips spread over the set, with like captions side by side."""
     firsts = [0, *accumulate(pairs.counts)]
     spread = range(0, len(pairs.audio), math.ceil(len(pairs.audio) / SAMPLE_CLIPS))
     clips = sorted(spread, key=lambda clip: captions[firsts[clip]])
@@ -125,7 +128,7 @@ def _likeness(rows: Tensor, side: str) -> dict[str, float]:
 
 
 def _for_scoring(model: CLAP, audio: Tensor, text: Tensor) -> list[Tensor]:
-    """On the model's device. Equal rows stay exactly equal."""
+    """Prepare both sides for dot products, on the model's device. Equal rows stay exactly equal."""
     sides = [audio, text]
     if model.config.clap_mlploss:
         for side, function in enumerate([model.audio_for_scoring, model.text_for_scoring]):

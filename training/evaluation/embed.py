@@ -36,7 +36,10 @@ class Embedded(NamedTuple):
 
 @dataclass(frozen=True)
 class Embedder:
-    """Every rank must make the same calls, and each gets the whole result."""
+    """Embeds a set, split over the ranks.
+
+    Each must make the same calls, and gets the whole result.
+    """
 
     world: World
     batch_size: int | None
@@ -67,7 +70,10 @@ class Embedder:
         return Embedded(*self._gather(parts), sorted(one for some in gathered for one in some))
 
     def texts(self, model: CLAP, texts: Sequence[str]) -> Tensor:
-        """(texts, dim), on the CPU. Repeats are embedded once, so they tie exactly."""
+        """Embed texts as (texts, dim), on the CPU.
+
+        Repeats are embedded once, so they tie exactly.
+        """
         # By length, batches need little padding.
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
         parts = []
@@ -83,7 +89,10 @@ class Embedder:
         return [range(start, min(start + size, count)) for start in starts]
 
     def _turns(self, count: int, size: int) -> Iterator[range]:
-        """This rank's batches. Before each round of them, all ranks heed a request to stop."""
+        """Yield this rank's batches.
+
+        Before each round of them, all ranks act on a request to stop.
+        """
         own, rounds = self._own_batches(count, size), range(0, count, size * self.world.size)
         for turn, _ in enumerate(bar(rounds, "batch", None if self.world.is_main else False)):
             self.world.agree()

@@ -62,7 +62,7 @@ class Outcome:
 
 
 def flat_metrics(outcomes: Mapping[str, Outcome]) -> dict[str, float]:
-    """Under keys `<set>/<metric>`."""
+    """Join the sets' metrics, under keys `<set>/<metric>`."""
     return {f"{name}/{key}": v for name, one in outcomes.items() for key, v in one.metrics.items()}
 
 
@@ -72,7 +72,10 @@ def ema_key(key: str) -> str:
 
 
 def can_be_ranked(name: str, *scores: Tensor) -> bool:
-    """A NaN compares as false with everything, which would rank it first."""
+    """Whether all scores are finite.
+
+    A NaN compares as false with everything, and would rank first.
+    """
     if not (usable := all(len(some) and some.isfinite().all() for some in scores)):
         log.warning("%s: no metrics, for want of finite embeddings", name)
     return usable

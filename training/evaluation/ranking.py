@@ -116,7 +116,7 @@ def rank(
 
 
 def _blocks(answers: Sequence[Sequence[int]], candidates: int) -> Iterator[list[int]]:
-    """Queries with equally many answers go together, so that none needs padding."""
+    """Group the queries that have equally many answers, so that none needs padding."""
     by_count = sorted(range(len(answers)), key=lambda row: len(answers[row]))
     for count, group in groupby(by_count, key=lambda row: len(answers[row])):
         rows, size = list(group), max(1, SCORES_PER_BLOCK // max(candidates, 16 * count**2))

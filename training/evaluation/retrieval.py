@@ -19,7 +19,7 @@ METRICS = (
 
 
 class Retrieval:
-    """Each caption must find its clip, and each clip one of its captions."""
+    """Retrieval in both directions: each caption must find its clip, and each clip a caption."""
 
     def __init__(self, audio: Tensor, text: Tensor, clip_of: Sequence[int], scale: float) -> None:
         """Score every pair, a block at a time.

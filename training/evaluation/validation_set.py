@@ -56,13 +56,13 @@ class ValidationSet:
 
     @cached_property
     def class_texts(self) -> dict[str, list[str]]:
-        """Empty if no clip has one of the classes."""
+        """Each class's texts; empty if no clip has one of the classes."""
         if not self.classes.numbers(self.labels):
             return {}
         return class_texts(self.classes, self.annotations, self.prompts, self.descriptions)
 
     def counts(self, embedded: Embedded) -> dict[str, float]:
-        """Unusable clips are left out and counted, never replaced."""
+        """Count the clips that were embedded, and the unusable ones, which are never replaced."""
         if problems := embedded.problems:
             some = "; ".join(problems[:EXAMPLES_SHOWN])
             log.warning("%s: left out %d clips: %s", self.name, len(problems), some)
@@ -79,7 +79,7 @@ class ValidationSet:
             )
 
     def warn_of_strays(self) -> None:
-        """Of labels that are no class, and descriptions of none."""
+        """Warn of labels that are no class, and of classes that have no description."""
         warn_of_unknown_labels(self.name, self.labels, self.classes)
         lacking = [name for name in self.class_texts if not self.descriptions.get(spoken(name))]
         if self.descriptions and lacking:
@@ -87,7 +87,7 @@ class ValidationSet:
             log.warning("%s: %d classes have no description: %s", self.name, len(lacking), some)
 
     def note_shared_captions(self) -> None:
-        """Or a perfect model's low recall would look like a fault."""
+        """Say if many clips share captions, or a perfect model's low recall looks like a fault."""
         captions = {text for clip in self.annotations for text in clip.texts(self.prompts)}
         if 2 * len(captions) <= len(self.source):
             instead = "; zero-shot accuracy says more" if self.labels else ""

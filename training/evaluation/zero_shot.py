@@ -38,12 +38,12 @@ def class_texts(
 
 
 def class_means(texts: Tensor, counts: Sequence[int]) -> Tensor:
-    """(classes, dim), from the (texts, dim) of class after class, which have `counts` each."""
+    """Average (texts, dim) into (classes, dim). Class after class has `counts` texts each."""
     return F.normalize(torch.stack([some.double().mean(0) for some in texts.split(list(counts))]))
 
 
 def class_cosines(audio: Tensor, means: Tensor) -> Tensor:
-    """(clips, classes). Equal embeddings are scored once, so that they tie exactly."""
+    """Score (clips, classes). Equal embeddings are scored once, so that they tie exactly."""
     (clips, rows), (classes, columns) = (
         x.double().unique(dim=0, return_inverse=True) for x in (audio, means)
     )

@@ -19,7 +19,7 @@ from open_clap.model import CLAP
 from open_clap.weights.checkpoint import DamagedCheckpointError, read_state
 from training.checkpoint.resolve import output_folder, pinned
 from training.data.catalog import Catalog
-from training.data.omissions import warn_of_omissions
+from training.data.source import warn_of_omissions
 from training.data.sources.datasets import name_datasets
 from training.distributed.console import console
 from training.distributed.join import join_world
@@ -98,7 +98,7 @@ def _with_precision(settings: Settings, world: World) -> Settings:
 
 
 def _track(settings: Settings, result: dict[str, Any]) -> None:
-    """Each checkpoint's metrics at its step, or else at its place among them."""
+    """Send the trackers each checkpoint's metrics, at its step or else at its place among them."""
     with writing_to(folder := Path(settings.run.output or "")):
         trackers = Trackers(
             folder, uuid.uuid4().hex, settings.tracking, flatten(settings), last_step=-1
@@ -172,7 +172,7 @@ def _load(settings: Settings, sets: list[ValidationSet], built: CLAP | None) -> 
 
 
 def _earlier(folder: Path, protocol: str, record: dict[str, Any]) -> dict[str, Any] | None:
-    """A result for just these weights, data and settings, which a requeued job need not redo."""
+    """Find a result for these weights, data and settings, which a requeued job need not redo."""
     with writing_to(folder), suppress(FileNotFoundError, KeyError, TypeError, ValueError):
         result = json.loads(result_file(folder, protocol).read_bytes())
         complete = not any(value for key, value in result.items() if key.endswith("/num_bad"))
@@ -212,7 +212,7 @@ def sweep(
 
 
 def _step(path: Path) -> int | None:
-    """Other programs' files have none."""
+    """Read a checkpoint's step. Other programs' files have none."""
     return read_state(path, verify=True)["step"] if path.is_dir() else None
 
 

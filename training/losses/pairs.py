@@ -31,7 +31,7 @@ class Embeddings(NamedTuple):
 
 
 class Matches(NamedTuple):
-    """Between some rows and the whole global batch, each (rows, global batch)."""
+    """The targets between some rows and the whole global batch, each (rows, global batch)."""
 
     targets: Tensor
     """A pair's weight: 1 for a clip and its caption, or under mixup its two weights."""
@@ -97,6 +97,11 @@ class Pairs:
     """The `BatchAnnotations` behind the three properties below."""
 
     @property
+    def own(self) -> slice:
+        """`rows` as a slice. Indexing by a range makes the host wait for a GPU; this does not."""
+        return slice(self.rows.start, self.rows.stop)
+
+    @property
     def labels(self) -> Tensor:
         """(global batch, classes), float32: 1 where a clip has that label."""
         return self.annotations.labels
@@ -112,7 +117,7 @@ class Pairs:
         return self.annotations.columns
 
     def matches(self, rows: slice, of_text: bool = False) -> Matches:
-        """For the clips in `rows` against all captions or, `of_text`, the other way round."""
+        """Match the clips in `rows` against all captions or, `of_text`, the other way round."""
         everyone = torch.arange(len(self.embeddings.audio), device=self.embeddings.audio.device)
         clips, captions = everyone[rows, None], everyone[None]
         if of_text:

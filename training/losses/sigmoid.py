@@ -8,7 +8,7 @@ from training.settings.methods import LossConfig
 
 
 def sigmoid_loss(pairs: Pairs, config: LossConfig) -> Tensor:
-    """For each clip, the sum of its binary cross-entropies with all captions."""
+    """Add up, for each clip, its binary cross-entropies with all captions."""
     (audio, text, scale), bias = pairs.embeddings, pairs.bias
     assert bias is not None
 

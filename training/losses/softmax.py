@@ -54,7 +54,10 @@ def supcon(pairs: Pairs, config: LossConfig) -> Tensor:
 
 
 def _with_positives(pairs: Pairs, positives: Callable[[slice], Tensor]) -> Tensor:
-    """`positives` gives some rows of a symmetric (global batch, global batch) mask."""
+    """Spread each row's target over its positives, in both directions.
+
+    `positives` gives some rows of a symmetric (global batch, global batch) mask.
+    """
 
     def score(rows: slice, own: slice) -> Tensor:
         both = torch.stack([_logits(pairs.embeddings, way, rows, own) for way in (False, True)])
@@ -67,7 +70,7 @@ def _with_positives(pairs: Pairs, positives: Callable[[slice], Tensor]) -> Tenso
 def _over_directions(
     direction: Direction, pairs: Pairs, config: LossConfig, mlp: Embeddings | None
 ) -> Tensor:
-    plain, own = pairs.embeddings, slice(pairs.rows.start, pairs.rows.stop)
+    plain, own = pairs.embeddings, pairs.own
     # Each is a matrix, whether the captions are its queries, and the side that weights it.
     ways = [(plain, False, plain.text), (plain, True, plain.audio)]
     if mlp:

@@ -15,7 +15,7 @@ class Teacher:
 
     @torch.no_grad()
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Both sides (batch, dim), and the scale (batch, 1)."""
+        """Return both sides' embeddings (batch, dim), and the scale (batch, 1)."""
         model, audio, text = self.model, [], []
         with self._precision.autocast():
             for part in batch.split(self._micro_batch_size):

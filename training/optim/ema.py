@@ -13,7 +13,10 @@ EARLY_SHARE = 1 / 9
 
 
 class MovingAverage:
-    """Frozen weights and batch norm's statistics are not averaged: they are the model's own."""
+    """An exponential moving average of the trained parameters.
+
+    Frozen weights and batch norm's statistics are not averaged: they are the model's own.
+    """
 
     def __init__(self, parameters: NamedParameters, decay: float) -> None:
         self._parameters, self._decay = parameters, decay
@@ -21,7 +24,7 @@ class MovingAverage:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        """After the update that followed `step` earlier ones."""
+        """Take in the weights after the update that followed `step` earlier ones."""
         decay = min(self._decay, (1 + step) / (1 + step + 1 / EARLY_SHARE))
         torch._foreach_lerp_(*self._shards(), 1 - decay)
 
@@ -31,7 +34,7 @@ class MovingAverage:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Within this, the model has the averaged weights."""
+        """Give the model the averaged weights inside this block."""
         self._swap()
         try:
             yield

@@ -17,7 +17,11 @@ class Group(NamedTuple):
 
 
 def module_groups(model: nn.Module, config: OptimConfig) -> dict[str, Group]:
-    """`all`; or the text tower as `pretrained` and the rest as `new`; or else those of `GROUPS`."""
+    """Split a model's parameters into the groups that each get an optimizer.
+
+    They are `all`; or the text tower as `pretrained` and the rest as `new`; or else those of
+    `GROUPS`.
+    """
     names = GROUPS if config.groups else ("new", "pretrained") if config.split_opt else ("all",)
     groups = {name: Group({}, config.of_group(name)) for name in names}
     for name, parameter in model.named_parameters():
@@ -33,7 +37,7 @@ def module_groups(model: nn.Module, config: OptimConfig) -> dict[str, Group]:
 def parameter_groups(
     parameters: NamedParameters, config: OptimConfig, model: nn.Module
 ) -> list[dict[str, Any]]:
-    """For an optimizer. Weights decay; norms, scales and biases of any shape do not."""
+    """Make an optimizer's groups. Weights decay; norms, scales and biases of any shape do not."""
     below_top = {
         parameter: count_layers(tower) + 1 - depth
         for tower in (towers_of(model) if config.layer_decay < 1 else [])

@@ -18,7 +18,10 @@ ADAMW_UPDATE_SIZE = 0.2
 
 
 class Muon(Optimizer):
-    """Like torch's fused optimizers, it heeds its attributes `grad_scale` and `found_inf`."""
+    """The Muon optimizer, for hidden matrices.
+
+    Like torch's fused optimizers, it heeds its attributes `grad_scale` and `found_inf`.
+    """
 
     grad_scale: Tensor | None
     found_inf: Tensor

@@ -15,7 +15,7 @@ ANNEALING_POWER = 0.55
 
 @contextmanager
 def noisy_weights(model: nn.Module, deviation: float, seed: int, step: int) -> Iterator[None]:
-    """Within this, the trained matrices and filters have noise. Afterwards they are as before."""
+    """Add noise to the trained matrices and filters inside this block, and then take it away."""
     weights = [one for one in model.parameters() if one.requires_grad and one.ndim > 1]
     with torch.no_grad():
         clean = [own_shard(weight).clone() for weight in weights]
@@ -28,7 +28,7 @@ def noisy_weights(model: nn.Module, deviation: float, seed: int, step: int) -> I
 
 
 def add_gradient_noise(model: nn.Module, variance: Tensor | float, seed: int, step: int) -> None:
-    """`variance` is that of the first step."""
+    """Add annealed Gaussian noise to the gradients. `variance` is that of the first step."""
     deviation = (variance / (1 + step) ** ANNEALING_POWER) ** 0.5
     gradients = [one.grad for one in model.parameters() if one.grad is not None]
     _add_noise(gradients, deviation, torch_seed_for(seed, Use.GRADIENT_NOISE, step))

@@ -47,11 +47,11 @@ class Optimizers(Mapping[str, Optimizer]):
         return {name: learning_rate(one.config, step, self._total_steps) for name, one in groups}
 
     def parameters(self) -> NamedParameters:
-        """All that were trainable at the start."""
+        """Return the parameters that were trainable at the start, by name."""
         return {name: one for group in self._groups.values() for name, one in group[0].items()}
 
     def grad_norms(self) -> dict[str, Tensor]:
-        """Of each group that is still trained."""
+        """Compute the gradient's norm in each group that is still trained."""
         norms = {}
         for name, (parameters, _) in self._groups.items():
             if gradients := [one.grad for one in parameters.values() if one.grad is not None]:

@@ -10,7 +10,7 @@ EVENTS = ("on_step", "on_evaluation", "on_save")
 
 
 class Callbacks:
-    """Each class may have any of these methods.
+    """Makes and calls users' callbacks, each of which may have any of these methods.
 
     - `on_step(state, result)`, on every rank, after each step.
     - `on_evaluation(state, metrics)`, on every rank.

@@ -34,7 +34,7 @@ class Chart(NamedTuple):
 
 
 def lay_out_chart(title: str, series: Sequence[Series], from_zero: bool = False) -> Chart | None:
-    """None if there is nothing to draw."""
+    """Place a chart's lines and ticks. Return None if there is nothing to draw."""
     thinned = [one._replace(points=_thinned(one.points)) for one in series if one.points]
     if not thinned:
         return None
@@ -73,7 +73,7 @@ class _Axis:
 
 
 def _thinned(points: Points) -> Points:
-    """Of a long run, each point is the mean of several."""
+    """Thin the points of a long run, each to the mean of several."""
     size = math.ceil(len(points) / MAX_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(group[-1][0], fmean(value for _, value in group)) for group in groups]

@@ -50,7 +50,7 @@ class ModelFlops:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Per second, in a large matrix product: what the device reaches, not what its maker says."""
+    """Measure a device's FLOP/s in a large matrix product: what it reaches, not what is claimed."""
     # A CPU only emulates float16.
     size = MATRIX_SIZES[device.type] // (4 if (device.type, dtype) == ("cpu", torch.half) else 1)
     matrix = torch.randn(size, size, generator=torch.Generator(device), device=device, dtype=dtype)
@@ -63,7 +63,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def rated_flops(card: str, dtype: torch.dtype) -> float | None:
-    """Per second, as the maker of the GPU of that name says; None if that is not known."""
+    """Look up the FLOP/s that the maker of a GPU claims; None if that is not known."""
     words = {*re.split(r"[ -]", card.upper())}
     # A slice of a card, or its form for laptops, has the name but not the rate.
     if dtype == torch.float32 or words & {"MIG", "LAPTOP"}:
@@ -83,5 +83,5 @@ def _count(work: Callable[[], Any]) -> int:
 
 
 def _passes(tower: nn.Module) -> int:
-    """A backward pass takes two products for each of the forward pass."""
+    """Count a step in forward passes: a backward pass takes two products for each of theirs."""
     return 3 if any(parameter.requires_grad for parameter in tower.parameters()) else 1

@@ -16,7 +16,7 @@ MP3_RATE, MP3_BITS_PER_SECOND = 32000, 64000
 
 
 def coloured(values: Tensor, low: float, high: float) -> Picture:
-    """Dark at `low` and below, bright at `high`."""
+    """Colour values, dark at `low` and below, and bright at `high`."""
     from matplotlib import colormaps
 
     shares = ((values.float() - low) / max(high - low, 1e-9)).clamp(0, 1)

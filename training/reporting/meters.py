@@ -10,7 +10,7 @@ from torch import Tensor
 
 from open_clap.errors import InputError
 from training.data.batch import Batch
-from training.data.omissions import listed
+from training.data.source import listed
 from training.distributed.launcher import rank_cores
 from training.distributed.stopping import DivergedError
 from training.distributed.world import World
@@ -18,6 +18,11 @@ from training.reporting.flops import peak_flops, rated_flops
 from training.settings.data import DataConfig
 
 log = logging.getLogger(__name__)
+STARVED_SHARE = 0.2
+# Waiting is judged over this long, after the first lap, in which the workers start.
+JUDGED_SECONDS = 30
+# Well above the 16 halvings that take float16's loss scale from its start down to 1.
+MAX_SKIPPED_IN_A_ROW = 50
 
 
 class Stopwatch:
@@ -56,11 +61,6 @@ class Stopwatch:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return perf_counter()
-
-
-STARVED_SHARE = 0.2
-# Waiting is judged over this long, after the first lap, in which the workers start.
-JUDGED_SECONDS = 30
 
 
 class ThroughputMeter:
@@ -140,10 +140,6 @@ class SourceMeter:
         return scalars
 
 
-# Well above the 16 halvings that take float16's loss scale from its start down to 1.
-MAX_SKIPPED_IN_A_ROW = 50
-
-
 class HealthMeter:
     """Counts skipped steps and unusable clips, and stops a run that has too many of either."""
 
@@ -177,7 +173,10 @@ class HealthMeter:
         return {"skipped_steps": skipped, "bad_clips": len(problems)}
 
     def require_healthy(self) -> None:
-        """Call after `report`; all ranks then reach the same verdict."""
+        """Raise if too much was skipped or unusable.
+
+        After `report`, all ranks reach one verdict.
+        """
         if (in_a_row := int(self._skipped_in_a_row)) >= MAX_SKIPPED_IN_A_ROW:
             raise DivergedError(
                 f"the last {in_a_row} steps had a non-finite loss or gradient, and none reached "

@@ -18,6 +18,7 @@ from training.reporting.history import History
 # Each chart's title, its keys with the ones that they head, and whether its axis starts at 0.
 TRAINING = [
     ("Loss", ("loss",), False),
+    ("Loss terms", ("term/",), False),
     ("Learning rate", ("lr/",), True),
     ("Logit scale", ("logit_scale", "logit_scale_t"), False),
     ("Gradient norm", ("grad_norm",), True),
@@ -69,6 +70,9 @@ def _training_charts(runs: Sequence[History]) -> Iterator[Chart | None]:
     known = list({key: None for run in runs for record in run.train for key in record})
     for title, heads, from_zero in TRAINING:
         keys = [k for k in known for h in heads if k == h or k.startswith(h.rstrip("/") + "/")]
+        # A single term is the loss itself.
+        if title == "Loss terms" and len(keys) < 2:
+            continue
         series = _series(runs, {key: key for key in (keys if len(runs) == 1 else keys[:1])})
         if title == "Loss":
             chance = _series(runs, {"chance": "chance_loss"})
@@ -78,7 +82,10 @@ def _training_charts(runs: Sequence[History]) -> Iterator[Chart | None]:
 
 
 def _set_charts(runs: Sequence[History], name: str) -> Iterator[Chart | None]:
-    """Several runs need the colours, so each of the main metrics then has a chart of its own."""
+    """Chart a validation set's metrics.
+
+    Several runs need the colours, so each of the main metrics then has a chart of its own.
+    """
     if len(runs) > 1:
         for metric in (*HEADLINES, "loss"):
             yield lay_out_chart(
@@ -94,7 +101,7 @@ def _set_charts(runs: Sequence[History], name: str) -> Iterator[Chart | None]:
 
 
 def _series(runs: Sequence[History], keys: dict[str, str]) -> list[Series]:
-    """A colour for each of several runs, or else for each of the labelled keys."""
+    """Make a line for each of several runs, or else for each of the labelled keys."""
     if len(runs) > 1:
         lines = [(run.name, run.points(key)) for key in keys.values() for run in runs]
     else:
@@ -114,7 +121,7 @@ def _scores(runs: Sequence[History], sets: Sequence[str]) -> dict[str, Any]:
 
 
 def _settings(runs: Sequence[History]) -> list[tuple[str, list[str]]]:
-    """Those that differ between several runs, or all of one run's."""
+    """List the settings that differ between several runs, or all of one run's."""
     rows = []
     for name in {name: None for run in runs for name in run.settings}:
         values = [run.settings.get(name) for run in runs]

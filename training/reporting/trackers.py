@@ -101,7 +101,7 @@ class WeightsAndBiases:
 
 
 class Trackers:
-    """All that the settings ask for. One that fails is warned of once, and tried again later."""
+    """The trackers that the settings ask for. One that fails is warned of once, and tried again."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
 
 class _Dumper(yaml.SafeDumper):
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        """Outside double quotes, U+0085 would be read back as a space."""
+        """Double-quote what is not printable, or U+0085 would be read back as a space."""
         return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 

@@ -41,9 +41,10 @@ def parse_settings(
 ) -> Settings:
     """Apply, in rising precedence: defaults, the pretrained model, the config, and flags."""
     parser = Parser(usage=f"{command} [--config NAME] [flags]", description=description)
-    return parse_command(argv, parser, PRETRAINING, pretraining=True, announce=announce, rank=rank)[
-        0
-    ]
+    settings, _ = parse_command(
+        argv, parser, PRETRAINING, pretraining=True, announce=announce, rank=rank
+    )
+    return settings
 
 
 def settings_from_keywords(
@@ -60,16 +61,16 @@ def settings_from_keywords(
     """
     argv, values = [], {}
     if model:
-        values = flat_settings(model) | dict.fromkeys(PRETRAINED)
+        values = flat_settings(model) | dict.fromkeys([*PRETRAINED, "init"])
         if clashing := [name for name in values if keywords.get(name) is not None]:
             raise InputError(f"{clashing[0]}= has no effect on a model that is built already")
     for name, value in keywords.items():
         if name == "help":
             raise InputError("there is no help=: docs/flags.md lists the keywords")
-        if name in names and (name in NESTED or value is None):
-            values[name] = (
-                nested_value(name, value) if name in NESTED else convert(name, None, name)
-            )
+        if name in names and name in NESTED:
+            values[name] = nested_value(name, value)
+        elif name in names and value is None:
+            values[name] = convert(name, None, name)
         elif isinstance(value, bool):
             argv.append(flag(name if value else f"no_{name}"))
         elif isinstance(value, list | tuple) and (name not in TYPES or takes_several(name)):

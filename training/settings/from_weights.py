@@ -13,7 +13,10 @@ from training.settings.layers import Layer, named_folder
 
 
 def checkpoints_to_visit(pretrained: str | None, every_checkpoint: bool) -> list[Path]:
-    """Oldest first, if a folder of checkpoints is named or, with `every_checkpoint`, a run's."""
+    """List the checkpoints that an evaluation goes through, oldest first.
+
+    There are some if a folder of checkpoints is named or, with `every_checkpoint`, a run's.
+    """
     folder = Path(pretrained or "").expanduser()
     if every_checkpoint and (folder / "checkpoints").is_dir():
         folder /= "checkpoints"

@@ -94,7 +94,10 @@ def translate(parsed: Mapping[str, Any], names: Container[str]) -> tuple[dict[st
 
 
 def _meet_at(url: str) -> None:
-    """torchrun has already told its ranks where to meet, and wins."""
+    """Set the address at which the ranks meet.
+
+    torchrun has already told its ranks where to meet, and wins.
+    """
     if url == "env://":
         return
     parts = urlsplit(url)
@@ -105,7 +108,10 @@ def _meet_at(url: str) -> None:
 
 
 def _resuming(source: Path, given: Mapping[str, Any]) -> dict[str, str]:
-    """A run folder goes on in place, unless another is named. A checkpoint is forked."""
+    """Translate LAION-CLAP's `--resume`.
+
+    A run folder goes on in place, unless another is named. A checkpoint is forked.
+    """
     if source.is_file():
         raise InputError(
             f"--resume {source}: the optimizer's state in LAION-CLAP's files does not carry over; "

@@ -76,7 +76,7 @@ class LossConfig:
             for setting, readers in READERS.items():
                 if not self.names & {*readers}:
                     require_unused(self, f"is for the loss terms {', '.join(readers)}", setting)
-            if self.losses:
+            if self.losses or self.loss != "infonce":
                 require_unused(self, "gives way to the term's weight in losses", "teacher_weight")
 
     def terms(self, has_mlps: bool = False) -> list[dict[str, Any]]:
@@ -89,7 +89,7 @@ class LossConfig:
 
     @property
     def names(self) -> set[str]:
-        """Of those terms that are ours."""
+        """The names of those terms that are ours."""
         return {name for name in TERMS if name in map(kind_of, self.terms())}
 
     @property

@@ -27,7 +27,7 @@ class StepSchedule:
         return self._due(step, self.config.log_every)
 
     def validation_due(self, step: int, own: LoopConfig) -> bool:
-        """For a set with its `own` intervals."""
+        """Whether a set with its `own` intervals is to be evaluated at this step."""
         if step == 0:
             return own.val_at_start
         return self._due(step, self._in_steps(own.val_every, own.val_frequency))

@@ -27,7 +27,10 @@ PASSES_WORTH_COMPILING = 5000
 
 
 class SpeedUps:
-    """A setting that is None is decided here. True insists, and False forbids."""
+    """Chooses a run's kernels, compiling and CUDA graphs, and turns them on.
+
+    A setting that is None is decided here. True insists, and False forbids.
+    """
 
     def __init__(
         self, model: nn.Module, config: HardwareConfig, precision: Precision, passes: int

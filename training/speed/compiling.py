@@ -24,7 +24,7 @@ FOR_ANY_SIZE = {**OPTIONS, "triton.mix_order_reduction": False}
 
 
 def compile_towers(model: nn.Module, fallback: Fallback) -> None:
-    """Each part is compiled in its first pass. Once one has failed, nothing more is."""
+    """Have each part of the towers compiled in its first pass. Once one fails, nothing more is."""
     from torch._functorch import config as functorch_config
     from torch.fx.experimental import _config as shapes_config
 

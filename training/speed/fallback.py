@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Fallback:
-    """Each rank decides for itself: going without a speed-up changes none of its collectives."""
+    """Handles the failure of one speed-up.
+
+    Each rank decides for itself: going without a speed-up changes none of its collectives.
+    """
 
     setting: str
     required: bool

@@ -36,14 +36,14 @@ Pass = Callable[[], Sequence[Tensor]]
 
 
 class Recorder:
-    """One tower's graphs never run at once, so they share their memory."""
+    """Records one tower's CUDA graphs. They never run at once, so they share their memory."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        """Call once the earlier graphs are dropped, whose memory only the collector may free."""
+        """Open a new memory pool, and collect the earlier graphs, which must have been dropped."""
         gc.collect()
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -112,7 +112,10 @@ class Headroom:
 
     @cached_property
     def bytes(self) -> int:
-        """First read before any recording, by when the first batch's log-mels have been made."""
+        """The bytes to leave free.
+
+        First read before any recording, after the first log-mels are made.
+        """
         return SPARE_BYTES + torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
@@ -154,7 +157,7 @@ class GraphedForward(StandIn):
         return TowerOutput(*_Replay.apply(graphs, self._latest, *graphs.weights))
 
     def _forget_if_changed(self) -> None:
-        """A graph has the tower as it was, which freezing or a callback may have changed."""
+        """Drop the graphs if freezing or a callback has changed the tower since their recording."""
         modules = [vars(module) for module in self._modules[1:]]
         if any(one[name] for one in modules for name in HOOKS):
             raise RuntimeError("a replay would not call the hooks on its layers")
@@ -175,7 +178,7 @@ class GraphedForward(StandIn):
         self._recorder.start_afresh()
 
     def _record(self, leaves: list[Any], structure: Any) -> "_Graphs":
-        """Leaves batch norm's statistics and the random state as they were."""
+        """Record a shape, and leave batch norm's statistics and the random state as they were."""
         trained = {name: one for name, one in self._weights.items() if one.requires_grad}
         # Other names for the same memory: autograd ties the weights themselves to the main stream.
         aliases: dict[str, Tensor] = {
@@ -234,7 +237,10 @@ class _Graphs:
         recorder: Recorder,
         check: bool,
     ) -> None:
-        """With `check`, raise unless a replay then gives what a plain pass does."""
+        """Record both passes.
+
+        With `check`, raise unless a replay then gives what a plain pass does.
+        """
         latest: dict[int, Tensor] = {}
 
         def forward() -> Sequence[Tensor]:
@@ -281,7 +287,7 @@ class _Graphs:
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, graphs: _Graphs, latest: list[object], *_: Tensor) -> tuple[Any, ...]:
-        """Hands out copies, since the next replay overwrites the graphs' own tensors."""
+        """Replay, and hand out copies, since the next replay overwrites the graphs' own tensors."""
         context.graphs, context.latest = graphs, latest
         context.token = latest[0] = object()
         graphs.forward()
@@ -289,7 +295,7 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *of_outputs: Tensor) -> tuple[Any, ...]:
-        """Hands out the buffers themselves, which autograd takes as `.grad` with no copy."""
+        """Replay, and hand out the very buffers, which autograd takes as `.grad` with no copy."""
         graphs = context.graphs
         if context.token is not context.latest[0]:
             raise RuntimeError(

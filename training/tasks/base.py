@@ -12,7 +12,7 @@ from training.checkpoint.folder import RunFolder
 from training.checkpoint.restore import LOSSES_PART
 from training.data.batch import Batch
 from training.data.data import Data
-from training.data.omissions import warn_of_omissions
+from training.data.source import warn_of_omissions
 from training.distributed.world import World
 from training.evaluation.outcome import Outcome
 from training.evaluation.validation_set import ValidationSet, open_validation

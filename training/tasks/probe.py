@@ -24,9 +24,8 @@ from training.checkpoint.folder import RunFolder
 from training.data.batch import Batch
 from training.data.classes import Classes
 from training.data.data import Data
-from training.data.omissions import require_few_bad
 from training.data.seeding import Use, torch_seed_for
-from training.data.source import Omissions
+from training.data.source import Omissions, require_few_bad
 from training.data.training_set import Targets
 from training.distributed.world import World
 from training.evaluation.embed import Embedded, Embedder
@@ -46,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 def probe_losses(outputs: Tensor, targets: Tensor, loss: ProbeLoss) -> Tensor:
-    """(batch,), from (batch, classes) of each. Targets may be soft."""
+    """Compute the losses (batch,) of outputs and targets (batch, classes). Targets may be soft."""
     if loss == "ce":
         return F.cross_entropy(outputs, targets, reduction="none")
     of_each = F.mse_loss if loss == "mse" else F.binary_cross_entropy_with_logits
@@ -54,7 +53,7 @@ def probe_losses(outputs: Tensor, targets: Tensor, loss: ProbeLoss) -> Tensor:
 
 
 def as_targets(truth: Tensor, loss: ProbeLoss) -> Tensor:
-    """Under `ce`, a clip's labels share a weight of 1."""
+    """Turn multi-hot labels into targets. Under `ce`, a clip's labels share a weight of 1."""
     return truth / truth.sum(1, keepdim=True) if loss == "ce" else truth
 
 
@@ -145,7 +144,7 @@ class ProbeTask(Task):
 
     @abstractmethod
     def _outputs(self, model: Any, data: ValidationSet) -> Embedded:
-        """With the head's outputs (clips, classes) as the rows."""
+        """Run the head on a set, with its outputs (clips, classes) as the rows."""
 
     def _score(self, outputs: Embedded, data: ValidationSet) -> Outcome:
         outcome, config, head = Outcome(data.counts(outputs)), self.settings.probe, self.probe.head
@@ -161,7 +160,10 @@ class ProbeTask(Task):
         return outcome
 
     def _optimizers(self, encoder: dict[str, nn.Parameter], steps: int) -> Optimizers:
-        """Under `--split-opt` the groups take LAION-CLAP's names, and with them its flags."""
+        """Make an optimizer for the head, and one for the encoder.
+
+        Under `--split-opt` the groups take LAION-CLAP's names, and with them its flags.
+        """
         config = self.settings.optim
         new, old = ("new", "pretrained") if config.split_opt else ("head", "encoder")
         rate = self.settings.probe.lp_lr if config.lr_new is None else config.lr_new

@@ -9,20 +9,22 @@ from torch import Tensor
 from open_clap.audio.excerpt import Excerpt
 from open_clap.inference import inferring
 from open_clap.model import CLAP
-from training.data.source import Item, Source
-from training.data.sources.indexed import Subset
+from training.data.source import Item, Source, Subset
 from training.evaluation.embed import Embedded, Embedder
 
 
 class Features:
-    """Clips are known by their audio, so the folds of a table share them."""
+    """Keeps a frozen model's features. Clips are known by their audio, so folds share them."""
 
     def __init__(self, model: CLAP) -> None:
         self.model = model.requires_grad_(False).eval()
         self._rows: dict[Hashable, Tensor] = {}
 
     def of(self, source: Source, embedder: Embedder) -> Embedded:
-        """Called on every rank. Clips that were unusable before are tried again."""
+        """Return a source's features, on every rank.
+
+        Clips that were unusable before are tried again.
+        """
         keys = [_key(source.item(index)) for index in range(len(source))]
         problems: list[str] = []
         if lacking := [index for index, key in enumerate(keys) if key not in self._rows]:

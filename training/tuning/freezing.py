@@ -19,7 +19,7 @@ def freeze(model: CLAP, config: TuningConfig) -> None:
 
 
 def hold_frozen_statistics(model: nn.Module) -> None:
-    """Or a frozen batch norm would go on changing. Dropout stays on."""
+    """Put frozen batch norms in evaluation mode, or they would go on changing. Dropout stays on."""
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and not module.weight.requires_grad:
             module.eval()

@@ -17,7 +17,10 @@ INITIALISERS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def initialise(model: CLAP, name: str) -> None:
-    """Biases become 0. A Hugging Face tower keeps the weights that it came with."""
+    """Draw the weights of linear layers and convolutions by the scheme `name`.
+
+    Biases become 0. A Hugging Face tower keeps the weights that it came with.
+    """
     own = (
         one for one in model.children() if not isinstance(one, HuggingFaceAudio | HuggingFaceText)
     )

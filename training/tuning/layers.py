@@ -11,7 +11,7 @@ def count_layers(tower: Tower) -> int:
 
 
 def depths(tower: Tower) -> dict[nn.Parameter, int]:
-    """0 before the layers, 1 to their count within them, and one more after them.
+    """Give each parameter a depth: 0 before the layers, 1 to their count within, one more after.
 
     A block of another kind than the first, such as HTS-AT's merging, goes with the layer before it.
     """

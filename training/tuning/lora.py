@@ -13,7 +13,7 @@ from training.settings.methods import TuningConfig
 
 
 def add_lora(model: CLAP, config: TuningConfig) -> None:
-    """To each linear layer in the towers' blocks that is not frozen. The rest is frozen then."""
+    """Add LoRA to each linear layer in the towers' blocks that is not frozen. Freeze the rest."""
     if not (rank := config.lora_rank):
         return
     if not find_spec("peft"):

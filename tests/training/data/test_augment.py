@@ -6,7 +6,7 @@ from open_clap import FrontEndConfig
 from open_clap.audio.fit import Clip
 from open_clap.audio.logmel import LogMel
 from tests.support.runs import flags, prepare
-from training.data.augment import augmented
+from training.data.training_set import augmented
 from training.settings.methods import AugmentConfig
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.sources import catalog, items, open_source, write_files, write_shards
-from training.data.selection import Exclusions, keep_share
+from training.data.selection import Exclusions
 
 
 def left(source, *excluded):
@@ -48,10 +48,8 @@ def test_a_stream_skips_what_is_excluded(tmp_path):
 
 def test_a_proportion_keeps_whole_shards_that_the_seed_chooses(tmp_path):
     whole = open_source(write_shards(tmp_path, [4] * 10))
-    choices = [
-        {item.audio.file for item in items(keep_share(whole, 0.3, seed))} for seed in (0, 0, 1)
-    ]
-    assert len(keep_share(whole, 0.3, 0)) == 12 and len(choices[0]) == 3
+    choices = [{item.audio.file for item in items(whole.share(0.3, seed))} for seed in (0, 0, 1)]
+    assert len(whole.share(0.3, 0)) == 12 and len(choices[0]) == 3
     assert choices[0] == choices[1] != choices[2]
-    stream = keep_share(open_source(f"pipe:cat {tmp_path}/{{0..9}}.tar", training=True), 0.3, 0)
+    stream = open_source(f"pipe:cat {tmp_path}/{{0..9}}.tar", training=True).share(0.3, 0)
     assert len(stream) == len({stream.item(0).annotations.captions[0] for _ in range(40)}) == 12

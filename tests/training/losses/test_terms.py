@@ -114,6 +114,8 @@ def test_terms_learn_are_logged_and_resume_bit_for_bit(table, configs, tmp_path,
         own = 0.3 * record["term/Prototypes"] + 2 * record["term/TokenTagger"]
         assert record["loss"] == pytest.approx(record["term/infonce"] + own, rel=1e-5)
 
+    assert "term/Prototypes" in (whole / "report.html").read_text()
+
     later = shutil.ignore_patterns("model", "model-ema", "step_00000002?")
     shutil.copytree(whole, resumed := tmp_path / "resumed", ignore=later)
     assert "Resuming from step 10" in spawn(flags(table, resumed, extra), 2).stderr

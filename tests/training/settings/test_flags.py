@@ -74,7 +74,7 @@ def test_yaml_values_mean_what_they_would_as_flags(parse, encoding):
         ("", "lr: 1\nepoch: 3", r"line 2: unknown key 'epoch' \(did you mean --epochs"),
         ("", "lr: 1\nlr: 2", "line 2: lr is given twice"),
         ("", "epochs: 1.5", "line 1: epochs should be a valid integer"),
-        ("", "lr: {peak: 1}", "only groups and callbacks are nested"),
+        ("", "lr: {peak: 1}", "only groups, losses and callbacks nest"),
         ("", "lr: [1", "cannot read the config"),
         ("", "- lr", "must hold lines of"),
         ("", "", "must hold lines of"),

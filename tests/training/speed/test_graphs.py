@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from open_clap import InputError
+from tests.support.manual import write_terms
 from tests.support.ranks import spawn
 from tests.support.replayed import replay_on_a_cpu
 from tests.support.runs import column, flags, prepare, train
@@ -22,6 +23,7 @@ from training.train import evaluate, train_step
         "--amodel HTSAT-nano --tmodel {} --micro-batch-size 2 --global-batch-size 5",
         "--amodel HTSAT-nano --tmodel {} --precision bf16 --freeze-text --lr 1e-3",
         "--micro-batch-size 3",
+        "--micro-batch-size 3 --config {1}",
     ],
 )
 def test_replayed_steps_match_plain_ones(
@@ -29,7 +31,8 @@ def test_replayed_steps_match_plain_ones(
 ):
     few = write_sounds(tmp_path / "few", clips=3)
     common = f"--val-data {few} --max-steps 3 --global-batch-size 4 --optimizer sgd --lr 0.01"
-    arguments = flags(table, "unused", f"{common} {extra.format(steady_roberta)}")
+    extra = extra.format(steady_roberta, write_terms(tmp_path, 32))
+    arguments = flags(table, "unused", f"{common} {extra}")
     runs = []
     for switch in ("--no-cuda-graphs", "--cuda-graphs"):
         if device.type == "cpu" and runs:

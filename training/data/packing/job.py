@@ -21,6 +21,7 @@ from open_clap.errors import AudioError, InputError
 from open_clap.messages import printable
 from training.data.catalog import Catalog
 from training.data.deadline import Deadline
+from training.data.order import Clips, Shuffled
 from training.data.packing.members import Members
 from training.data.packing.plan import FORMAT_VERSION, PLAN_FILE, read_plan
 from training.data.selection import Exclusions
@@ -28,7 +29,6 @@ from training.data.source import Source
 from training.data.sources.cache import IndexCache
 from training.data.sources.shards import SIZES_FILE
 from training.data.spec import Spec
-from training.data.walks import Clips, Shuffled
 from training.data.workers import in_workers
 from training.settings.data import DataConfig, usable_cores
 

@@ -12,7 +12,7 @@ PLAN_FILE = "pack.json"
 
 
 def read_plan(folder: Path) -> dict[str, Any] | None:
-    """None for shards that another program wrote."""
+    """Read a folder's `pack.json`. Return None for shards that another program wrote."""
     path = folder / PLAN_FILE
     if not path.exists():
         return None

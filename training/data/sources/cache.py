@@ -67,7 +67,7 @@ class IndexCache:
 
     @contextmanager
     def locked(self, path: Path) -> Iterator[None]:
-        """Waiting here, unlike in a collective, has no time limit."""
+        """Hold an index's lock. Waiting here, unlike in a collective, has no time limit."""
         from filelock import FileLock
 
         try:
@@ -81,7 +81,10 @@ class IndexCache:
 
 
 def _if_readable(path: Path, mapped: bool) -> Index | None:
-    """A damaged index is made anew, but a newer release's is not overwritten."""
+    """Read an index, or return None if it is damaged.
+
+    A newer release's raises, to be left alone.
+    """
     try:
         return read_index(path, mapped)
     except InputError as error:

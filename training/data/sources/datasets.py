@@ -2,10 +2,10 @@
 
 import hashlib
 import json
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
 from itertools import islice
 from os import PathLike, fspath
 from tempfile import NamedTemporaryFile
@@ -29,6 +29,8 @@ from training.data.tables.rows import cell_text
 from training.settings.data import ReadingConfig
 
 ROWS_FINGERPRINTED = 64
+# A larger array is audio.
+MOST_LABELS = 64
 RATE_KEYS = ("sample_rate", "sampling_rate")
 
 
@@ -75,7 +77,8 @@ class _Rows:
         self, name: str, dataset: Any, config: ReadingConfig, columns: Sequence[str]
     ) -> None:
         self.name, self._config, self._columns = name, config, columns
-        self._layout, self._class_names = cache(self._find_layout), {}
+        self._layouts: dict[tuple[str, ...], TableLayout] = {}
+        self._class_names = {}
         # Hugging Face's are known by their features. Our decoder is to get their audio's bytes.
         features = getattr(dataset, "features", None) if hasattr(dataset, "cast_column") else None
         for column, feature in (features or {}).items():
@@ -109,18 +112,20 @@ class _Rows:
 
     def _plain(self, key: str, value: Any) -> Any:
         """Turn a class's number into its name, and a small tensor into Python's numbers."""
-        if isinstance(value, torch.Tensor | np.ndarray) and str(key).lower() != "audio":
-            value = value.tolist() if value.reshape(-1).shape[0] < 100 else value
+        if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) <= MOST_LABELS:
+            value = value.tolist()
         if names := self._class_names.get(key):
             numbers = value if isinstance(value, list) else [value]
             return [names[number] for number in numbers if number is not None and number >= 0]
         return value
 
-    def _find_layout(self, keys: tuple[str, ...]) -> TableLayout:
+    def _layout(self, keys: tuple[str, ...]) -> TableLayout:
+        if keys in self._layouts:
+            return self._layouts[keys]
         try:
             for name in self._columns:
                 require_column(name.lower(), keys, "a loss term")
-            return find_layout(keys, self._config)
+            return self._layouts.setdefault(keys, find_layout(keys, self._config))
         except InputError as error:
             raise InputError(f"the data set {self.name} {error}") from error
 
@@ -174,6 +179,10 @@ class Spooled(Source):
 
     def item(self, index: int) -> Item:
         return self._items[index]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the file to the process that made it. A spawned worker needs only its path."""
+        return {**vars(self), "_file": None}
 
     def _keep(self, item: Item) -> tuple[bytes, Item]:
         """Move a clip's audio to the file. Also return a digest of the clip."""

@@ -91,6 +91,6 @@ def _entry(clip: Found, label: str, captioned: bool, selection: str | None) -> E
 
 
 def _read(path: str) -> bytes:
-    """One byte more than the limit, at most."""
+    """Read a sidecar, up to one byte more than the limit."""
     with Path(path).open("rb") as file:
         return file.read(min(Path(path).stat().st_size, MAX_SIDECAR_BYTES + 1))

@@ -1,4 +1,4 @@
-"""The index of a local source: an Arrow table with a row for each clip.
+"""The index of a local source, an Arrow table with a row for each clip, and reading through it.
 
 Once written it is memory-mapped, so all ranks and workers on a node share one copy.
 """
@@ -6,7 +6,7 @@ Once written it is memory-mapped, so all ranks and workers on a node share one c
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from open_clap.audio.excerpt import Excerpt
+from open_clap.errors import InputError
 from open_clap.formats import require_known_format
-from training.data.source import Omissions
+from training.data.source import LOG_MEL_SUFFIX, Annotations, Item, Omissions, Source
 from training.data.sources.locations import split_suffix
 
 FORMAT_VERSION = 1
@@ -116,7 +118,7 @@ def read_index(path: Path, mapped: bool = True) -> Index:
 
 
 def build_index(found: Iterable[Entry | Omitted]) -> Index:
-    """Entries with the same audio become one clip, at the place of the first."""
+    """Build an index. Entries with the same audio become one clip, at the place of the first."""
     import pyarrow as pa
 
     digest, batches, omitted = hashlib.sha256(), [], []
@@ -148,14 +150,14 @@ def joined(parts: Sequence[Index], more_omitted: Sequence[Omitted] = ()) -> Inde
 
 
 def _identity(entry: Entry) -> str:
-    """All that training depends on, but not where the audio lies."""
+    """Spell all that training depends on in a clip, but not where its audio lies."""
     name = entry.member or entry.file.rpartition("/")[2]
     texts = "\0".join([*entry.captions, "", *entry.labels])
     return f"{name}\0{entry.size}\0{entry.start}\0{entry.end}\0{texts}\n"
 
 
 def _valid(text: str) -> str:
-    """A file's name need not be Unicode."""
+    """Escape whatever is not Unicode, as a file's name need not be."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
@@ -202,3 +204,42 @@ def _merged(table: Any) -> Any:
         column = pa.LargeListArray.from_arrays(offsets, lists.values)
         merged = merged.set_column(merged.schema.get_field_index(name), name, column)
     return merged
+
+
+class IndexedSource(Source):
+    """A table, a folder or shards on disk, read through their index."""
+
+    def __init__(self, name: str, index: Index, columns: Mapping[str, Index] | None = None) -> None:
+        """Each of the `columns` indexes the same clips, with its cells as their labels."""
+        import pyarrow.compute as pc
+
+        self.name, self.index = name, index
+        self.fingerprint, self.omissions = index.fingerprint, index.omissions()
+        self._columns = columns or {}
+        self.fingerprint += "".join(one.fingerprint for one in self._columns.values())
+        if not index.clips:
+            reasons = [*self.omissions.bad, *self.omissions.absent, "it is empty"]
+            raise InputError(f"{name} has no usable clip: {reasons[0]}")
+        self.has_log_mels = LOG_MEL_SUFFIX in pc.unique(index.column("suffix")).to_pylist()
+        if self.has_log_mels:
+            self.front_ends = [*filter(None, pc.unique(index.column("front_end")).to_pylist())]
+
+    def __len__(self) -> int:
+        return self.index.clips
+
+    def item(self, index: int) -> Item:
+        entry = self.index.entry(index)
+        annotations = Annotations(entry.captions, list(dict.fromkeys(entry.labels)))
+        cells = {name: one.entry(index).labels[0] for name, one in self._columns.items()}
+        return Item(entry.id, excerpt_of(entry), entry.member or entry.file, annotations, cells)
+
+    def column(self, name: str) -> Any:
+        return self.index.column(name).combine_chunks()
+
+
+def excerpt_of(entry: Entry) -> Excerpt:
+    name = f"{entry.file}: {entry.member}" if entry.member else entry.file
+    if entry.start or entry.end is not None:
+        name += f" from {entry.start:g} s" + ("" if entry.end is None else f" to {entry.end:g} s")
+    place = None if entry.offset is None else (entry.offset, entry.size)
+    return Excerpt(file=entry.file, name=name, place=place, start=entry.start, end=entry.end)

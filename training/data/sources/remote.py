@@ -24,7 +24,7 @@ FAILURES = (OSError, HTTPException)
 
 @contextmanager
 def open_remote(url: str, timeout: float) -> Iterator[IO[bytes]]:
-    """`timeout` is the longest wait for the next bytes."""
+    """Open a URL or a command's output. `timeout` is the longest wait for the next bytes."""
     if url.startswith("http"):
         try:
             response = urlopen(url, timeout=timeout)
@@ -72,7 +72,7 @@ def sibling(url: str, name: str) -> str | None:
 
 
 def shown(url: str) -> str:
-    """For messages: a query often holds a secret."""
+    """Spell a URL for a message, without its query, which often holds a secret."""
     return re.sub(r"\?[^\s'\"]*", "", url)
 
 

@@ -24,7 +24,10 @@ Result = TypeVar("Result")
 
 
 def download_shards(location: str, cache: IndexCache, timeout: float) -> list[Path]:
-    """For all but training, every clip must be read exactly once, so the shards are kept."""
+    """Download remote shards to the cache.
+
+    For all but training, every clip must be read exactly once, so the shards are kept.
+    """
     paths = []
     for url in counted(list_shards(location, timeout, sized=False)[0], "downloads", "shards"):
         paths.append(path := cache.path(["download", shown(url)], ".tar"))
@@ -54,7 +57,10 @@ def _fetch(url: str, timeout: float, use: Callable[[IO[bytes]], Result]) -> Resu
 
 
 def list_shards(location: str, timeout: float, sized: bool) -> tuple[list[str], dict[str, int]]:
-    """A location that ends in a slash is a folder, whose shards its `sizes.json` lists."""
+    """List a location's remote shards, with their sizes where those are known.
+
+    A location that ends in a slash is a folder, whose shards its `sizes.json` lists.
+    """
     shards, sizes, is_folder = expand_braces(location), dict[str, int](), location.endswith("/")
     if not sized and not is_folder:
         return shards, sizes

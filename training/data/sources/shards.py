@@ -24,7 +24,7 @@ Sample = dict[str, Member]
 def index_shards(
     shards: Sequence[Path], selection: str | None, cache: IndexCache, audio_only: bool = False
 ) -> Index:
-    """With `audio_only`, the captions are to come from a table."""
+    """Index local shards. With `audio_only`, the captions are to come from a table."""
     folders = list(dict.fromkeys(shard.parent for shard in shards))
     sizes = {folder: _sizes(folder) for folder in folders}
 

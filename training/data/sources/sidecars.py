@@ -21,7 +21,10 @@ class Description(NamedTuple):
 
 
 def key_and_suffix(name: str) -> tuple[str, str]:
-    """`a.wav`, `a.txt` and `a.wav.txt` share a key. Files of no use have no suffix."""
+    """Split a file's name into its sample's key and its suffix.
+
+    `a.wav`, `a.txt` and `a.wav.txt` share a key. Files of no use have no suffix.
+    """
     stem, suffix = split_suffix(name)
     if suffix in SIDECAR_SUFFIXES:
         return without_clip_suffix(stem), suffix
@@ -29,7 +32,7 @@ def key_and_suffix(name: str) -> tuple[str, str]:
 
 
 def clip_suffixes(suffixes: Iterable[str]) -> list[str]:
-    """Those under one key that are clips. Beside audio, an array is something else."""
+    """Pick the suffixes under one key that are clips. Beside audio, an array is something else."""
     found = [suffix for suffix in suffixes if suffix in CLIP_SUFFIXES]
     return [suffix for suffix in found if suffix != LOG_MEL_SUFFIX] or found
 

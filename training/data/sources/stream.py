@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError, InputError
 from training.data.seeding import Use, random_for
-from training.data.source import LOG_MEL_SUFFIX, Item, Source
+from training.data.source import LOG_MEL_SUFFIX, Item, Source, Suspects
 from training.data.sources.locations import id_in
 from training.data.sources.remote import (
     FAILURES,
@@ -45,7 +45,12 @@ class LostShard(NamedTuple):
 
 
 class Stream(Source):
-    """`item` ignores its index, and gives the next clip. It never runs dry: shards repeat."""
+    """Remote shards, read in turn as they arrive.
+
+    `item` ignores its index, and gives the next clip. It never runs dry: shards repeat.
+    """
+
+    is_streamed = True
 
     def __init__(self, name: str, location: str, clips: int | None, config: DataConfig) -> None:
         self.name, self._config = name, config
@@ -68,18 +73,26 @@ class Stream(Source):
     def __len__(self) -> int:
         return self._clips
 
-    def keep_share(self, proportion: float, seed: int) -> None:
+    def require_index(self, needed_by: str) -> None:
+        raise InputError(f"{needed_by} needs clips on disk, but {self.name} is streamed")
+
+    def share(self, proportion: float, seed: int) -> Source:
         """Keep that share of the shards, and at least one."""
         order = random_for(seed, Use.SUBSET).permutation(len(self._shards))
         kept = [self._shards[i] for i in sorted(order[: max(int(proportion * len(order)), 1)])]
         share = sum(map(self._sizes.__getitem__, kept)) / sum(self._sizes.values())
         self._shards, self._clips = kept, max(round(share * self._clips), 1)
+        return self
 
-    def exclude(self, unwanted: Callable[[Item], bool]) -> None:
+    def without(self, unwanted: Callable[[Item], bool], suspects: Suspects) -> Source:
         self._unwanted = unwanted
+        return self
 
     def begin(self, seed: int, step: int, rank: int, ranks: int) -> None:
-        """Call before the workers start. Each step to start from has an order of its own."""
+        """Set the place from which this rank reads.
+
+        Call before the workers start. Each step to start from has an order of its own.
+        """
         self._place, self._items = (seed, step, rank, ranks), None
 
     def item(self, index: int) -> Item:
@@ -96,10 +109,10 @@ class Stream(Source):
             raise AudioError(found.reason)
         raise found
 
-    def _count(self, lost_shard: LostShard) -> None:
-        self._lost[lost_shard.url] = (
-            max(self._sizes[lost_shard.url] - lost_shard.delivered, 1),
-            lost_shard.reason,
+    def _count(self, shard: LostShard) -> None:
+        self._lost[shard.url] = (
+            max(self._sizes[shard.url] - shard.delivered, 1),
+            shard.reason,
         )
         lost = sum(clips for clips, _ in self._lost.values())
         if self._config.too_many_bad(lost, len(self)):
@@ -110,7 +123,7 @@ class Stream(Source):
             )
 
     def _look_at_first_clip(self) -> None:
-        """A wrong address or front end should stop the run before it starts."""
+        """Read one clip now, so that a wrong address or front end stops the run at its start."""
         reasons = []
         for url in self._shards[:SHARDS_TRIED_AT_START]:
             with closing(self._read(url)) as found:
@@ -146,7 +159,10 @@ class Stream(Source):
     def _share(
         self, shards: Sequence[str], reader: int, readers: int
     ) -> Iterator[Arrival | LostShard | AudioError]:
-        """Whole shards if there are enough. Otherwise, readers of one take its clips in turns."""
+        """Yield one reader's share of the clips.
+
+        Whole shards if there are enough. Otherwise, readers of one take its clips in turns.
+        """
         if len(shards) >= readers:
             for url in shards[reader::readers]:
                 yield from self._read(url)
@@ -156,7 +172,10 @@ class Stream(Source):
             yield from islice(self._read(shards[shard]), turn, None, turns)
 
     def _read(self, url: str) -> Generator[Arrival | LostShard | AudioError, None, None]:
-        """After a failure the shard is opened again, and read on from where it broke off."""
+        """Yield a shard's clips.
+
+        After a failure, open it again and read on from where it broke off.
+        """
         delivered = failures = 0
         while True:
             try:
@@ -174,7 +193,10 @@ class Stream(Source):
 
 
 def _samples(file: IO[bytes]) -> Iterator[Sample]:
-    """A sample that is not whole when the next begins waits for the rest of its members."""
+    """Group a shard's members into samples.
+
+    A sample that is not whole when the next begins waits for the rest of its members.
+    """
     waiting: dict[str, Sample] = {}
     previous = ""
     for member in members(file, streamed=True):

@@ -26,6 +26,8 @@ TAKES = {"train": 40, "test": 1}
 class Synthetic(Source):
     """Takes of 240 kinds of sound. Each has its own tuning, timing, level and background noise."""
 
+    has_files = False
+
     def __init__(self, name: str, split: str) -> None:
         self.name, self.split = name, split
         self.fingerprint = f"synthetic:{split}"

@@ -20,7 +20,7 @@ class Member(NamedTuple):
 class _StrictHeader(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
-        """tarfile takes a cut or damaged header for the end of the archive."""
+        """Raise for a cut or damaged header, which tarfile takes for the archive's end."""
         try:
             return super().fromtarfile(archive)
         except tarfile.EOFHeaderError:  # type: ignore[attr-defined]

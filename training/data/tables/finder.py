@@ -21,7 +21,7 @@ from training.data.sources.shards import index_shards
 
 
 class Finder:
-    """Its entries have no texts yet."""
+    """Finds the audio that a table's rows name. Its entries have no texts yet."""
 
     def __init__(self, root: Path, cache: IndexCache, watch: Watch) -> None:
         self.root, self._cache, self._watch = root, cache, watch
@@ -43,7 +43,7 @@ class Finder:
         return None
 
     def by_id(self, name: str) -> Entry | None:
-        """Of several files with that id, the one whose path ends most like the name."""
+        """Find a file by its id. Of several, take the one whose path ends most like the name."""
         found = self._entries.get(normalize("NFC", id_in(name)), [])
         tail = "/" + name.replace("\\", "/").removeprefix("./")
         if "/" in tail[1:]:
@@ -80,7 +80,10 @@ class Finder:
 
 
 def _spellings(name: str) -> Iterator[str]:
-    """As written first, since a name can really hold a backslash or begin with a space."""
+    """List the ways in which a path may be meant.
+
+    As written first, since a name can really hold a backslash or begin with a space.
+    """
     yield name
     tidy = name.strip().replace("\\", "/")
     # macOS stores an accent as a letter and a mark.

@@ -84,7 +84,10 @@ class TableLayout:
 
 
 def find_layout(columns: Sequence[str], config: ReadingConfig) -> TableLayout:
-    """Flags name columns; usual names do for the rest. The `InputError` names no table."""
+    """Find which columns hold what.
+
+    Flags name columns; usual names do for the rest. The `InputError` names no table.
+    """
 
     def pick(setting: str, usual: Sequence[str]) -> list[str]:
         given = getattr(config, setting)
@@ -150,7 +153,7 @@ def _youtube_names(video: str, row: Row) -> list[str]:
 
 
 def _seconds(text: str) -> float | None:
-    """From `90.5`, `90,5` or `1:30.5`."""
+    """Parse a time such as `90.5`, `90,5` or `1:30.5`."""
     if not (text := normalize("NFKC", text).strip()):
         return None
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from open_clap.errors import InputError
-from training.data.tables.csv_rows import read_csv
 
 Row = Mapping[str, Any]
 
@@ -22,6 +21,9 @@ AS_WRITTEN: dict[str, Any] = {
     "parse_float": str,
     "parse_constant": lambda _: None,
 }
+SEPARATORS = ",;\t|"
+MAX_LINES_ABOVE_HEADER = 20
+MAX_CELL_CHARACTERS = 1 << 24
 
 
 class Rows(NamedTuple):
@@ -35,7 +37,10 @@ class Rows(NamedTuple):
 def open_rows(
     path: Path, is_header: Callable[[Sequence[str]], bool], header: str | None = None
 ) -> Iterator[Rows]:
-    """`is_header` picks the header of a CSV file from its top lines, unless `header` is given."""
+    """Open a table's columns and rows.
+
+    `is_header` picks the header of a CSV file from its top lines, unless `header` is given.
+    """
     suffix = path.suffix.lower()
     if suffix in SPREADSHEETS:
         raise InputError(f"{path} is a spreadsheet: save it as CSV in UTF-8")
@@ -81,7 +86,7 @@ def cell_text(cell: Any) -> str:
 
 
 def _json(file: TextIO, path: Path) -> Rows:
-    """JSON Lines, which Hugging Face also calls `.json`; or an array, bare or under `data`."""
+    """Read JSON Lines, which Hugging Face also calls `.json`; or an array, bare or under `data`."""
     lines = ((number, line) for number, line in enumerate(file, start=1) if line.strip())
     top = list(islice(lines, 2))
     one_on_each_line = len(top) == 2 and top[0][1].rstrip().endswith("}") and "{" in top[1][1][:1]
@@ -132,7 +137,7 @@ def _parquet(path: Path) -> Iterator[Rows]:
 
 
 def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, list[str]]:
-    """Hugging Face stores classes as numbers, and their names beside the columns."""
+    """Read the names of the classes, which Hugging Face stores as numbers in the rows."""
     features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
     names = {}
     for column, feature in features.items():
@@ -146,3 +151,75 @@ def _named(cell: Any, names: list[str]) -> Any:
     if isinstance(cell, list):
         return [_named(part, names) for part in cell]
     return names[cell] if isinstance(cell, int) and 0 <= cell < len(names) else None
+
+
+def read_csv(
+    file: TextIO, path: Path, is_header: Callable[[Sequence[str]], bool], header: str | None = None
+) -> tuple[list[str], Iterator[tuple[int, dict[str, str]]]]:
+    """Return the columns' names, and each row that is not blank after its line number.
+
+    If no line passes for a header, the likeliest is returned, with no rows.
+
+    Args:
+        header: for a file that has none, the columns' names joined by commas.
+    """
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    if header:
+        names = [name.strip().lower() for name in header.split(",")]
+        first = next(filter(str.strip, file), "")
+        file.seek(0)
+        counts = {one: len(next(csv.reader([first], delimiter=one))) for one in SEPARATORS}
+        separator = min(SEPARATORS, key=lambda one: abs(counts[one] - len(names)))
+        return names, _rows(file, path, names, separator, 0, has_comments=False)
+    likeliest: list[str] = []
+    for number, line in enumerate(islice(file, MAX_LINES_ABOVE_HEADER + 1), start=1):
+        for separator in SEPARATORS:
+            # AudioSet's header is the last of its comments.
+            cells = next(csv.reader([line.lstrip("#")], delimiter=separator, skipinitialspace=True))
+            names = [cell.strip().lower() for cell in cells]
+            # Text that spills under a trailing separator must not pass for a column.
+            while names and not names[-1]:
+                names.pop()
+            if is_header(names):
+                return names, _rows(file, path, names, separator, number, line.startswith("# "))
+            likeliest = max(likeliest, names, key=len)
+    return likeliest, iter(())
+
+
+def _rows(
+    file: TextIO, path: Path, names: list[str], separator: str, above: int, has_comments: bool
+) -> Iterator[tuple[int, dict[str, str]]]:
+    lines: list[str] = []
+
+    def remembered() -> Iterator[str]:
+        for line in file:
+            lines.append(line)
+            yield line
+
+    # Strict, or a quote that is never closed would swallow the rows below it. A TSV file is
+    # often written with no quoting, so there a caption may well begin with a quotation.
+    reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=True, strict=True)
+    number = above + 1
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if separator != "\t" or len(lines) > 1:
+                message = f"{path}, line {number}: check the double quotes ({error})"
+                raise InputError(message) from error
+            cells = lines[0].rstrip("\r\n").split("\t")
+        first = lines[0]
+        if "".join(cells).strip() and not (has_comments and first.startswith("#")):
+            if "".join(cells[len(names) :]).strip():
+                raise InputError(
+                    f"{path}, line {number}: {len(cells)} cells under {len(names)} columns; "
+                    f"put text that contains {separator!r} in double quotes"
+                )
+            # Some of Clotho's files have names that begin with a space.
+            if first.startswith(" ") and not first.lstrip(" ").startswith('"'):
+                cells[0] = first[: len(first) - len(first.lstrip(" "))] + cells[0].lstrip(" ")
+            yield number, dict(zip(names, cells, strict=False))
+        number += len(lines)
+        lines.clear()

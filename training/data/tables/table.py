@@ -1,24 +1,27 @@
 """A table whose rows give audio, and captions, labels or both. Rows with one audio are one clip."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Self
 
 from open_clap.errors import AudioError, InputError
 from training.data.source import Annotations
 from training.data.sources.cache import IndexCache, Watch, counted, stamp
 from training.data.sources.index import Entry, Index, Omitted, build_index
 from training.data.sources.locations import id_in
-from training.data.tables.conditions import Condition
 from training.data.tables.embedded import Embedded
 from training.data.tables.finder import Finder
-from training.data.tables.label_names import find_audioset_names, read_label_names
 from training.data.tables.layout import Names, TableLayout, find_layout, require_column
-from training.data.tables.rows import Row, cell_text, open_rows
+from training.data.tables.rows import Row, cell_text, cell_texts, open_rows
 from training.settings.data import ReadingConfig
 
 VALUES_SHOWN = 20
+AUDIOSET_FILES = ("class_labels_indices.csv", "ontology.json")
+IDS = ("mid", "id", "index", "label")
+NAMES = ("display_name", "name")
 
 
 class Table:
@@ -175,3 +178,60 @@ def _named(label: str, names: dict[str, str]) -> str:
     if label not in names:
         raise AudioError(f"has the label {label}, which has no name")
     return names[label]
+
+
+@dataclass(frozen=True)
+class Condition:
+    column: str
+    values: frozenset[str]
+    negated: bool
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (parts := re.fullmatch(r"(.+?)(!?)==?(.*)", text)):
+            raise InputError(f"select rows by COLUMN=A,B or COLUMN!=A,B, got {text!r}")
+        values = frozenset(map(_plain, parts[3].split(",")))
+        return cls(parts[1].strip().lower(), values, bool(parts[2]))
+
+    def holds(self, row: Row) -> bool:
+        return self.values.isdisjoint(self.values_in(row)) == self.negated
+
+    def values_in(self, row: Row) -> list[str]:
+        return [*map(_plain, cell_texts(row.get(self.column)) or [""])]
+
+
+def _plain(value: str) -> str:
+    """Spell a cell in the one way that conditions compare.
+
+    pandas writes the fold 1 as `1.0` once its column has a gap, and Excel `True` as `TRUE`.
+    """
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", value.strip().casefold())
+
+
+def find_audioset_names(table: Path, root: Path) -> Path:
+    for path in (folder / name for folder in (table.parent, root) for name in AUDIOSET_FILES):
+        if path.is_file():
+            return path
+    raise InputError(
+        f"{table} has label ids: put {AUDIOSET_FILES[0]} beside it, or give --label-names"
+    )
+
+
+def read_label_names(path: Path) -> dict[str, str]:
+    with open_rows(path, _is_header) as (columns, rows, _):
+        if not _is_header(columns):
+            raise InputError(
+                f"{path} needs a column named one of {', '.join(IDS)}, and one named "
+                f"{' or '.join(NAMES)}; its columns are {', '.join(columns)}"
+            )
+        name = next(name for name in NAMES if name in columns)
+        return {
+            cell_text(row[column]).strip(): cell_text(row.get(name))
+            for _, row in rows
+            for column in IDS
+            if column in row
+        }
+
+
+def _is_header(columns: Sequence[str]) -> bool:
+    return any(name in columns for name in IDS) and any(name in columns for name in NAMES)

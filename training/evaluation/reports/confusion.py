@@ -15,7 +15,10 @@ INCHES_PER_CLASS = 0.22
 
 
 def draw_confusion(path: Path, counts: Tensor, names: Sequence[str], title: str) -> None:
-    """`counts` is (true classes, predicted classes). Each row is shaded by its own shares."""
+    """Draw a confusion matrix to a PNG file.
+
+    `counts` is (true classes, predicted classes). Each row is shaded by its own shares.
+    """
     from matplotlib.figure import Figure
 
     named = len(names) <= MAX_NAMED

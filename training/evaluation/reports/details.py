@@ -45,7 +45,10 @@ def result_file(folder: Path, command: str) -> Path:
 
 
 def class_rows(classified: Classified) -> list[tuple[Any, ...]]:
-    """In the order of `CLASS_COLUMNS`. Recall and precision are of the class that comes first."""
+    """Make a row of results for each class, in the order of `CLASS_COLUMNS`.
+
+    Recall and precision are of the class that comes first.
+    """
     found = classified.classification
     predicted = found.first_places.sum(0)
     clips, right = found.truth.sum(0), found.confusion().diag()

@@ -36,7 +36,10 @@ def results_table(results: Mapping[str, Any]) -> str:
 
 
 def weakest_classes(classified: Classified) -> str:
-    """By recall or, where clips have several labels and only one can come first, by precision."""
+    """List the classes that did worst.
+
+    That is by recall or, where clips have several labels and only one can come first, by precision.
+    """
     classes = (dict(zip(CLASS_COLUMNS, row, strict=True)) for row in class_rows(classified))
     several = bool((classified.classification.truth.sum(1) > 1).any())
     by = itemgetter("average_precision" if several else "recall")
@@ -62,7 +65,7 @@ def _retrieval_rows(own: Mapping[str, float], clips: int) -> list[list[str]]:
 
 
 def _shown(own: Mapping[str, float], key: str) -> str:
-    """With its 95% interval, or its spread over folds."""
+    """Spell a metric with its 95% interval, or its spread over folds."""
     if f"{key}_low" in own:
         return f"{own[key]:.3f} [{own[f'{key}_low']:.3f}, {own[f'{key}_high']:.3f}]"
     return f"{own[key]:.3f}" + (f" ± {own[f'{key}_std']:.3f}" if f"{key}_std" in own else "")

@@ -1,6 +1,7 @@
 """Each kind of data set from Python against the table or the shards that hold the same clips."""
 
 import csv
+import pickle
 import random
 import wave
 
@@ -13,6 +14,8 @@ from open_clap import InputError
 from tests.support import evaluations
 from tests.support.runs import column, keywords, records, train
 from training import Trainer, evaluate_model
+from training.data.sources.datasets import open_dataset
+from training.settings.data import ReadingConfig
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +92,14 @@ def test_a_pipeline_trains_alike_however_it_shuffles(rows, scores, model_folder,
 def test_other_iterables_score_as_their_table_does(rows, scores, model_folder):
     for data in (iter(Waveforms(rows)), hugging_face(rows).to_iterable_dataset()):
         assert figures(model_folder, data) == pytest.approx(scores, abs=1e-4)
+
+
+@pytest.mark.parametrize("make", [list, iter])
+def test_a_spawned_worker_can_be_sent_the_source(rows, make):
+    source = open_dataset("mine", make(rows), ReadingConfig(), ["label"])
+    item = pickle.loads(pickle.dumps(source)).item(3)
+    assert item == source.item(3) and item.audio.content()[:4] == b"RIFF"
+    assert item.columns == {"label": item.annotations.labels[0]}
 
 
 def test_sets_mix_with_files_and_a_bad_row_is_replaced_and_named(rows, table, tmp_path):
