@@ -5,13 +5,17 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import import_module
-from inspect import signature
+from inspect import ismethod, signature
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from open_clap.errors import InputError, flag
+
+AN_OBJECT = "(...)"
+"""How a run's settings mark an object, whose name is not enough to make it again."""
 
 
 def is_plugin(name: str) -> bool:
@@ -21,6 +25,8 @@ def is_plugin(name: str) -> bool:
 def load_plugin(reference: str, setting: str) -> Any:
     """Return what a reference names. Errors say that it was given as `setting`."""
     place, _, name = reference.rpartition(":")
+    if name.endswith(AN_OBJECT):
+        raise InputError(f"{setting} {reference} was an object in Python: pass it to Trainer again")
     try:
         module = _run_file(place) if place.endswith(".py") else import_module(place)
     except (ImportError, OSError, SyntaxError, ValueError) as error:
@@ -46,10 +52,18 @@ def pinned_plugin(reference: Any) -> Any:
     return f"{Path(place).expanduser().absolute()}:{name}" if place.endswith(".py") else reference
 
 
+def definition_of(thing: Any) -> Any:
+    """Return the class or the function that a callable's code is in."""
+    while isinstance(thing, partial):
+        thing = thing.func
+    thing = thing.__self__ if ismethod(thing) else thing
+    return thing if hasattr(thing, "__name__") else type(thing)
+
+
 def reference_to(thing: Any) -> str:
-    """Name a class or a function, or an object by its class, as `module:name`."""
-    named = thing if hasattr(thing, "__name__") else type(thing)
-    return f"{named.__module__}:{named.__name__}"
+    """Name a class or a function as `module:name`, and an object as `module:Class(...)`."""
+    named = definition_of(thing)
+    return f"{named.__module__}:{named.__name__}{'' if named is thing else AN_OBJECT}"
 
 
 def refuse_code(settings: Mapping[str, Any], source: object) -> None:

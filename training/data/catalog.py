@@ -56,7 +56,7 @@ class Catalog:
         if where or spec.values("where"):
             raise InputError(f"rows can be selected only in a table, which {spec.name} is not")
         if spec.is_in_python:
-            return self._dataset(spec, columns)
+            return self._dataset(spec, columns, training)
         if columns:
             raise InputError(f"a loss term reads the column {columns[0]}, and {spec.name} has none")
         if spec.location in SYNTHETIC:
@@ -79,13 +79,14 @@ class Catalog:
             return None
         return Table(files, spec.reading(self.config.reading), (*where, *spec.values("where")))
 
-    def _dataset(self, spec: Spec, columns: Sequence[str]) -> Source:
+    def _dataset(self, spec: Spec, columns: Sequence[str], training: bool) -> Source:
         if spec.location not in self.datasets:
             raise InputError(f"{spec.location} was a data set in Python: pass it to Trainer again")
         # Only now, as this imports torch.
         from training.data.sources.datasets import open_dataset
 
-        return open_dataset(spec.name, self.datasets[spec.location], self.config.reading, columns)
+        dataset = self.datasets[spec.location]
+        return open_dataset(spec.name, dataset, self.config.reading, columns, training)
 
     def _tables(self, spec: Spec) -> list[Path]:
         paths, kind = expand(spec.location), self.config.dataset_type

@@ -43,9 +43,23 @@ from training.settings.sections import HardwareConfig
 POLL_SECONDS = 0.05
 
 
+_joined: list[World] = []
+"""The world of several ranks that this process is in now."""
+_left_open: list[TorchCollectives | HorovodCollectives] = []
+"""The collectives of one that an error has ended."""
+
+
 @contextmanager
 def join_world(config: HardwareConfig) -> Iterator[World]:
-    """Connect to the other ranks, and set up this one's device. With no launcher, it is alone."""
+    """Connect to the other ranks, and set up this one's device. With no launcher, it is alone.
+
+    Within a world, as when a callback evaluates, this yields the same one.
+    """
+    if _joined:
+        yield _joined[0]
+        return
+    while _left_open:
+        _left_open.pop().close()
     place = find_placement()
     device = choose_device(config.device, place.local_rank)
     # This fails at once if NCCL is asked for on a CPU.
@@ -85,11 +99,16 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
             stand_in_for_horovodrun(own, store.host, place)
             collectives = HorovodCollectives()
         world.collectives = collectives
-        yield world
+        _left_open.append(collectives)
+        _joined.append(world)
+        try:
+            yield world
+        finally:
+            _joined.clear()
     # The store must outlive every watchdog. After an error none of this is done, since the other
     # ranks may be in a collective, and this would wait for them.
     world.gather_objects(None)
-    collectives.close()
+    _left_open.pop().close()
 
 
 def _set_up(device: torch.device, config: HardwareConfig, place: Placement) -> None:

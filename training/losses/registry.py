@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from inspect import ismethod
 from typing import Any
 
 from torch import Tensor, nn
 
 from open_clap.errors import InputError
-from open_clap.plugins import load_plugin, reference_to, require_arguments
+from open_clap.plugins import definition_of, load_plugin, require_arguments
 from training.losses.pairs import Pairs
 from training.losses.sigmoid import sigmoid_loss
 from training.losses.softmax import distillation, infonce, mlp_infonce, multi_positive, supcon
@@ -38,10 +39,8 @@ class Term:
     """Whether it scores each clip alone, and so sees a micro-batch with its tokens."""
     columns: tuple[str, ...]
     """The table columns that it reads."""
-
-    @property
-    def module(self) -> nn.Module | None:
-        return self.function if isinstance(self.function, nn.Module) else None
+    module: nn.Module | None
+    """What holds its parameters, if it has any."""
 
     def __call__(self, pairs: Pairs, config: LossConfig) -> Tensor:
         """Return a value for each of this rank's rows. A single value stands for all of them."""
@@ -62,24 +61,26 @@ def create_terms(entries: Sequence[Mapping[str, Any]]) -> list[Term]:
         arguments = {key: one for key, one in entry.items() if key not in ("class", "weight")}
         given = entry["class"] if "class" in entry else arguments.pop("name")
         found = find_loss(given) if isinstance(given, str) else given
-        name = (given if isinstance(given, str) else reference_to(given)).rpartition(":")[2]
+        name = given.rpartition(":")[2] if isinstance(given, str) else definition_of(given).__name__
         if isinstance(found, type):
             require_arguments(found, f"the loss term {name}", **arguments)
             found, arguments = found(**arguments), {}
         if not callable(found):
             raise InputError(f"the loss term {name} cannot be called as term(pairs, config)")
-        if isinstance(found, nn.Module):
-            _require_ready(found, name, arguments)
+        if isinstance(found, nn.Module) and arguments:
+            raise InputError(f"the loss term {name} is made already, and takes no {min(arguments)}")
         require_arguments(found, f"the loss term {name}", None, None, **arguments)
         names.append(name)
-        columns = getattr(found, "columns", ())
+        parts = _parts(found)
+        columns = next((one.columns for one in parts if hasattr(one, "columns")), ())
         terms.append(
             Term(
                 name=name if (count := names.count(name)) == 1 else f"{name}-{count}",
                 weight=float(entry.get("weight", 1)),
                 function=partial(found, **arguments) if arguments else found,
-                per_clip=getattr(found, "per_clip", False),
+                per_clip=any(getattr(one, "per_clip", False) for one in parts),
                 columns=(columns,) if isinstance(columns, str) else tuple(columns),
+                module=_module([*parts, *arguments.values(), *_bound_arguments(parts)], name),
             )
         )
     return terms
@@ -89,8 +90,23 @@ def find_loss(name: str) -> Any:
     return LOSSES.get(name) or load_plugin(name, "the loss")
 
 
-def _require_ready(module: nn.Module, name: str, arguments: Mapping[str, Any]) -> None:
-    if arguments:
-        raise InputError(f"the loss term {name} is made already, and takes no {min(arguments)}")
-    if any(map(nn.parameter.is_lazy, module.parameters())):
+def _parts(term: Any) -> list[Any]:
+    """List a term with what it wraps: a `partial` its function, and a method its object."""
+    if isinstance(term, partial):
+        return [term, *_parts(term.func)]
+    return [term, term.__self__] if ismethod(term) else [term]
+
+
+def _bound_arguments(parts: Sequence[Any]) -> list[Any]:
+    partials = [one for one in parts if isinstance(one, partial)]
+    return [value for one in partials for value in (*one.args, *one.keywords.values())]
+
+
+def _module(held: Sequence[Any], name: str) -> nn.Module | None:
+    """Gather the modules and parameters that a term is made of or was given, to be trained."""
+    modules = [one for one in held if isinstance(one, nn.Module)]
+    if loose := [one for one in held if isinstance(one, nn.Parameter)]:
+        modules.append(nn.ParameterList(loose))
+    if any(nn.parameter.is_lazy(one) for module in modules for one in module.parameters()):
         raise InputError(f"the loss term {name} has a lazy layer: give each layer its size")
+    return nn.ModuleList(modules) if len(modules) > 1 else next(iter(modules), None)

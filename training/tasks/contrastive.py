@@ -1,5 +1,6 @@
 """Contrastive pretraining. Each rank scores its own pairs against the global batch."""
 
+import logging
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from copy import deepcopy
@@ -41,6 +42,8 @@ from training.tuning.freezing import freeze, hold_frozen_statistics
 from training.tuning.lora import add_lora
 from training.tuning.starting_model import starting_model
 
+log = logging.getLogger(__name__)
+
 
 class ContrastiveTask(Task):
     command = "main"
@@ -70,7 +73,8 @@ class ContrastiveTask(Task):
         self._global_terms = [term for term in terms if not term.per_clip]
         self._per_clip_terms = [term for term in terms if term.per_clip]
         self.term_weights = {term.name: term.weight for term in terms}
-        self.loss_modules.update({term.name: term.module for term in terms if term.module})
+        held = {term.name: term.module for term in terms if term.module is not None}
+        self.loss_modules.update(held)
 
     def build_model(self) -> None:
         """Build the model, and leave trainable just what the settings train and the loss uses."""
@@ -106,6 +110,11 @@ class ContrastiveTask(Task):
     def prepare(self) -> None:
         for data in self.validation:
             data.note_shared_captions()
+        if self.model.config.clap_mlploss and not {"mlp", "teacher"} & self.term_weights.keys():
+            log.warning(
+                "--clap-mlploss scores by MLPs, which stay random unless your own loss term reads "
+                "pairs.transformed or the term mlp is added"
+            )
 
     def optimizers(self, total_steps: int) -> Optimizers:
         """The loss terms' parameters are a group of their own, with the projections' settings."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -220,3 +221,51 @@ def test_an_argument_with_an_exponent_is_a_number_unless_it_is_quoted(tmp_path):
     (tmp_path / "c.yaml").write_text("losses:\n  - {class: a.py:b, weight: 1e-3, tag: '1e3'}\n")
     (entry,) = parse_settings([f"--config={tmp_path / 'c.yaml'}"]).loss.losses
     assert entry == {"class": "a.py:b", "weight": 0.001, "tag": "1e3"}
+
+
+class Shifted(torch.nn.Module):
+    per_clip = True
+
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.nn.Parameter(torch.ones(32))
+
+    def forward(self, pairs, config, power=2):
+        return (pairs.audio_tokens.mean(1) - self.shift).abs().pow(power).mean(1)
+
+
+def shifted(pairs, config, shift):
+    return (pairs.embeddings.audio[pairs.own] - shift[:16]).square().mean(1)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda term: term,
+        lambda term: term.forward,
+        lambda term: partial(term, power=1),
+        lambda term: partial(shifted, shift=term.shift),
+        lambda term: {"class": shifted, "shift": term.shift},
+    ],
+)
+def test_a_terms_parameter_is_trained_and_saved_however_it_is_wrapped(table, tmp_path, wrap):
+    term = Shifted()
+    Trainer(**keywords(table, tmp_path, losses=[wrap(term)], max_steps=2)).fit()
+    [saved] = read_checkpoint(tmp_path / "checkpoints/step_000000002", "losses").values()
+    assert_identical(saved, term.shift.detach())
+    assert (saved[:16] < 1).all()
+
+
+def test_a_runs_config_does_not_make_an_object_again_with_other_arguments(table, tmp_path):
+    Trainer(**keywords(table, tmp_path / "a", losses=[Shifted()], max_steps=1)).fit()
+    with pytest.raises(InputError, match=r"Shifted\(...\) was an object in Python"):
+        Trainer(fork_from=tmp_path / "a/checkpoints/step_000000001", output=tmp_path / "b").fit()
+
+
+def test_an_own_term_with_mlps_warns_and_gives_the_whole_batchs_gradient(table, tmp_path):
+    extra = f"--loss {write_plugins(tmp_path)}:smoothed --clap-mlploss --max-steps 1"
+    train(table, tmp_path / "run", extra)
+    assert "scores by MLPs, which stay random" in (tmp_path / "run/out.log").read_text()
+    whole = flags(table, "unused", extra)
+    split = first_gradient([*whole, "--micro-batch-size=4"])
+    torch.testing.assert_close(split, first_gradient(whole), atol=1e-5, rtol=1e-5)

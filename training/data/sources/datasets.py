@@ -4,15 +4,18 @@ import hashlib
 import json
 import math
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from operator import itemgetter
 from os import PathLike, fspath
 from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from open_clap.audio.arrays import as_mono
@@ -55,19 +58,37 @@ def name_datasets(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
             if isinstance(one, str | PathLike):
                 location = fspath(one)
             else:
-                datasets[location] = one
+                datasets[location] = _Replayed(one) if isinstance(one, Iterator) else one
             named[key].append(f"{name}={location}" if name else location)
     return named, datasets
 
 
-def open_dataset(name: str, dataset: Any, config: ReadingConfig, columns: Sequence[str]) -> Source:
+def open_dataset(
+    name: str, dataset: Any, config: ReadingConfig, columns: Sequence[str], training: bool = False
+) -> Source:
+    if isinstance(dataset, _Replayed):
+        dataset.source = dataset.source or open_dataset(
+            name, dataset.rows, config, columns, training
+        )
+        return dataset.source
+    if hasattr(dataset, "iloc"):
+        # A pandas DataFrame is indexed by column.
+        dataset = dataset.astype(object).where(dataset.notna(), None).to_dict("records")
     rows = _Rows(name, dataset, config, columns)
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if indexed and not isinstance(dataset, IterableDataset):
-        return MapStyle(rows)
+        return MapStyle(rows, read_through=not training or isinstance(dataset, list | tuple))
     if not hasattr(dataset, "__iter__"):
         raise InputError(f"the data {name} is a {type(dataset).__name__}, not a path or a data set")
-    return Spooled(rows, config.train_num_samples)
+    return Spooled(rows, config.train_num_samples if training else None)
+
+
+class _Replayed:
+    """Lets a generator, which can be read only once, give its rows to each call of `fit`."""
+
+    def __init__(self, rows: Iterator[Any]) -> None:
+        self.rows = rows
+        self.source: Source | None = None
 
 
 class _Rows:
@@ -103,6 +124,7 @@ class _Rows:
             else:
                 layout = self._layout(tuple(row))
                 cell = row.get(layout.audio or "")
+                self._refuse_one_hot(row, layout)
                 texts = Annotations.checked(layout.captions_of(row), layout.labels_of(row))
             audio, file_name = _audio(cell, row, f"{self.name}, row {clip}")
         except AudioError as error:
@@ -112,12 +134,23 @@ class _Rows:
 
     def _plain(self, key: str, value: Any) -> Any:
         """Turn a class's number into its name, and a small tensor into Python's numbers."""
-        if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) <= MOST_LABELS:
+        if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) <= MOST_LABELS:
             value = value.tolist()
         if names := self._class_names.get(key):
             numbers = value if isinstance(value, list) else [value]
             return [names[number] for number in numbers if number is not None and number >= 0]
         return value
+
+    def _refuse_one_hot(self, row: Mapping[str, Any], layout: TableLayout) -> None:
+        """Refuse a vector of targets, whose values would be taken for the classes 0 and 1."""
+        for column in layout.labels:
+            cell = row.get(column)
+            values = cell.flatten().tolist() if isinstance(cell, Tensor | np.ndarray) else cell
+            is_vector = isinstance(values, list) and len(values) > 1
+            if is_vector and all(isinstance(one, int | float) and 0 <= one <= 1 for one in values):
+                raise InputError(
+                    f"the {column} of {self.name} is a one-hot vector: give its classes' names"
+                )
 
     def _layout(self, keys: tuple[str, ...]) -> TableLayout:
         if keys in self._layouts:
@@ -133,23 +166,31 @@ class _Rows:
 class MapStyle(Source):
     """A data set with `len` and indexing, whose rows the loader's workers read."""
 
-    def __init__(self, rows: _Rows) -> None:
-        self.name, self._rows = rows.name, rows
-        if not len(self):
+    def __init__(self, rows: _Rows, read_through: bool) -> None:
+        """To `read_through` is to see every row first, and make one clip of those of one sound."""
+        self.name, self._rows, count = rows.name, rows, len(rows.dataset)
+        if not count:
             raise InputError(f"the data set {self.name} is empty")
-        digest = hashlib.sha256(str(len(self)).encode())
+        digest, clips = hashlib.sha256(str(count).encode()), defaultdict(list)
         with _same_random_numbers():
-            for index in range(0, len(self), -(-len(self) // ROWS_FINGERPRINTED)):
+            for index in range(0, count, 1 if read_through else -(-count // ROWS_FINGERPRINTED)):
                 try:
-                    digest.update(_identity(self.item(index)))
+                    item = self._row(index)
                 except AudioError:
+                    clips[str(index).encode()].append(index)
                     continue
+                digest.update(_identity(item))
+                clips[_sound(item)].append(index)
         self.fingerprint = digest.hexdigest()
+        self._clips = [*clips.values()] if read_through else None
 
     def __len__(self) -> int:
-        return len(self._rows.dataset)
+        return len(self._clips or self._rows.dataset)
 
     def item(self, index: int) -> Item:
+        return _merged([*map(self._row, self._clips[index] if self._clips else [index])])
+
+    def _row(self, index: int) -> Item:
         return self._rows.item(self._rows.dataset[int(index)], index)
 
 
@@ -160,19 +201,26 @@ class Spooled(Source):
     """
 
     def __init__(self, rows: _Rows, limit: int | None) -> None:
-        self.name, found, bad = rows.name, [], []
+        self.name, bad = rows.name, []
+        clips: dict[bytes, list[tuple[bytes, Item]]] = defaultdict(list)
         self._file = NamedTemporaryFile(prefix="open_clap-", dir=local_scratch())  # noqa: SIM115
         with _same_random_numbers():
             for number, row in enumerate(counted(islice(rows.dataset, limit), self.name, "rows")):
                 try:
-                    found.append(self._keep(rows.item(row, number)))
+                    item = rows.item(row, number)
+                    kept = self._keep(item)
+                    clips[_sound(item)].append(kept)
                 except AudioError as error:
                     bad.append(str(error))
-        if not found:
+        if not clips:
             raise InputError(f"{self.name} has no usable clip: {[*bad, 'it is empty'][0]}")
-        found.sort(key=lambda pair: pair[0])
-        self._items, self.omissions = [item for _, item in found], Omissions((), bad, len(bad))
-        self.fingerprint = hashlib.sha256(b"".join(digest for digest, _ in found)).hexdigest()
+        found = sorted(
+            (sorted(some, key=itemgetter(0)) for some in clips.values()), key=lambda s: s[0][0]
+        )
+        self._items = [_merged([item for _, item in some]) for some in found]
+        self.omissions = Omissions((), bad, len(bad))
+        digests = b"".join(digest for some in found for digest, _ in some)
+        self.fingerprint = hashlib.sha256(digests).hexdigest()
 
     def __len__(self) -> int:
         return len(self._items)
@@ -215,7 +263,7 @@ def _audio(cell: Any, row: Mapping[str, Any], name: str) -> tuple[Excerpt | Samp
         return Excerpt(file=cell, name=name), path
     if isinstance(cell, str | PathLike):
         return Excerpt.of(fspath(cell)), fspath(cell)
-    if not isinstance(cell, np.ndarray | torch.Tensor | list):
+    if not isinstance(cell, np.ndarray | Tensor | list):
         raise AudioError(f"its audio is {type(cell).__name__}, not a path, bytes or samples")
     if not rate:
         raise InputError(f"{name} has samples, and so needs their rate in Hz as sample_rate")
@@ -232,6 +280,23 @@ def _sidecars(sample: Mapping[str, Any]) -> Annotations:
             text = json.dumps(one, default=str) if suffix == ".json" else str(one)
             files[suffix] = one if isinstance(one, bytes) else text.encode()
     return describe(files, None).annotations
+
+
+def _sound(item: Item) -> bytes:
+    """Identify a row's audio: by its path, or else by its bytes or samples."""
+    if isinstance(audio := item.audio, Samples):
+        return hashlib.sha256(audio.waveform.tobytes()).digest()
+    is_bytes = isinstance(audio.file, bytes)
+    return hashlib.sha256(audio.content() if is_bytes else ascii(audio.file).encode()).digest()
+
+
+def _merged(rows: Sequence[Item]) -> Item:
+    """Make one clip, with all their texts, of rows that have the same audio."""
+    if len(rows) == 1:
+        return rows[0]
+    captions = [text for row in rows for text in row.annotations.captions]
+    labels = [text for row in rows for text in row.annotations.labels]
+    return rows[0]._replace(annotations=Annotations.checked(captions, labels))
 
 
 def _identity(item: Item) -> bytes:

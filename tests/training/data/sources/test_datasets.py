@@ -62,7 +62,13 @@ def hugging_face(rows):
     return found.class_encode_column("label").cast_column("audio", datasets.Audio())
 
 
-@pytest.mark.parametrize("make", [list, Waveforms, hugging_face])
+def data_frame(rows):
+    import pandas as pd
+
+    return pd.DataFrame(rows)
+
+
+@pytest.mark.parametrize("make", [list, Waveforms, hugging_face, data_frame])
 def test_an_indexed_set_trains_and_scores_as_its_table_does(
     rows, make, curve, scores, model_folder, tmp_path
 ):
@@ -131,6 +137,8 @@ def test_a_set_that_draws_its_captions_is_still_the_same_set(rows, tmp_path):
         (torch.utils.data.TensorDataset(torch.zeros(20, 9)), "must be a dict .* got a tuple"),
         ([{"audio": np.zeros(999), "caption": "a"}], "needs their rate in Hz as sample_rate"),
         ([{"sound": "a.wav", "caption": "a"}], "needs a column named audio"),
+        ([{"audio": "a.wav", "label": torch.eye(3)[1]}], "label of train is a one-hot vector"),
+        ([{"audio": "a.wav", "labels": np.eye(99)[1]}], "labels of train is a one-hot vector"),
         (iter([]), "no usable clip: it is empty"),
         (7, "is a int, not a path or a data set"),
     ],
@@ -138,3 +146,25 @@ def test_a_set_that_draws_its_captions_is_still_the_same_set(rows, tmp_path):
 def test_a_set_of_another_form_is_refused(data, message, tmp_path):
     with pytest.raises(InputError, match=message):
         Trainer(**keywords(data, tmp_path)).fit()
+
+
+@pytest.mark.parametrize("make", [list, Waveforms, iter])
+def test_rows_with_the_same_audio_are_one_clip_as_in_a_table(rows, make, model_folder, tmp_path):
+    twice = [*rows[:9], *(row | {"caption": f"again {n}"} for n, row in enumerate(rows[:9]))]
+    with (tmp_path / "val.csv").open("w") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(twice)
+    found = figures(model_folder, make(twice))
+    assert found["val/num_samples"] == 9
+    expected = figures(model_folder, tmp_path / "val.csv")
+    # The others depend on the order of a clip's captions, which an iterable does not keep.
+    for key in (key for key in expected if "R@" in key):
+        assert found[key] == pytest.approx(expected[key], abs=1e-4)
+
+
+def test_a_generator_serves_each_fit_and_only_training_is_cut_short(rows, tmp_path):
+    given = keywords(iter(rows), tmp_path, val_data=iter(rows), train_num_samples=12, max_steps=1)
+    trainer = Trainer(**given)
+    assert trainer.fit()["val/num_samples"] == trainer.fit()["val/num_samples"] == 48
+    assert trainer.task.data.order.clips == 12
