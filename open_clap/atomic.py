@@ -1,9 +1,10 @@
 """Write files and folders so that a crash leaves the old state or the new one, never a part."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from open_clap.errors import InputError
@@ -23,19 +24,54 @@ def publish(path: Path) -> None:
     _flush(path.parent)
 
 
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield a file to write, which takes the place of `path` if all goes well."""
+    try:
+        with naming_write_errors(f"cannot write {path}"):
+            yield partial_path(path)
+            publish(path)
+    finally:
+        with suppress(OSError):
+            partial_path(path).unlink()
+
+
 def write_text(path: Path, text: str) -> None:
-    partial_path(path).write_text(text, encoding="utf-8")
-    publish(path)
+    with new_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """Create a folder if need be, and make a failure to write there a message that names it."""
-    try:
+    with naming_write_errors(f"cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         yield
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+@contextmanager
+def naming_write_errors(what: str) -> Iterator[None]:
+    """Turn the system's refusal to write into an `InputError`, whichever library reports it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if not (reason := system_error(error)):
+            raise
+        raise InputError(f"{what}: {reason}") from error
+
+
+def system_error(error: BaseException | None) -> str | None:
+    """Find the system's error within a library's, since that is the one that says what to do."""
+    while error:
+        if isinstance(error, OSError):
+            return error.strerror or str(error)
+        # As safetensors and tokenizers, which are written in Rust, spell it.
+        if number := re.search(r"\(os error (\d+)\)", str(error)):
+            return os.strerror(int(number[1]))
+        error = None if error.__suppress_context__ and not error.__cause__ else error.__context__
+    return None
 
 
 def require_new(folder: Path) -> None:
@@ -51,11 +87,10 @@ def new_folder(path: Path) -> Iterator[Path]:
     partial = partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        publish(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+        with naming_write_errors(f"cannot write {path}"):
+            partial.mkdir(parents=True)
+            yield partial
+            publish(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

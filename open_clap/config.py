@@ -1,7 +1,7 @@
 """The settings that define a model. Each field is also a flag of the trainer."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from open_clap.errors import InputError, require_choices, require_positive, require_range
 
@@ -32,6 +32,13 @@ LOG_MEL_SETTINGS = (
 Count = TypeVar("Count", int, "Tensor")
 
 
+class _Default(str):
+    """A default that can be told from the same value when that is given."""
+
+
+_NOT_GIVEN: Any = _Default("slaney")
+
+
 @dataclass(frozen=True, kw_only=True)
 class FrontEndConfig:
     """Audio front end"""
@@ -55,11 +62,14 @@ class FrontEndConfig:
     """Lower edge of the mel bands, in Hz."""
     fmax: float = 14000.0
     """Upper edge of the mel bands, in Hz; at most half the sample rate."""
-    mel_scale: Literal["slaney", "htk"] = "slaney"
+    mel_scale: Literal["slaney", "htk"] = _NOT_GIVEN
     """Slaney's scale with filters of equal area, or HTK's with filters of equal height, which is
     the default with --enable-fusion."""
 
     def __post_init__(self) -> None:
+        if self.mel_scale is _NOT_GIVEN:
+            fused = self.data_truncating == "fusion"
+            object.__setattr__(self, "mel_scale", "htk" if fused else "slaney")
         require_choices(self)
         require_positive(self, "sample_rate", "clip_seconds", "fft_samples", "hop_samples", "mels")
         require_range(self, "fmin", below=self.fmax)
@@ -161,3 +171,14 @@ class ModelConfig:
     def fusion(self) -> str:
         """The type of fusion in effect, or an empty string."""
         return (self.fusion_type or "aff_2d") if self.enable_fusion else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingNotes:
+    """What a model's user needs to know of how it was trained."""
+
+    prompts: tuple[str, ...] = ()
+    """Those that its run was given, which are the default wherever labels become texts."""
+    base_model: str | None = None
+    """The weights that the run started from: a name on the Hub, or a path's last part."""
+    lora_rank: int | None = None

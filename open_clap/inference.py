@@ -18,7 +18,7 @@ from open_clap.audio.ahead import read_ahead
 from open_clap.audio.arrays import Audio, open_audio, split_audio
 from open_clap.audio.fit import Clip, covering_clips, filled, stack_clips
 from open_clap.audio.recording import Recording
-from open_clap.config import ModelConfig
+from open_clap.config import ModelConfig, TrainingNotes
 from open_clap.errors import InputError
 from open_clap.progress import bar
 from open_clap.prompts import fill_prompts, require_slots
@@ -36,6 +36,7 @@ class Encoder(Protocol):
     """What these functions need from a `CLAP`, which documents each part."""
 
     config: ModelConfig
+    notes: TrainingNotes
     tokenizer: Tokenizer
     logit_scale_a: nn.Parameter
 
@@ -164,7 +165,7 @@ def classify(
 
     Args:
         prompt: templates with {} for the label, whose embeddings are averaged. By default
-            "This is a sound of {}."
+            those that the model was trained with, or else "This is a sound of {}."
         cosines: give raw cosines instead, which do not depend on the other labels.
 
     Returns:
@@ -186,7 +187,7 @@ def embed_labels(
     names, prompts = list(dict.fromkeys(_strings(labels, "label"))), _strings(prompt, "prompt")
     if not names:
         raise InputError("there are no labels to choose from")
-    require_slots(prompts)
+    require_slots(prompts := prompts or [*model.notes.prompts])
     rows = embed_text(model, [text for name in names for text in fill_prompts(prompts, name)])
     means = F.normalize(rows.unflatten(0, (len(names), -1)).mean(1), dim=1)
     return dict(zip(names, means, strict=True))

@@ -1,5 +1,8 @@
 """Make other people's text fit for a one-line message."""
 
+import json
+from pathlib import Path
+
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
@@ -8,3 +11,14 @@ def first_line(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Spell a name or a label for the terminal, with no control characters to act on."""
     return text if text.isprintable() else repr(text)
+
+
+def strict_json(value: object, indent: int | None = None) -> str:
+    """Spell a value as JSON, with null for NaN and infinity, which JSON does not have."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
+
+
+def public_name(source: str) -> str:
+    """Shorten a path to its last part, for a file that is shared. A Hub name stays whole."""
+    path = Path(source).expanduser()
+    return path.resolve().name if path.is_absolute() or path.exists() else source

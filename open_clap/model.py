@@ -12,7 +12,7 @@ from open_clap import inference
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.stored import pad_with_silence
 from open_clap.audio.views import with_views
-from open_clap.config import ModelConfig
+from open_clap.config import ModelConfig, TrainingNotes
 from open_clap.errors import InputError
 from open_clap.huggingface import Location
 from open_clap.tokenizer import Tokenizer, create_tokenizer
@@ -31,6 +31,8 @@ class CLAP(nn.Module):
 
     `embed_*` and `classify` take files and strings; `encode_*` take batches of tensors.
     """
+
+    notes = TrainingNotes()
 
     embed_audio = inference.embed_audio
     embed_windows = inference.embed_windows

@@ -5,8 +5,10 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from inspect import ismethod, signature
 from pathlib import Path
 from types import ModuleType
@@ -34,6 +36,15 @@ def load_plugin(reference: str, setting: str) -> Any:
     if name not in vars(module):
         raise InputError(f"{setting} {reference} cannot be loaded: {place} defines no {name}")
     return vars(module)[name]
+
+
+def source_file(reference: str) -> str | None:
+    """Find the file of what a reference names, without running it."""
+    if (place := reference.rpartition(":")[0]).endswith(".py"):
+        return str(Path(place).expanduser())
+    with suppress(ImportError, ValueError):
+        return getattr(find_spec(place), "origin", None)
+    return None
 
 
 def require_arguments(

@@ -69,7 +69,4 @@ def with_implied(layer: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Add the defaults that depend on other settings, once all layers are merged."""
-    defaults: dict[str, Any] = {"mel_scale": "htk"} if settings.get("enable_fusion") else {}
-    if settings.get("tmodel") == CLIP_TEXT:
-        defaults |= CLIP_DEFAULTS
-    return defaults | dict(settings)
+    return (CLIP_DEFAULTS if settings.get("tmodel") == CLIP_TEXT else {}) | dict(settings)

@@ -1,14 +1,14 @@
 """How every command ends: a line of JSON, or one message and an exit code."""
 
-import json
 import sys
 import time
 from collections.abc import Callable, Mapping
 
 from open_clap.commands.start import collect_less
 from open_clap.errors import InputError
+from open_clap.messages import strict_json
 from training.distributed.launcher import Placement, find_placement
-from training.distributed.stopping import DivergedError
+from training.distributed.stopping import DivergedError, SavedAndInterrupted
 
 GRACE_SECONDS = 15
 
@@ -26,7 +26,9 @@ def run_command(main: Callable[[], Mapping[str, object]]) -> None:
             time.sleep(GRACE_SECONDS)
         print(f"error: {error}", file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except SavedAndInterrupted as interrupt:
+        result = interrupt.result
     except KeyboardInterrupt:
         sys.exit(130)
     if place.rank == 0:
-        print(json.dumps(result))
+        print(strict_json(result))

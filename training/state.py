@@ -37,6 +37,8 @@ class TrainState:
     ema: MovingAverage | None = None
     step: int = 0
     """Batches consumed. This is also the position in the data and in the schedules."""
+    is_mid_step: bool = False
+    """Whether the tensors may lie between those of two steps, and so must not be saved."""
     terms: dict[str, Tensor] = field(default_factory=dict)
     """The latest step's loss terms by name, unweighted: (batch,), of this rank's samples."""
 

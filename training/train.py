@@ -28,6 +28,8 @@ class Run(Protocol):
 
     def is_over(self) -> bool: ...
 
+    def before_step(self, batch: Batch) -> None: ...
+
     def after_step(self, batch: Batch, result: StepResult) -> None: ...
 
     def evaluate_and_save(self, validation: Sequence[ValidationSet]) -> None: ...
@@ -39,6 +41,7 @@ def train_one_epoch(
     """Train for what is left of the epoch, logging, evaluating and saving on the way."""
     state.task.model.train()
     for batch in run.stopwatch.timed(islice(batches, run.schedule.left_in_epoch(state.step))):
+        run.before_step(batch)
         run.after_step(batch, train_step(state, batch))
         run.evaluate_and_save(validation)
         if run.is_over():
@@ -47,6 +50,7 @@ def train_one_epoch(
 
 def train_step(state: TrainState, batch: Batch) -> StepResult:
     """Take one optimizer step, without making the host wait for the device."""
+    state.is_mid_step = True
     if state.task.before_step(state.step):
         state.parallel.drop_frozen()
     statistics = state.statistics.snapshot()
@@ -69,7 +73,7 @@ def train_step(state: TrainState, batch: Batch) -> StepResult:
     if state.ema:
         state.ema.update(state.step)
     state.statistics.restore_if(skip, statistics)
-    state.step += 1
+    state.step, state.is_mid_step = state.step + 1, False
     return StepResult(loss, grad_norm, skip, losses, norms)
 
 

@@ -8,18 +8,20 @@ from contextlib import ExitStack, closing
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from time import monotonic
 from typing import Any, Self
 
 import torch
 
+from open_clap.atomic import naming_write_errors, writing_to
 from open_clap.errors import InputError
 from open_clap.model import CLAP
 from open_clap.weights.checkpoint import checkpoints_in, read_state
 from open_clap.weights.folder import EMA_FOLDER
 from open_clap.weights.loading import load, load_into
 from training import train
+from training.checkpoint.fingerprints import of_tensors
 from training.checkpoint.folder import RunFolder
 from training.checkpoint.identity import Identity
 from training.checkpoint.jsonl import read_records
@@ -29,7 +31,7 @@ from training.checkpoint.restore import fork_point, newest_intact
 from training.checkpoint.retention import EarlyStopping, Retention, Score
 from training.data.batch import Batch
 from training.data.sources.datasets import name_datasets
-from training.distributed.console import console, log_file, logging_to
+from training.distributed.console import RunLog, console, logging_to
 from training.distributed.join import join_world
 from training.distributed.launcher import find_placement
 from training.distributed.sharded import Sharded
@@ -59,6 +61,8 @@ class Trainer:
     """
 
     _starting_model: CLAP | None = None
+    _start = ""
+    """The fingerprint of its weights."""
 
     def __init__(
         self, config: str | PathLike[str] | None = None, *, model: CLAP | None = None, **flags: Any
@@ -75,8 +79,11 @@ class Trainer:
         if not isinstance(model, CLAP | None):
             raise InputError(f"model= takes a CLAP, got {model!r}; a path goes in pretrained=")
         flags, datasets = name_datasets(flags)
-        given, built = {"config": config, **flags}, None if model is None else model.config
-        settings = settings_from_keywords(given, PRETRAINING, built, rank=find_placement().rank)
+        given, rank = {"config": config, **flags}, find_placement().rank
+        built, own = (
+            (None, {}) if model is None else (model.config, {"prompt": model.notes.prompts})
+        )
+        settings = settings_from_keywords(given, PRETRAINING, built, own, rank)
         self._set_up(settings, partial(ContrastiveTask, start=model, datasets=datasets), None)
         self._starting_model = model
 
@@ -99,37 +106,38 @@ class Trainer:
         self._trained: CLAP | None = None
         self._weights: Path | None = None
         """Where the latest `fit` left them."""
-        self._saved_at, self._save_is_overdue = monotonic(), False
+        self._saved_at = monotonic()
 
     def fit(self) -> dict[str, Any]:
-        """Train to the last step, or until a signal such as Ctrl-C has the run saved and stopped.
+        """Train to the last step, or until a signal has the run saved and stopped.
 
         Returns:
             What the command prints: the last evaluation, or else `{"stopped_at_step": N}`.
+
+        Raises:
+            KeyboardInterrupt: after Ctrl-C, once the run is saved.
         """
         self._trained = self._weights = None
         with ExitStack() as stack:
             world = self.world = self._joined or self._join(stack)
-            identity = self._open_data()
+            identity = self._open_data(stack)
             if world.on_main(self.folder.model.exists):
                 log.info(
                     "This run has already finished; another --output or --name starts a new one."
                 )
+                result = self._finish()
             else:
                 self._build_model()
                 self._restore(identity, stack)
                 stack.enter_context(world.stop.handling_signals())
-                if not self._train(identity.run_id):
-                    world.stop.leave_marker()
-                    step = self.state.step
-                    log.info("Stopped and saved at step %d; the same command resumes", step)
-                    self._hand_back(self.checkpoints.path_of(step) if step else None)
-                    return {STOPPED: step}
-                self._export()
-            self._hand_back(self.folder.model)
-            result = world.on_main(lambda: self.task.result(self.folder))
-            log.info("%s\nRun folder: %s", results_table(result), self.folder.path)
-            return result
+                if self._train(identity.run_id):
+                    self._export()
+                    result = self._finish()
+                else:
+                    result = self._stop()
+        if not self._joined:
+            world.stop.pass_on_interrupt(result)
+        return result
 
     @property
     def model(self) -> CLAP:
@@ -150,25 +158,37 @@ class Trainer:
         stack.enter_context(console(world.is_main))
         return world
 
-    def _open_data(self) -> Identity:
+    def _open_data(self, stack: ExitStack) -> Identity:
         """Settle the settings, open the data, and refuse a folder that holds another run."""
         world, given = self.world, self._given
-        self.folder = RunFolder(world.on_main(lambda: output_folder(given)))
-        earlier = world.on_main(self.folder.earlier_run)
-        self.settings = resolve(given, self.folder.path, world, earlier)
+        self._run_log, self._is_locked = RunLog(), False
+        if world.is_main:
+            stack.enter_context(logging_to(self._run_log))
+        folder = self.folder = RunFolder(world.on_main(lambda: output_folder(given)))
+        # A folder with no run in it is made, and locked, only once all the input has proved good.
+        world.on_main(lambda: self._lock(stack) if folder.has_unfinished_run() else None)
+        earlier = self._earlier = world.on_main(folder.earlier_run)
+        self.settings = resolve(given, folder.path, world, earlier)
         log.info("Opening the data")
         self.task = world.together(lambda: self._create_task(self.settings, world))
+        of_data = self.task.fingerprints()
+        if len({str(each) for each in world.gather_objects(of_data)}) > 1:
+            raise InputError("the processes see different data: do all nodes have the same files?")
         identity = Identity(
             command=self.task.command,
             settings=flatten(self.settings),
-            fingerprints=self.task.fingerprints(),
+            fingerprints=of_data | world.on_main(self._content_fingerprints),
             batch_size=given.loop.batch_size,
         )
-        if len({str(each) for each in world.gather_objects(identity.fingerprints)}) > 1:
-            raise InputError("the processes see different data: do all nodes have the same files?")
-        if earlier:
-            earlier.require_same_run(identity, self.folder.path)
-        return earlier or identity
+        if not earlier:
+            return identity
+        earlier.require_same_run(identity, folder.path)
+        # Not refused, since a script that is run again may draw its new model at random.
+        if earlier.differs(identity, "model"):
+            log.warning(
+                "%s started from other weights than model= has; it gets the run's", folder.path
+            )
+        return earlier.completed_by(identity)
 
     def _build_model(self) -> None:
         settings, task = self.settings, self.task
@@ -184,8 +204,7 @@ class Trainer:
         """Lock the folder, make the state, and load the run's newest checkpoint or its fork's."""
         world, task = self.world, self.task
         fork = world.on_main(self._fork_point)
-        # Nothing is written until all the input has proved good.
-        self._checkpoint_files = world.on_main(lambda: self._claim_folder(identity, stack))
+        world.on_main(lambda: self._lock_unchanged(stack))
         own = world.on_main(lambda: newest_intact(self.folder.checkpoints, task.weights()))
         task.prepare()
         self.schedule = StepSchedule(self.settings.loop, task.data.order.steps_per_epoch)
@@ -197,6 +216,8 @@ class Trainer:
             # A fork's first step was the other run's to score.
             if results or not own:
                 self._results = {state.step: results if own else {}}
+        # Only now, so that a refusal leaves the run's files as they were.
+        self._checkpoint_files = world.on_main(lambda: self._describe(identity))
         self._announce(None if own else fork)
 
     def _train(self, run_id: str) -> bool:
@@ -208,17 +229,21 @@ class Trainer:
             self._open_logs(run_id, steps, stack)
             # The batches run on across epochs, so the workers never pause.
             batches = stack.enter_context(closing(self.task.batches(steps)))
+            guarded = self.world.guarded(batches, self._agree)
             try:
                 # A run can be stopped before or during an evaluation, which it then owes.
                 self.evaluate_and_save(validation)
                 while not self.is_over():
-                    train.train_one_epoch(state, batches, validation, self)
-                finished = True
+                    train.train_one_epoch(state, guarded, validation, self)
+                self.world.agree()
             except StoppedError:
-                self._save_if_due(stopping=True)
-                finished = False
+                self._save_now()
+                return False
+            except Exception as error:
+                self._save_after(error)
+                raise
             self.checkpoints.wait()
-        return finished
+        return True
 
     def _export(self) -> None:
         """Write `model/` last of all, since it is the sign of a finished run."""
@@ -235,6 +260,25 @@ class Trainer:
         with state.parallel.whole() as model:
             world.on_main(lambda: task.export(model, self.folder.model, state.step))
 
+    def _finish(self) -> dict[str, Any]:
+        folder = self.folder
+        try:
+            result = self.world.on_main(lambda: self.task.result(folder))
+        except InputError as error:
+            raise InputError(
+                f"{error}. Move {folder.model} away, and the same command writes it again"
+            ) from error
+        self._hand_back(folder.model)
+        log.info("%s\nRun folder: %s", results_table(result), folder.path)
+        return result
+
+    def _stop(self) -> dict[str, Any]:
+        self.world.stop.leave_marker()
+        step = self.state.step
+        log.info("Stopped and saved at step %d; the same command resumes", step)
+        self._hand_back(self.checkpoints.path_of(step) if step else None)
+        return {STOPPED: step}
+
     def _hand_back(self, weights: Path | None) -> None:
         self._weights = weights
         if weights and self._starting_model is not None:
@@ -245,27 +289,30 @@ class Trainer:
     def is_over(self) -> bool:
         return self.state.step >= self.schedule.total_steps or self._early_stopping.is_due
 
+    def before_step(self, batch: Batch) -> None:
+        """Raise on all ranks if the run is to stop, has met an error, or has too much bad data."""
+        self._health.record_batch(batch)
+        none_allowed = not self.settings.data.max_bad_fraction
+        must_judge = self._agree(none_allowed and bool(batch.problems))
+        if must_judge or self.schedule.log_due(self.state.step + 1):
+            self._health.gather_problems()
+            self.world.together(self._health.require_usable_clips)
+
     def after_step(self, batch: Batch, result: StepResult) -> None:
-        """Count a step, and log it if that is due. Raises `StoppedError` if the run is to stop."""
+        """Count a step, and log it if that is due."""
         if self.settings.optim.on_non_finite == "stop" and result.skipped:
             raise DivergedError(
                 f"step {self.state.step} had a loss of {result.loss:g} and a gradient norm of "
                 f"{result.grad_norm:g}, and --on-non-finite is stop"
             )
-        self._health.record(batch, result.skipped)
+        self._health.record_step(result.skipped)
         self._sources.record(batch.sources, result.losses)
         if self._reporter:
             self._reporter.progress.advance()
-        self._callbacks.call("on_step", self.state, result)
+        with self.world.deferring_errors():
+            self._callbacks.call("on_step", self.state, result)
         if self.schedule.log_due(self.state.step):
             self._log(batch, result)
-
-        # The ranks agree on what only some can know: a signal, the time, a failed save.
-        minutes = self.settings.loop.save_minutes
-        overdue = minutes is not None and monotonic() - self._saved_at > 60 * minutes
-        self._save_is_overdue, failed = self.world.agree(overdue, self.checkpoints.has_failed())
-        if failed:
-            self.checkpoints.wait()
 
     def evaluate_and_save(self, validation: Sequence[ValidationSet]) -> None:
         """Do whichever of the two is due, in that order: a checkpoint holds its step's scores."""
@@ -275,6 +322,17 @@ class Trainer:
             with self.stopwatch.paused():
                 self._evaluate(due)
         self._save_if_due()
+
+    def _agree(self, flag: bool = False) -> bool:
+        """Agree on what only some ranks can know: a signal, an error, the time, and `flag`."""
+        minutes = self.settings.loop.save_minutes
+        overdue = minutes is not None and monotonic() - self._saved_at > 60 * minutes
+        overdue, failed, flag = self.world.agree(overdue, self.checkpoints.has_failed(), flag)
+        if failed:
+            self.checkpoints.wait()
+        if overdue:
+            self._save_if_due(overdue=True)
+        return flag
 
     def _log(self, batch: Batch, result: StepResult) -> None:
         state, step = self.state, self.state.step
@@ -296,34 +354,74 @@ class Trainer:
             **self._health.report(step),
         }
         if self._reporter:
-            self._reporter.training(step, self.schedule.epoch_of(step), scalars)
-        self._health.require_healthy()
+            with self.world.deferring_errors():
+                self._reporter.training(step, self.schedule.epoch_of(step), scalars)
+        self._health.require_progress()
 
     def _evaluate(self, sets: Sequence[ValidationSet]) -> None:
         step, metrics = self.state.step, train.evaluate(self.state, sets)
+        reporter, epoch = self._reporter, self.schedule.epoch_of(step)
+        self.world.together(lambda: reporter.results(step, epoch, metrics) if reporter else None)
         self._results = {step: metrics}
-        if self._reporter:
-            self._reporter.results(step, self.schedule.epoch_of(step), metrics)
-            self._reporter.examples(step, [(one, self.task.outcomes[one.name]) for one in sets])
-        self._callbacks.call("on_evaluation", self.state, metrics)
+        if reporter:
+            reporter.examples(step, [(one, self.task.outcomes[one.name]) for one in sets])
+        with self.world.deferring_errors():
+            self._callbacks.call("on_evaluation", self.state, metrics)
         self._early_stopping.see(metrics)
         if self._early_stopping.is_due:
             log.info("Stopping early: --early-stop-patience has run out")
 
-    def _save_if_due(self, stopping: bool = False) -> None:
+    def _save_if_due(self, stopping: bool = False, overdue: bool = False) -> None:
         """Start a checkpoint, which is written while training goes on."""
         state, step, results = self.state, self.state.step, self._results.get(self.state.step)
         lasting = stopping or self.schedule.save_due(step) or self.is_over()
-        due = lasting or self._save_is_overdue or self.schedule.is_most_recent(step)
+        due = lasting or overdue or self.schedule.is_most_recent(step)
         if step and (due or results):
             with self.stopwatch.paused():
                 if due or self.checkpoints.wants(results):
                     state.statistics.share(state.world)
                     scaler = state.precision.scaler.state_dict()
                     self.checkpoints.save(step, state.tensors(), scaler, results, lasting)
-                    self._saved_at, self._save_is_overdue = monotonic(), False
+                    self._saved_at = monotonic()
+
+    def _save_now(self) -> None:
+        self._save_if_due(stopping=True)
+        self.checkpoints.wait()
+
+    def _save_after(self, error: Exception) -> None:
+        """Save before an error ends the run, if the state is sound and all ranks are here to."""
+        all_here = self.world.size == 1 or error is self.world.shared_error
+        state = self.state
+        if all_here and state.step and not (state.is_mid_step or isinstance(error, DivergedError)):
+            try:
+                self._save_now()
+            except (InputError, DivergedError) as failure:
+                log.warning("step %d is not saved: %s", state.step, failure)
+            else:
+                log.info("Saved at step %d; the same command resumes", state.step)
 
     # The parts that the stages set up.
+
+    def _content_fingerprints(self) -> dict[str, list[str]]:
+        resuming = bool(self._earlier) and not self.folder.model.exists()
+        found = self.task.content_fingerprints(resuming)
+        if self._starting_model is None:
+            return found
+        # Taken once, since `fit` writes into the model.
+        self._start = self._start or of_tensors(self._starting_model.state_dict())
+        return found | {"model": [self._start]}
+
+    def _lock(self, stack: ExitStack) -> None:
+        if not self._is_locked:
+            stack.enter_context(self.folder.locked())
+            self._is_locked = True
+
+    def _lock_unchanged(self, stack: ExitStack) -> None:
+        self._lock(stack)
+        if self.folder.earlier_run() != self._earlier or self.folder.model.exists():
+            raise InputError(
+                f"another job trained in {self.folder.path} while this one was starting"
+            )
 
     def _fork_point(self) -> Path | None:
         source = self.settings.run.fork_from
@@ -338,13 +436,13 @@ class Trainer:
             )
         return path
 
-    def _claim_folder(self, identity: Identity, stack: ExitStack) -> dict[Path, bytes]:
-        """Lock and describe the folder. Return the files that each checkpoint gets."""
+    def _describe(self, identity: Identity) -> dict[Path, bytes]:
+        """Write the files that describe the run. Return those that each checkpoint gets."""
         folder = self.folder
-        stack.enter_context(folder.locked())
-        stack.enter_context(logging_to(log_file(folder.path / "out.log")))
-        folder.describe(identity, flatten(self.settings), self.task.model)
-        with TemporaryDirectory() as name:
+        self._run_log.open(folder.path / "out.log")
+        with writing_to(folder.path):
+            folder.describe(identity, flatten(self.settings), self.task.model)
+        with naming_write_errors(f"cannot write to {gettempdir()}"), TemporaryDirectory() as name:
             self.task.describe(Path(name))
             paths = (path for path in Path(name).rglob("*") if path.is_file())
             files = {path.relative_to(name): path.read_bytes() for path in paths}
@@ -377,7 +475,7 @@ class Trainer:
             on_save=partial(self._callbacks.call, "on_save"),
         )
         stack.callback(self.checkpoints.close)
-        self._saved_at, self._save_is_overdue = monotonic(), False
+        self._saved_at = monotonic()
 
     def _open_logs(self, run_id: str, steps: range, stack: ExitStack) -> None:
         settings, world, folder, state = self.settings, self.world, self.folder, self.state

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from open_clap.audio.decode import resample
+from open_clap.audio.decode import require_in_range, resample
 from open_clap.audio.excerpt import AudioFile
 from open_clap.audio.recording import Recording
 from open_clap.errors import AudioError, InputError
@@ -70,8 +70,7 @@ def as_mono(audio: np.ndarray | Tensor) -> Tensor:
             f"cannot tell samples from channels in an array of shape {tuple(audio.shape)}: "
             f"a clip has one axis, or a second with up to {MAX_CHANNELS} channels"
         )
-    if not samples.isfinite().all():
-        raise AudioError("an array has non-finite samples")
+    require_in_range(samples.detach(), "an array")
     return samples
 
 

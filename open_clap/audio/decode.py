@@ -1,10 +1,11 @@
 """Read audio files as mono float32 at a chosen rate."""
 
+import math
 from collections.abc import Iterator
 from functools import reduce
 from itertools import groupby
 from operator import itemgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,10 @@ Waveform = NDArray[np.float32]
 CHUNK_SAMPLES = 1 << 20
 
 
+# Floats that were saved at the scale of 32-bit integers still pass.
+MAX_SAMPLE = 2.0**32
+
+
 def read_audio(file: AudioFile | Excerpt, sample_rate: int) -> Waveform:
     """Decode a file, average its channels and resample it.
 
@@ -31,7 +36,7 @@ def read_audio(file: AudioFile | Excerpt, sample_rate: int) -> Waveform:
         (samples,), nominally in [-1, 1].
 
     Raises:
-        AudioError: the file is absent or not audio, or has no samples or non-finite ones.
+        AudioError: the file is absent or not audio, or has no samples or absurd ones.
     """
     return np.concatenate(list(stream_audio(file, sample_rate)))
 
@@ -48,12 +53,20 @@ def stream_audio(
     # Joined MP3 and Ogg files can change their rate and channels part-way.
     for rate, chunks in groupby(stream_channels(excerpt, crop), itemgetter(0)):
         for chunk in _resampled((mix_down(some) for _, some in chunks), rate, sample_rate):
-            if not np.isfinite(chunk).all():
-                raise AudioError(f"{excerpt.name}: has non-finite samples")
+            require_in_range(chunk, f"{excerpt.name}:")
             samples += len(chunk)
             yield chunk
     if not samples:
         raise AudioError(f"{excerpt.name}: has no samples")
+
+
+def require_in_range(samples: Any, subject: str) -> None:
+    """Refuse an array or a tensor of samples whose spectrogram would not be finite."""
+    peak = float(abs(samples).max()) if len(samples) else 0
+    if not math.isfinite(peak):
+        raise AudioError(f"{subject} has non-finite samples")
+    if peak > MAX_SAMPLE:
+        raise AudioError(f"{subject} has a sample of {peak:.0e}, where full scale is 1")
 
 
 def stream_channels(excerpt: Excerpt, crop: Crop | None = None) -> Iterator[tuple[int, Waveform]]:

@@ -1,6 +1,7 @@
 """Where a clip's audio is kept."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Self
@@ -10,6 +11,7 @@ from open_clap.errors import AudioError
 AudioFile = str | PathLike | bytes
 """A file's path or its content."""
 
+BLOCK_BYTES = 1 << 24
 AUDIO_SUFFIXES = {
     *(".aac", ".aif", ".aifc", ".aiff", ".amr", ".ape", ".au", ".caf", ".flac", ".m4a", ".mka"),
     *(".mp2", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".w64", ".wav", ".webm", ".wma", ".wv"),
@@ -51,3 +53,15 @@ class Excerpt:
                 return file.read(size)
         except OSError as error:
             raise AudioError(f"{self.name}: {error.strerror}") from error
+
+    def blocks(self) -> Iterator[bytes]:
+        """Yield what `content` returns, without holding all of it."""
+        if isinstance(self.file, bytes):
+            yield self.file
+            return
+        try:
+            offset, size = self.place or (0, Path(self.file).stat().st_size)
+        except OSError as error:
+            raise AudioError(f"{self.name}: {error.strerror}") from error
+        for start in range(0, size, BLOCK_BYTES):
+            yield replace(self, place=(offset + start, min(size - start, BLOCK_BYTES))).content()

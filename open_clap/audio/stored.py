@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, reduce
 
 import numpy as np
@@ -47,17 +47,29 @@ def require_same_front_end(stored: str, config: FrontEndConfig, source: str) -> 
         )
 
 
-def whole_log_mel(waveform: Tensor, log_mel: LogMel) -> Tensor:
-    """Turn (samples,) into (frames, mels) in float16, a block at a time."""
+def log_mel_of_chunks(chunks: Iterable[Tensor], log_mel: LogMel) -> Tensor:
+    """Turn a recording's chunks (samples,) into (frames, mels) in float16, a block at a time."""
     config = log_mel.config
     fft, hop = config.fft_samples, config.hop_samples
-    frames = config.frames(len(waveform))
-    # As in a batch, zeros follow a short clip.
-    zeros = fft if len(waveform) < config.clip_samples else 0
-    padded = F.pad(F.pad(waveform[None], (0, zeros)), (fft // 2, fft - fft // 2), "reflect")[0]
     size, stride = (FRAMES_AT_ONCE - 1) * hop + fft, FRAMES_AT_ONCE * hop
-    blocks = (padded[start : start + size] for start in range(0, frames * hop, stride))
-    return torch.cat([log_mel.of_padded(block).half() for block in blocks])[:frames]
+    held: list[Tensor] = []
+    blocks, length, waiting, before = [], 0, 0, fft // 2
+    for chunk in chunks:
+        held.append(chunk)
+        length, waiting = length + len(chunk), waiting + len(chunk)
+        # Enough stays behind to be mirrored at the end.
+        if waiting >= size + hop + fft:
+            samples, before = F.pad(torch.cat(held)[None], (before, 0), "reflect")[0], 0
+            while len(samples) >= size + hop + fft:
+                blocks.append(log_mel.of_padded(samples[:size]).half())
+                samples = samples[stride:]
+            held, waiting = [samples], len(samples)
+    # As in a batch, zeros follow a short clip.
+    zeros = fft if length < config.clip_samples else 0
+    rest = F.pad(F.pad(torch.cat(held)[None], (0, zeros)), (before, fft - fft // 2), "reflect")[0]
+    for start in range(0, config.frames(length) * hop - len(blocks) * stride, stride):
+        blocks.append(log_mel.of_padded(rest[start : start + size]).half())
+    return torch.cat(blocks)[: config.frames(length)]
 
 
 def read_log_mel(excerpt: Excerpt, config: FrontEndConfig | None) -> Tensor:
@@ -80,9 +92,9 @@ def read_log_mel(excerpt: Excerpt, config: FrontEndConfig | None) -> Tensor:
     if array.dtype == np.float16:
         finite = (array.view(np.uint16) & HALF_EXPONENT).max() < HALF_EXPONENT
     else:
-        finite = np.isfinite(array).all()
+        finite = abs(array).max() <= np.finfo(np.float16).max
     if not finite:
-        raise AudioError(f"{excerpt.name}: has non-finite values")
+        raise AudioError(f"{excerpt.name}: has non-finite values, or huge ones")
     log_mel = torch.from_numpy(array)
     if config and not excerpt.is_whole:
         per_second = config.sample_rate / config.hop_samples

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from open_clap.atomic import partial_path, publish
+from open_clap.atomic import new_file, partial_path
 from open_clap.commands.files import each_usable, embed_files, find_audio, require_some_usable
 from open_clap.devices import working_device
 from open_clap.errors import InputError
@@ -45,9 +45,8 @@ def run(
 
     arrays["embeddings"] = torch.cat([rows for _, rows in found]).numpy()
     arrays["paths"] = np.array([path for path, rows in found for _ in rows])
-    with partial_path(target).open("wb") as file:
+    with new_file(target) as path, path.open("wb") as file:
         np.savez(file, **arrays)
-    publish(target)
     count, dim = arrays["embeddings"].shape
     return {"output": output, "num_embeddings": count, "dim": dim, "skipped": skipped}
 

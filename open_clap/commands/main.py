@@ -1,7 +1,6 @@
 """Use a trained CLAP model. Each command ends with one line of JSON on standard output."""
 
 import argparse
-import json
 import logging
 import os
 import sys
@@ -11,6 +10,7 @@ from importlib import import_module
 from open_clap.commands.parser import Parser
 from open_clap.commands.start import collect_less
 from open_clap.errors import InputError
+from open_clap.messages import strict_json
 
 FILES_HELP = "audio files, or folders to look through"
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
-    print(json.dumps(result))
+    print(strict_json(result))
 
 
 def _parser() -> Parser:
@@ -73,7 +73,7 @@ def _parser() -> Parser:
         "--prompt",
         action="append",
         default=[],
-        help="a caption with {} for the label; repeat to average several [This is a sound of {}.]",
+        help="a caption with {} for the label; repeat to average several [the model's own]",
     )
     classify.add_argument("--cosines", action="store_true", help="in place of probabilities")
 

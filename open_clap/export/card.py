@@ -8,7 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import open_clap
+from open_clap.messages import printable, public_name
 from open_clap.model import CLAP
+from open_clap.prompts import DEFAULT_PROMPT
 
 CARD = """---
 pipeline_tag: feature-extraction
@@ -28,7 +30,8 @@ Exported by open_clap {version}{origin}.
 `{front.data_filling}` |
 | Feature fusion | {fusion} |
 | Captions | Up to {config.text_max_length} tokens |
-
+| Prompts for labels | {prompts} |
+{start}
 ## Use
 
 {usage}{results}
@@ -46,7 +49,8 @@ State those here before you share this model.
 
 def model_card(model: CLAP, folder: Path, usage: str, source: str | None) -> str:
     """Describe the files in `folder`. `source` is what the model was loaded from."""
-    config = model.config
+    config, notes = model.config, model.notes
+    start = {"Base model": notes.base_model, "LoRA rank, merged": notes.lora_rank}
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
     return CARD.format(
         config=config,
@@ -58,6 +62,8 @@ def model_card(model: CLAP, folder: Path, usage: str, source: str | None) -> str
         millions=sum(parameter.numel() for parameter in model.parameters()) / 1e6,
         scale=model.logit_scale_a.detach().exp().item(),
         fusion=config.fusion or "None",
+        prompts="<br>".join(map(_text, notes.prompts or [DEFAULT_PROMPT])),
+        start="".join(f"| {key} | {_text(str(one))} |\n" for key, one in start.items() if one),
         usage=usage,
         results=_results(Path(source) / "results.jsonl") if source else "",
         files="".join(f"| `{path.relative_to(folder)}` | `{_sha256(path)}` |\n" for path in files),
@@ -75,13 +81,11 @@ def _results(path: Path) -> str:
 
 
 def _public(name: str) -> str:
-    """Shorten a path to its last part, since cards are shared."""
-    path = Path(name).expanduser()
-    return _text(path.resolve().name if path.is_absolute() or path.exists() else name)
+    return _text(public_name(name))
 
 
 def _text(text: str) -> str:
-    return re.sub(r"[\\`*\[\]|]", r"\\\g<0>", html.escape(text, quote=False))
+    return re.sub(r"[\\`*\[\]|]", r"\\\g<0>", html.escape(printable(text), quote=False))
 
 
 def _sha256(path: Path) -> str:

@@ -63,7 +63,9 @@ def write_laion(model: CLAP, folder: Path) -> str:
         "state_dict": {name: value.cpu() for name, value in tensors.items()},
         SETTINGS_KEY: {name: settings[name] for name in KEPT_SETTINGS},
     }
-    torch.save(checkpoint, folder / FILE)
+    # Given a path, torch would not say why a write failed.
+    with (folder / FILE).open("wb") as file:
+        torch.save(checkpoint, file)
 
     flags = f"--amodel {amodel} --tmodel {tmodel}"
     flags += f" --enable-fusion --fusion-type {config.fusion}" if config.fusion else ""

@@ -1,8 +1,8 @@
 """Read the trainer's checkpoints, which are `torch.distributed.checkpoint` folders."""
 
 import hashlib
-import json
 import pickle
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.formats import require_known_format
+from open_clap.formats import parse_json, require_known_format
 from open_clap.pickles import read_pickle
 
 FORMAT_VERSION = 1
@@ -59,8 +59,13 @@ def checksums(folder: Path) -> dict[str, str]:
 def read_state(folder: Path, verify: bool = False) -> dict[str, Any]:
     """The content of `state.json`. To `verify` is to read all of the tensors' files too."""
     try:
-        state = json.loads((folder / STATE_FILE).read_bytes())
+        state = parse_json((folder / STATE_FILE).read_bytes())
         require_known_format(state["format_version"], FORMAT_VERSION, folder)
+        if lacking := {"step", "scaler", "results"} - state.keys():
+            raise KeyError(min(lacking))
+        named = re.fullmatch(r"step_(\d{9})", folder.resolve().name)
+        if named and int(named[1]) != state["step"]:
+            raise ValueError(f"its {STATE_FILE} says that it is step {state['step']}")
         intact = not verify or state["checksums"] == checksums(folder)
     except InputError:
         raise

@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from open_clap.atomic import new_folder
-from open_clap.config import FrontEndConfig, ModelConfig
+from open_clap.config import FrontEndConfig, ModelConfig, TrainingNotes
 from open_clap.errors import InputError
-from open_clap.formats import require_known_format
+from open_clap.formats import parse_json, require_known_format
 from open_clap.model import CLAP
 from open_clap.presets import flat_settings
+from open_clap.prompts import require_slots
 from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint
 from open_clap.weights.lora import merge_lora
 from open_clap.weights.pretrained import OWN_LAYOUT, Pretrained
@@ -22,6 +23,7 @@ from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+NOTES_FILE = "training.json"
 AUDIO_FOLDER, TEXT_FOLDER = "audio", "text"
 EMA_FOLDER = "model-ema"
 """In a run folder, beside `model`."""
@@ -42,6 +44,8 @@ def describe(model: CLAP, folder: Path) -> None:
     """Write all of a model folder but its weights."""
     description = {"format_version": FORMAT_VERSION, **asdict(model.config)}
     (folder / CONFIG_FILE).write_text(json.dumps(description, indent=2) + "\n")
+    if model.notes != TrainingNotes():
+        (folder / NOTES_FILE).write_text(json.dumps(asdict(model.notes), indent=2) + "\n")
     model.audio_tower.save(folder / AUDIO_FOLDER)
     model.text_tower.save(folder / TEXT_FOLDER)
     model.tokenizer.save(folder / TEXT_FOLDER)
@@ -71,7 +75,18 @@ def open_folder(
         ),
         audio_files=folder / AUDIO_FOLDER if (folder / AUDIO_FOLDER).is_dir() else None,
         text_files=folder / TEXT_FOLDER,
+        notes=_read_notes(folder / NOTES_FILE),
     )
+
+
+def _read_notes(path: Path) -> TrainingNotes:
+    try:
+        given = parse_json(path.read_bytes()) if path.exists() else {}
+        notes = TrainingNotes(**given | {"prompts": tuple(given.get("prompts", ()))})
+        require_slots(notes.prompts)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    return notes
 
 
 def _from_checkpoint(folder: Path, ema: bool) -> dict[str, Tensor]:

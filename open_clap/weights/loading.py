@@ -68,7 +68,8 @@ def load(
 
 def load_into(model: CLAP, source: Location) -> CLAP:
     """Overwrite a model's weights with those that a run of the same model saved."""
-    tensors = open_pretrained(source).read()
+    saved = open_pretrained(source)
+    tensors, model.notes = saved.read(), saved.notes
     if "logit_bias" in tensors:
         model.set_logit_bias(0)
     model.load_state_dict(tensors)
@@ -131,6 +132,8 @@ def assemble(
             audio_files=sources["audio"].audio_files if "audio" in sources else None,
             text_files=sources["text"].text_files if "text" in sources else None,
         )
+    if whole:
+        model.notes = whole.notes
     if initialise:
         initialise(model)
     read = {id(source): source.read for source in sources.values()}

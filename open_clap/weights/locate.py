@@ -1,6 +1,5 @@
 """Find out what a path or a name points to, and open it."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from open_clap.errors import InputError
+from open_clap.formats import parse_json
 from open_clap.huggingface import Location
 from open_clap.messages import first_line
 from open_clap.weights.checkpoint import checkpoints_in, is_checkpoint
@@ -55,7 +55,7 @@ def _open_folder(
             "nor the folder of a finished run (with model/)"
         )
     try:
-        description = json.loads(path.read_bytes())
+        description = parse_json(path.read_bytes())
         if (family := description.get("model_type")) is None:
             return open_folder(name, folder or _small_files_from_hub(name), description, fetch, ema)
     except InputError:

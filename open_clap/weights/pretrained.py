@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import Tensor
 
+from open_clap.config import TrainingNotes
 from open_clap.huggingface import Location
 from open_clap.model import FOR_A_LOSS
 
@@ -55,6 +56,7 @@ class Pretrained:
     """Where the architecture of a Hugging Face audio tower is."""
     text_files: Location | None = None
     """Where the tokenizer is, and the architecture of a Hugging Face text tower."""
+    notes: TrainingNotes = field(default_factory=TrainingNotes)
 
     @property
     def has_text(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from open_clap.atomic import new_folder
 from open_clap.errors import InputError
-from open_clap.formats import require_known_format
+from open_clap.formats import parse_json, require_known_format
 from open_clap.huggingface import Location
 from open_clap.messages import first_line
 from open_clap.presets import flat_settings
@@ -53,7 +53,7 @@ def load_probe(
     if not (folder := find_probe(source)):
         raise InputError(f"{source} is not a probe: it has no {PROBE_FILE} or model/{PROBE_FILE}")
     try:
-        description = json.loads((folder / PROBE_FILE).read_bytes())
+        description = parse_json((folder / PROBE_FILE).read_bytes())
         require_known_format(description["format_version"], FORMAT_VERSION, folder)
         given, named = description["head"], description["model"]
         config = HeadConfig(**{**given, "classes": tuple(given["classes"])})

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from open_clap import FrontEndConfig, InputError
+from open_clap import FrontEndConfig, InputError, ModelConfig, model_config
 from tests.support.models import tiny_model
 
 AUDIO_TOWERS = ["spectrogram-transformer", "HTSAT-nano"]
@@ -55,3 +55,10 @@ def test_both_logit_scales_start_at_the_usual_value_and_are_clamped():
 def test_an_unknown_filling_lists_the_known_ones():
     with pytest.raises(InputError, match="pad, repeat, repeatpad, got 'loop'"):
         FrontEndConfig(data_filling="loop")
+
+
+def test_fusion_has_one_mel_scale_however_it_is_configured():
+    by_hand = ModelConfig(enable_fusion=True, front_end=FrontEndConfig(data_truncating="fusion"))
+    assert by_hand.front_end == model_config(enable_fusion=True).front_end
+    assert (by_hand.front_end.mel_scale, FrontEndConfig().mel_scale) == ("htk", "slaney")
+    assert FrontEndConfig(data_truncating="fusion", mel_scale="slaney").mel_scale == "slaney"

@@ -3,6 +3,7 @@
 FAULT names it as `<kind>@<step>`. Most strike the last rank alone.
 """
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -38,6 +39,11 @@ def train_step(state, batch):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
     if here and FAULT.startswith("SIG"):
         os.kill(os.getpid(), signal.Signals[FAULT])
+    if here and FAULT == "dead-worker":
+        multiprocessing.active_children()[0].kill()
+    if here and FAULT == "bad-data":
+        for clip in Path(os.environ["CLIPS"]).glob("*.wav"):
+            clip.write_bytes(bytes(clip.stat().st_size))
     if here and FAULT == "hang":
         time.sleep(3600)
     if here and FAULT == "nan-audio":
@@ -64,6 +70,12 @@ def evaluate(state, validation):
     if here and FAULT == "slow-evaluation":
         busy_for(float(os.environ["SECONDS"]))
     return real_evaluate(state, validation)
+
+
+class Callback:
+    def on_step(self, state, result):
+        if FAULT == "callback" and str(state.step) == AT and PLACE.rank == PLACE.size - 1:
+            raise ZeroDivisionError("in a callback")
 
 
 def busy_for(seconds):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -91,6 +92,14 @@ def weights(run):
 
 def saved_steps(run):
     return [int(path.name[5:]) for path in sorted(run.glob("checkpoints/step_" + "?" * 9))]
+
+
+def unfinish(run, keep_step):
+    """Leave the folder as a kill would have, some time after the checkpoint of `keep_step`."""
+    shutil.rmtree(run / "model")
+    for path in (run / "checkpoints").iterdir():
+        if int(path.name.removeprefix("step_")) > keep_step:
+            shutil.rmtree(path)
 
 
 def steps_logged(run):

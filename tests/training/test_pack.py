@@ -119,3 +119,18 @@ def test_features_train_like_their_audio_and_another_front_end_refuses_them(tabl
         with pytest.raises(InputError, match="made with --hop-samples 480, not 160"):
             train(source, tmp_path / "other", "--hop-samples 160")
     assert not (tmp_path / "other").exists()
+
+
+def test_packing_again_takes_in_mended_and_changed_files_and_keeps_other_shards(tmp_path):
+    table, shards = write_sounds(tmp_path / "in", clips=12), tmp_path / "shards"
+    good = (mended := table.parent / "1.wav").read_bytes()
+    mended.write_bytes(bytes(len(good)))
+    assert packed(table, shards, size=4)["num_samples"] == 11
+    untouched = snapshot(shards)[shards / "000002.tar"]
+    mended.write_bytes(good)
+    (changed := table.parent / "5.wav").write_bytes(changed.read_bytes()[:-4] + b"\1\2\3\4")
+    assert packed(table, shards, size=4)["num_samples"] == 12
+    files = [(table.parent / f"{number}.wav").read_bytes() for number in range(12)]
+    assert [sample["wav"] for sample in samples(shards)] == files
+    assert not (shards / "left_out.txt").exists()
+    assert snapshot(shards)[shards / "000002.tar"] == untouched

@@ -17,7 +17,7 @@ from open_clap import InputError
 from tests.support import evaluations, manual
 from tests.support.models import tiny_model
 from tests.support.ranks import spawn
-from tests.support.runs import assert_identical, column, keywords, train, weights
+from tests.support.runs import assert_identical, column, keywords, saved_steps, train, weights
 from training import Trainer, evaluate_model
 from training.distributed.stopping import SIGNALS
 
@@ -89,7 +89,9 @@ def test_an_interrupt_saves_and_fit_goes_on_and_leaves_nothing_behind(table, tmp
     )
     with pytest.raises(InputError, match="no trained model"):
         _ = trainer.model
-    assert trainer.fit() == {"stopped_at_step": 2} and surroundings() == before
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit()
+    assert saved_steps(tmp_path / "a") == [2] and surroundings() == before
     halfway = trainer.model
     trainer.fit()
     train(table, tmp_path / "b")

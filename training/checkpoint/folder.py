@@ -75,6 +75,9 @@ class RunFolder:
     def identity(self) -> Path:
         return self.path / "run.json"
 
+    def has_unfinished_run(self) -> bool:
+        return self.identity.is_file() and not self.model.exists()
+
     def earlier_run(self) -> Identity | None:
         """The run to continue. One that stopped before it saved anything binds nobody."""
         if not self.identity.is_file():

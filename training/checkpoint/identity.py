@@ -2,16 +2,16 @@
 
 import json
 import uuid
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from open_clap.atomic import write_text
 from open_clap.errors import InputError, flag
-from open_clap.formats import require_known_format
+from open_clap.formats import parse_json, require_known_format
 from training.settings.evaluation import EvaluationConfig
 from training.settings.schema import names_in
-from training.settings.sections import KeepingConfig, default_settings
+from training.settings.sections import PRETRAINED, KeepingConfig, default_settings
 from training.settings.tracking import TrackingConfig
 
 FORMAT_VERSION = 1
@@ -34,6 +34,13 @@ COMPARED_OTHERWISE = {
     *("train_data", "val_data", "audio_root", "label_names", "exclude", "datasetpath"),
     "batch_size",
 }
+CHANGES = {
+    "train_audio": "the audio in --train-data has changed",
+    "val_audio": "the audio in --val-data has changed",
+    "loss_code": "the code of a loss term has changed",
+    "tower_code": "the code of a tower has changed",
+    **{name: f"the weights in {flag(name)} have changed" for name in (*PRETRAINED, "teacher")},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +52,7 @@ class Identity:
     settings: dict[str, Any]
     """Resolved, by field name."""
     fingerprints: dict[str, list[str]]
-    """Of the sources in `train_data` and in `val_data`, and a probe's classes."""
+    """Of the run's inputs, by the setting that names each or by a key of `CHANGES`."""
     batch_size: int | None
     """`--batch-size` as first given, by which the same command is known on any number of ranks."""
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
@@ -56,13 +63,27 @@ class Identity:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            content = json.loads(path.read_bytes())
+            content = parse_json(path.read_bytes())
             require_known_format(content.pop("format_version"), FORMAT_VERSION, path)
             return cls(**content)
         except InputError:
             raise
         except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
             raise InputError(f"cannot read {path}: {error!r}") from error
+
+    def differs(self, now: Self, name: str) -> bool:
+        """Compare a fingerprint as far as both know it. An older run has fewer of them."""
+        before, after = self.fingerprints.get(name), now.fingerprints.get(name)
+        if before is None or after is None:
+            return False
+        if len(before) != len(after):
+            # Another number of clips or terms is reported as such.
+            return name not in CHANGES
+        return any(one and other and one != other for one, other in zip(before, after, strict=True))
+
+    def completed_by(self, now: Self) -> Self:
+        """Add the fingerprints that this run does not have yet."""
+        return replace(self, fingerprints=now.fingerprints | self.fingerprints)
 
     def require_same_run(self, now: Self, folder: Path) -> None:
         if now.command != self.command:
@@ -77,9 +98,9 @@ class Identity:
             if name not in MAY_CHANGE | COMPARED_OTHERWISE and value != before[name]
         ]
         changes += [
-            f"the data in {flag(name)} has changed"
-            for name, fingerprints in now.fingerprints.items()
-            if fingerprints != self.fingerprints[name]
+            CHANGES.get(name, f"the data in {flag(name)} has changed")
+            for name in now.fingerprints
+            if name != "model" and self.differs(now, name)
         ]
         if changes:
             raise InputError(

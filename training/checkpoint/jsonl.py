@@ -1,13 +1,13 @@
 """The logs with one JSON object for each step."""
 
 import json
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from open_clap.atomic import write_text, writing_to
+from open_clap.atomic import naming_write_errors, write_text
+from open_clap.messages import strict_json
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
@@ -28,11 +28,9 @@ class JsonlLog:
         write_text(path, "".join(map(_line, kept)))
 
     def append(self, record: Mapping[str, float]) -> None:
-        with writing_to(self.path.parent), self.path.open("a") as file:
+        with naming_write_errors(f"cannot write {self.path}"), self.path.open("a") as file:
             file.write(_line(record))
 
 
 def _line(record: Mapping[str, float | None]) -> str:
-    # JSON has no NaN or infinity.
-    finite = {k: v if v is not None and math.isfinite(v) else None for k, v in record.items()}
-    return json.dumps(finite) + "\n"
+    return strict_json(record) + "\n"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
-from open_clap.atomic import partial_path, publish, write_text, writing_to
+from open_clap.atomic import partial_path, publish, system_error, write_text, writing_to
 from open_clap.errors import InputError
 from open_clap.messages import first_line
 from open_clap.weights.checkpoint import (
@@ -146,9 +146,6 @@ class CheckpointManager:
 
 
 def _cause(error: BaseException) -> str:
-    """Find the system's error inside torch's, since that is the one that says what to do."""
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    while not isinstance(error, OSError) and error.__context__:
-        error = error.__context__
-    return getattr(error, "strerror", None) or first_line(error)
+    return system_error(error) or first_line(error)

@@ -26,8 +26,6 @@ LOSSES_PART = "losses"
 
 def newest_intact(folder: Path, weights: Mapping[str, Tensor]) -> Path | None:
     """Find the newest sound checkpoint, and clear away what a kill left. Call it under the lock."""
-    for leftover in folder.glob(partial_path(Path("*")).name):
-        leftover.unlink() if leftover.is_symlink() else shutil.rmtree(leftover)
     damaged: list[Path] = []
     for path in reversed(checkpoints_in(folder)):
         try:
@@ -37,10 +35,11 @@ def newest_intact(folder: Path, weights: Mapping[str, Tensor]) -> Path | None:
             damaged.append(path)
         else:
             _require_same_model(path, weights)
-            _set_aside(damaged)
+            _clear_away(folder, damaged)
             return path
     if damaged:
         raise InputError(f"no checkpoint in {folder} can be read; move them away to start afresh")
+    _clear_away(folder, [])
     return None
 
 
@@ -66,8 +65,10 @@ def _require_same_model(path: Path, weights: Mapping[str, Tensor]) -> None:
         )
 
 
-def _set_aside(damaged: list[Path]) -> None:
-    """Free the names for the run to use again, and keep the files for whoever wants a look."""
+def _clear_away(folder: Path, damaged: list[Path]) -> None:
+    """Delete half-written checkpoints, and rename damaged ones for whoever wants a look."""
+    for leftover in folder.glob(partial_path(Path("*")).name):
+        leftover.unlink() if leftover.is_symlink() else shutil.rmtree(leftover)
     for path in damaged:
         shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
         path.rename(path.with_suffix(".damaged"))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
+from open_clap.formats import parse_json
 from open_clap.pickles import read_pickle
 from training.data.tables.rows import cell_text, cell_texts, open_rows, open_text
 
@@ -122,7 +123,7 @@ def _json(path: Path) -> Any:
         return dict(pairs)
 
     try:
-        return json.loads(text, object_pairs_hook=without_repeats)
+        return parse_json(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: is not JSON: {error.msg}") from error
 

@@ -18,10 +18,10 @@ from open_clap.audio.mixup import mix_log_mels, mix_waveforms
 from open_clap.audio.recording import Recording
 from open_clap.audio.stored import (
     fit_log_mel,
+    log_mel_of_chunks,
     read_log_mel,
     require_same_front_end,
     stack_log_mels,
-    whole_log_mel,
 )
 from open_clap.audio.views import CROPS, view_samples
 from open_clap.config import FrontEndConfig
@@ -140,8 +140,8 @@ class ClipReader:
         if not self.as_log_mels:
             clip = fit_clip(recording, self.front_end, places)
             return clip if self.keeps_16_bits else clip.in_floats()
-        whole = Clip(torch.cat(list(recording.chunks())), recording.length).in_floats()
-        return fit_log_mel(whole_log_mel(whole.audio, self._log_mel), self.front_end, places)
+        chunks = (Clip(chunk, len(chunk)).in_floats().audio for chunk in recording.chunks())
+        return fit_log_mel(log_mel_of_chunks(chunks, self._log_mel), self.front_end, places)
 
     @cached_property
     def _log_mel(self) -> LogMel:

@@ -1,6 +1,7 @@
 """The training data of a run: its sources, their order, and this rank's batches."""
 
 import logging
+import os
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -125,6 +126,16 @@ class Data:
     def warn_of_omissions(self) -> None:
         for note in self._notes:
             log.info("%s", note)
+        if self._settings.data.int16_audio and self._settings.augment.changes_level:
+            log.warning("--int16-audio is not used, since it would clip the gain and the noise")
+        first: dict[object, str] = {}
+        for name, source, place in zip(
+            self.source_names, self.sources, self._locations, strict=True
+        ):
+            if (
+                twin := first.setdefault((os.path.realpath(place), source.fingerprint), name)
+            ) != name:
+                log.warning("%s repeats %s, so an epoch has each of those clips twice", name, twin)
         for source in self.sources:
             warn_of_omissions(source)
 
@@ -145,7 +156,7 @@ class Data:
                 spec_augment=settings.spec_augment,
                 augment=settings.augment,
                 seed=settings.loop.seed,
-                int16_audio=config.int16_audio,
+                int16_audio=config.int16_audio and not settings.augment.changes_level,
             )
             prefetch = Prefetch.within(
                 TRAINING_BYTES,

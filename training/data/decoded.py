@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from open_clap.audio.decode import mix_down, resample, stream_channels
+from open_clap.audio.decode import mix_down, require_in_range, resample, stream_channels
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.flac import FULL_SCALE, from_16_bits, read_short_flac
 from open_clap.audio.frames import CROPS_WORTH_SEEKING, Crop, read_header, wanted_samples
@@ -80,8 +80,9 @@ def _at_own_rate(excerpt: Excerpt, seconds: float) -> Decoded | None:
         # A header can say too little.
         if sum(map(len, chunks)) > 2 * HELD_SECONDS * rate:
             return None
-    if len(rates) != 1 or not np.isfinite(waveform := np.concatenate(chunks)).all():
+    if len(rates) != 1:
         return None
+    require_in_range(waveform := np.concatenate(chunks), excerpt.name)
     return Decoded(_narrowed(waveform), rates.pop(), seconds)
 
 

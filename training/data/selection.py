@@ -1,6 +1,5 @@
 """Train on part of a source: `--exclude` and `--dataset-proportion`."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError
+from open_clap.formats import parse_json
 from training.data.catalog import Catalog
 from training.data.source import Item, Source
 from training.data.sources.locations import id_in
@@ -74,7 +74,7 @@ def _listed_ids(path: Path) -> set[str] | None:
     if path.suffix.lower() == ".txt":
         return {id_in(line) for line in text.splitlines() if line.strip()}
     try:
-        content = json.loads(text, **AS_WRITTEN)
+        content = parse_json(text, **AS_WRITTEN)
     except ValueError:
         return None
     lists = list(content.values()) if isinstance(content, dict) else [content]

@@ -97,6 +97,8 @@ class Source(ABC):
     """Changes when the clips or their texts do, but not when they are moved."""
     omissions = Omissions()
     is_streamed = False
+    is_indexed = False
+    """Whether an index lists its files on disk."""
     has_files = True
     """Whether its clips are read from files, and not made in memory."""
     has_log_mels = False
@@ -116,6 +118,11 @@ class Source(ABC):
     def column(self, name: str) -> Any:
         """Return a field of `Entry` for all the clips as an Arrow array, if an index has it."""
         return None
+
+    def files(self) -> list[bytes]:
+        """List the paths of the files on disk that an index knows the clips to be in."""
+        files = self.column("file")
+        return [] if files is None else files.unique().to_pylist()
 
     def require_index(self, needed_by: str) -> None:
         """Raise an `InputError` unless clips can be read by their index."""
@@ -147,7 +154,7 @@ class Subset(Source):
     def __init__(self, whole: Source, rows: NDArray[np.int64]) -> None:
         self.whole, self.rows = whole, rows
         self.name, self.omissions = whole.name, whole.omissions
-        self.has_files = whole.has_files
+        self.has_files, self.is_indexed = whole.has_files, whole.is_indexed
         self.has_log_mels, self.front_ends = whole.has_log_mels, whole.front_ends
         self.fingerprint = hashlib.sha256(whole.fingerprint.encode() + rows.tobytes()).hexdigest()
 

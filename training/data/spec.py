@@ -1,5 +1,6 @@
 """How a source is written: `[NAME=]LOCATION[::option=value...]`."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
@@ -113,10 +114,17 @@ def default_name(location: str) -> str:
     path = Path(_absolute(location))
     if path.exists():
         return path.resolve().name if path.is_dir() else path.stem
-    plain = re.split(r"[{*?[]", str(path))[0]
+    folder, pattern = split_pattern(path)
+    plain = f"{folder}/".replace("//", "/") + re.split(r"[{*?[]", pattern)[0]
     if plain == str(path):
         return path.stem
     return plain.rpartition("/")[2].rstrip("-_.0") or Path(plain + "x").parent.name
+
+
+def split_pattern(path: Path) -> tuple[Path, str]:
+    """Split an absolute path into the part that exists, which is literal, and the rest."""
+    literal = next(one for one in (path, *path.parents) if os.path.exists(one))  # noqa: PTH110
+    return literal, "/".join(path.parts[len(literal.parts) :])
 
 
 def _absolute(path: str) -> str:

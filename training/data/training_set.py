@@ -122,7 +122,7 @@ class TrainingSet:
         for row, (one, other) in enumerate(zip(samples, partners, strict=False)):
             both = (one.item, clips[row]), (other.item, other.audio[number])
             clips[row] = reader.mix(*both, slots[row].weight, one.places)
-        if number == 0 and (self.augment.gain_db or self.augment.noise_snr_db):
+        if number == 0 and self.augment.changes_level:
             randoms = (random_for(self.seed, Use.AUGMENT, one.epoch, one.position) for one in slots)
             clips = [augmented(clip, self.augment, next(randoms)) for clip in clips]
         if number == 0 and self.int16_audio:

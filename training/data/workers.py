@@ -4,15 +4,20 @@ import atexit
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from signal import Signals
+from threading import Timer
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
 
 from open_clap.errors import InputError
 from training.distributed.allocator import keep_freed_memory
 from training.distributed.stopping import ignore_stop_signals
 from training.distributed.watchdog import note_result
+
+SECONDS_TO_FINISH = 2
 
 Plan = TypeVar("Plan")
 Result = TypeVar("Result")
@@ -36,11 +41,53 @@ def in_workers(
     # Python ends its children with SIGTERM when it exits, and then waits for them.
     atexit.unregister(_kill_children)
     atexit.register(_kill_children)
-    for result in loader:
+    for result in _watched(iter(loader)) if workers else loader:
         note_result()
         if isinstance(result, InputError):
             raise result
         yield result
+
+
+def _watched(iterator: Any) -> Iterator[Any]:
+    """Pass on a DataLoader's results, and raise an `InputError` if one of its workers dies.
+
+    torch would raise from a signal handler, perhaps in the middle of an optimizer step, after which
+    nothing could be saved. So its handler knows the workers only while a result is awaited.
+    """
+    workers, key = iterator._workers, id(iterator)
+    signal_handling._remove_worker_pids(key)
+    iterator._worker_pids_set = False
+    try:
+        while True:
+            signal_handling._set_worker_pids(key, tuple(worker.pid for worker in workers))
+            try:
+                _require_alive(workers)
+                result = next(iterator)
+            except StopIteration:
+                return
+            except RuntimeError:
+                _require_alive(workers)
+                raise
+            finally:
+                signal_handling._remove_worker_pids(key)
+            yield result
+    finally:
+        # One that waits for a silent server would hold up the end of the run.
+        timer = Timer(SECONDS_TO_FINISH, lambda: [worker.kill() for worker in workers])
+        timer.daemon = True
+        timer.start()
+        iterator._shutdown_workers()
+        timer.cancel()
+
+
+def _require_alive(workers: Iterable[Any]) -> None:
+    for worker in workers:
+        if code := worker.exitcode:
+            how = f"was ended by {Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            raise InputError(
+                f"a loader process {how}. If memory ran out, give fewer --workers or a lower "
+                "--prefetch-factor"
+            )
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,33 @@ def console(is_main: bool) -> AbstractContextManager[None]:
     return logging_to(handler)
 
 
-def log_file(path: Path) -> logging.Handler:
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
-    return handler
+class RunLog(logging.Handler):
+    """A run's `out.log`. Messages wait in memory until the folder is known to be this run's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
+        self._path: Path | None = None
+        self._lines: list[str] = []
+        self._has_failed = False
+
+    def open(self, path: Path) -> None:
+        self._path = path
+        self._write()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record) + "\n")
+        self._write()
+
+    def _write(self) -> None:
+        if not self._path:
+            return
+        lines, self._lines = self._lines, []
+        try:
+            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(lines)
+        except OSError as error:
+            if not self._has_failed:
+                problem = f"cannot write {self._path} ({error.strerror}), and the work goes on"
+                tqdm.write(f"warning: {problem}", file=sys.stderr)
+            self._has_failed = True

@@ -3,14 +3,20 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from math import inf
 from pathlib import Path
+from time import monotonic
+from typing import Any, TypeVar
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 STOP_FILE_VARIABLE = "OPEN_CLAP_STOP_FILE"
+STALLED_SECONDS = 2
 STOPPED = "stopped_at_step"
 """The one key in the result of a run that was asked to stop, and saved."""
+
+T = TypeVar("T")
 
 
 class DivergedError(RuntimeError):
@@ -19,6 +25,18 @@ class DivergedError(RuntimeError):
 
 class StoppedError(Exception):
     """Raised on all ranks at the same point, once any was asked to stop."""
+
+
+class SavedAndInterrupted(KeyboardInterrupt):
+    """The Ctrl-C that stopped a run, passed on to the caller once the run is saved."""
+
+    def __init__(self, result: Mapping[str, Any]) -> None:
+        super().__init__("the run is saved")
+        self.result = result
+
+
+class _GaveUp(BaseException):
+    """Ends a wait for data. No reader's `except Exception` is to catch it."""
 
 
 class StopRequest:
@@ -30,19 +48,23 @@ class StopRequest:
     def __init__(self, leads_node: bool = False) -> None:
         """The rank that `leads_node` looks for the file, and answers a Ctrl-C."""
         name = os.environ.get(STOP_FILE_VARIABLE)
-        self._file = Path(name) if name and leads_node else None
-        self._speaks = leads_node
-        self._requested = self._acting = False
+        self._file, self._leads_node = Path(name) if name else None, leads_node
+        self._requested = self._acting = self._interrupted = False
+        self._waiting_since = inf
 
     def request(self) -> None:
         self._requested = True
 
     def _on_signal(self, number: int, _: object) -> None:
         repeated, self._requested = self._requested, True
-        if number == signal.SIGINT and self._speaks and not repeated:
+        self._interrupted |= number == signal.SIGINT
+        if number == signal.SIGINT and self._leads_node and not repeated:
             # Not print, which may be what the signal has interrupted.
             with suppress(OSError):
                 os.write(2, b"\nStopping once this step is done and saved\n")
+        if self._is_stalled():
+            self._waiting_since = inf
+            raise _GaveUp
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
@@ -50,9 +72,16 @@ class StopRequest:
         # Only the main thread may set handlers.
         numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._on_signal) for number in numbers}
+        done = threading.Event()
+        watcher = threading.Thread(target=self._wake_if_stalled, args=(done,), daemon=True)
+        if numbers:
+            watcher.start()
         try:
             yield
         finally:
+            done.set()
+            if numbers:
+                watcher.join()
             for number, handler in before.items():
                 signal.signal(number, handler)
 
@@ -65,13 +94,40 @@ class StopRequest:
         finally:
             self._acting = False
 
+    def unless_stalled(self, wait: Callable[[], T]) -> T | None:
+        """Wait for data, but return None if none comes and the run has been asked to stop."""
+        with suppress(_GaveUp):
+            self._waiting_since = monotonic()
+            try:
+                return wait()
+            finally:
+                self._waiting_since = inf
+        return None
+
     def is_pending(self) -> bool:
-        return self._acting and (self._requested or bool(self._file and self._file.exists()))
+        return self._acting and (self._requested or (self._leads_node and self._has_file()))
+
+    def pass_on_interrupt(self, result: Mapping[str, Any]) -> None:
+        """Raise the `KeyboardInterrupt` that was held back, so that a loop over runs ends too."""
+        if self._interrupted:
+            raise SavedAndInterrupted(result)
+
+    def _has_file(self) -> bool:
+        return bool(self._file and self._file.exists())
+
+    def _is_stalled(self) -> bool:
+        return self._acting and monotonic() - self._waiting_since > STALLED_SECONDS
+
+    def _wake_if_stalled(self, done: threading.Event) -> None:
+        """Signal the main thread, since nothing else ends a blocking read."""
+        while not done.wait(STALLED_SECONDS / 4):
+            if self._is_stalled() and (self._requested or self._has_file()):
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
     def leave_marker(self) -> None:
         """Tell the job script, since a launcher's exit code does not, that the run is to go on."""
         with suppress(OSError):
-            if self._file:
+            if self._file and self._leads_node:
                 self._file.write_text("saved\n")
 
 

@@ -1,13 +1,15 @@
 """The processes of a job, and this one's place and device among them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from traceback import format_exception
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from open_clap.errors import InputError
+from open_clap.errors import AudioError, InputError
 from training.distributed.stopping import StoppedError, StopRequest
 
 T = TypeVar("T")
@@ -43,6 +45,9 @@ class World:
     stop: StopRequest = field(default_factory=StopRequest)
     milestones: int = 0
     """Counts points that all ranks pass. If the job hangs, the rank with the fewest holds it up."""
+    shared_error: Exception | None = None
+    """The latest one that all ranks raised at the same point. They can still save after it."""
+    _deferred: Exception | None = None
 
     @property
     def is_main(self) -> bool:
@@ -84,26 +89,63 @@ class World:
         return self.collectives.gather_objects(value) if self.collectives else [value]
 
     def agree(self, *flags: bool) -> list[bool]:
-        """Whether each flag is set on any rank. If any was asked to stop, all do so here."""
-        counts = self.sum(torch.tensor([self.stop.is_pending(), *flags], dtype=torch.int32))
-        stopping, *agreed = counts.bool().tolist()
+        """Whether each flag is set on any rank.
+
+        If any has deferred an error, all raise here. If any was asked to stop, all do so.
+        """
+        error, self._deferred = self._deferred, None
+        own = [error is not None, self.stop.is_pending(), *flags]
+        failed, stopping, *agreed = self.sum(torch.tensor(own, dtype=torch.int32)).bool().tolist()
+        if failed:
+            self._raise_on_all(error)
         if stopping:
             raise StoppedError
         return agreed
 
+    @contextmanager
+    def deferring_errors(self) -> Iterator[None]:
+        """Keep an error, which may be this rank's alone, for all to raise at the next `agree`."""
+        try:
+            yield
+        except StoppedError:
+            raise
+        except Exception as error:
+            self._deferred = self._deferred or error
+
+    def guarded(self, batches: Iterator[T], agree: Callable[[], object]) -> Iterator[T]:
+        """Pass batches on. If the next one fails, or is given up for a stop, call `agree` instead.
+
+        The other ranks must call the same `agree` before they use theirs.
+        """
+        while True:
+            batch = None
+            with self.deferring_errors():
+                batch = self.stop.unless_stalled(lambda: next(batches))
+            if batch is None:
+                agree()
+                raise AssertionError("the ranks went on without a batch")
+            yield batch
+
     def together(self, action: Callable[[], T]) -> T:
-        """Run `action`, which must not communicate; an `InputError` on any rank stops them all."""
+        """Run `action`, which must not communicate. An error on any rank is raised on all."""
         try:
             result = action()
-        except InputError as error:
-            self.gather_objects(error)
+        except Exception as error:
+            self._raise_on_all(error)
             raise
-        for failure in self.gather_objects(None):
-            if failure:
-                raise failure
+        self._raise_on_all(None)
         return result
 
+    def _raise_on_all(self, own: Exception | None) -> None:
+        sent = own
+        if own is not None and type(own) not in (InputError, AudioError):
+            # Not every exception can be pickled, and none keeps its traceback.
+            sent = RuntimeError(f"rank {self.rank} failed:\n{''.join(format_exception(own))}")
+        if errors := [error for error in (own, *self.gather_objects(sent)) if error is not None]:
+            self.shared_error = errors[0]
+            raise errors[0]
+
     def on_main(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0 alone; every rank gets its result, or its `InputError`."""
+        """Run `action` on rank 0 alone; every rank gets its result, or its error."""
         result: Any = self.together(action if self.is_main else lambda: None)
         return self.gather_objects(result)[0]

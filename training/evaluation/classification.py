@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from training.evaluation.bootstrap import intervals, mean_average_precision, mean_over_queries
-from training.evaluation.ranking import rank
+from training.evaluation.ranking import recalls
+
+MAX_CONFUSED = 1000
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Classification:
 
     def hits(self, k: int) -> Tensor:
         """(clips,), the chance that a true class is among the first `k`."""
-        return self._ranks[f"R@{k}"]
+        return recalls(self.scores, self._answers, k)
 
     @cached_property
     def average_precisions(self) -> Tensor:
@@ -59,8 +61,17 @@ class Classification:
         return first / first.sum(1, keepdim=True)
 
     def confusion(self) -> Tensor:
-        """(classes, classes): of each true class's clips, how many get each class first."""
-        return self.truth.double().T @ self.first_places
+        """(classes, classes): of each true class's clips, how many get each class first.
+
+        Past `MAX_CONFUSED` classes, neighbours share a row and a column.
+        """
+        clips, classes = self.scores.shape
+        size = min(classes, MAX_CONFUSED)
+        places, empty = torch.arange(classes) * size // classes, torch.zeros(clips, size).double()
+        true, first = (
+            empty.index_add(1, places, x) for x in (self.truth.double(), self.first_places)
+        )
+        return true.T @ first
 
     def _values(self, name: str) -> Tensor:
         if name in ("acc", "top5"):
@@ -68,7 +79,5 @@ class Classification:
         return self.average_precisions if name == "map" else self.areas_under_roc
 
     @cached_property
-    def _ranks(self) -> dict[str, Tensor]:
-        # A product with the identity hands the scores on as they are.
-        identity = torch.eye(self.scores.shape[1], dtype=self.scores.dtype)
-        return rank(self.scores, identity, [row.nonzero()[:, 0].tolist() for row in self.truth])
+    def _answers(self) -> list[list[int]]:
+        return [row.nonzero()[:, 0].tolist() for row in self.truth]

@@ -60,8 +60,9 @@ class Embedder:
         parts = []
         problems: list[str] = []
         with closing(load_batches(make_batch, plans, prefetch, device)) as batches:
+            guarded = self.world.guarded(batches, self.world.agree)
             for _ in self._turns(len(source), size):
-                batch = next(batches)
+                batch = next(guarded)
                 problems += batch.problems
                 if batch.clips:
                     rows = (encode or model.encode_clips)(batch.audio, batch.lengths, batch.views)
@@ -91,12 +92,13 @@ class Embedder:
     def _turns(self, count: int, size: int) -> Iterator[range]:
         """Yield this rank's batches.
 
-        Before each round of them, all ranks act on a request to stop.
+        Around each round of them, all ranks act on an error or a request to stop.
         """
         own, rounds = self._own_batches(count, size), range(0, count, size * self.world.size)
         for turn, _ in enumerate(bar(rounds, "batch", None if self.world.is_main else False)):
             self.world.agree()
             yield from own[turn : turn + 1]
+        self.world.agree()
 
     def _gather(self, parts: Sequence[tuple[Sequence[int], Tensor]]) -> tuple[list[int], Tensor]:
         """Join all ranks' indices and rows (batch, dim), in the order of the indices."""

@@ -115,6 +115,16 @@ def rank(
     return figures
 
 
+def recalls(scores: Tensor, answers: Sequence[Sequence[int]], k: int) -> Tensor:
+    """(queries,), the chance that an answer is among the first `k`, from (queries, candidates)."""
+    found, copies = torch.empty(len(scores), dtype=torch.float64), torch.ones(scores.shape[1])
+    for rows in _blocks(answers, scores.shape[1]):
+        right = torch.tensor([list(answers[row]) for row in rows])
+        with torch.autocast(scores.device.type, enabled=False):
+            found[rows] = _count(scores[rows], right, copies).recall(k)
+    return found
+
+
 def _blocks(answers: Sequence[Sequence[int]], candidates: int) -> Iterator[list[int]]:
     """Group the queries that have equally many answers, so that none needs padding."""
     by_count = sorted(range(len(answers)), key=lambda row: len(answers[row]))

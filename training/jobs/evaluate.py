@@ -17,10 +17,12 @@ from open_clap.inference import inferring
 from open_clap.messages import printable
 from open_clap.model import CLAP
 from open_clap.weights.checkpoint import DamagedCheckpointError, read_state
+from training.checkpoint.fingerprints import of_code
 from training.checkpoint.resolve import output_folder, pinned
 from training.data.catalog import Catalog
 from training.data.source import warn_of_omissions
 from training.data.sources.datasets import name_datasets
+from training.data.sources.locations import stamp_of_files
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.distributed.launcher import find_placement
@@ -61,7 +63,8 @@ def evaluate_model(model: CLAP | Location, data: Any, **flags: Any) -> dict[str,
     given, datasets = name_datasets({**flags, "val_data": data})
     given |= {} if built else {"pretrained": model}
     names, rank = {*SCORING, *CLASSES} - WRITING, find_placement().rank
-    settings = settings_from_keywords(given, names, built.config if built else None, DEFAULTS, rank)
+    defaults = {**DEFAULTS, "prompt": built.notes.prompts} if built else DEFAULTS
+    settings = settings_from_keywords(given, names, built.config if built else None, defaults, rank)
     with join_world(settings.hardware) as world, console(world.is_main), ExitStack() as stack:
         if built:
             stack.callback(built.to, built.device)
@@ -142,9 +145,13 @@ def _evaluate(
     record = provenance(
         weights, settings.model, settings.hardware.precision, sets, texts="zero_shot" in protocols
     )
-    if folder and (earlier := world.on_main(lambda: _earlier(folder, protocols[0], record))):
-        log.info("%s\nThis result was in %s already.", results_table(earlier), folder)
-        return earlier
+    if folder:
+        files = (path for data in sets for path in data.source.files())
+        record["audio_stamp"] = world.on_main(lambda: stamp_of_files(files))
+        record["tower_code"] = [*map(of_code, (settings.model.amodel, settings.model.tmodel))]
+        if earlier := world.on_main(lambda: _earlier(folder, protocols[0], record)):
+            log.info("%s\nThis result was in %s already.", results_table(earlier), folder)
+            return earlier
 
     precision = Precision(settings.hardware.precision, world.device)
     with inferring(model.to(world.device), gradients=False), precision.autocast():

@@ -1,6 +1,5 @@
 """What `training.linear_probe` does: one probe, or one for each fold and checkpoint."""
 
-import json
 import logging
 import re
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from urllib.parse import quote
 
 from open_clap.atomic import write_text
 from open_clap.errors import InputError
+from open_clap.messages import strict_json
 from training.checkpoint.resolve import output_folder
 from training.data.catalog import Catalog
 from training.data.laion_layout import training_specs
@@ -47,8 +47,11 @@ def run_probes(settings: Settings, every_checkpoint: bool = False) -> dict[str, 
         visit = partial(checkpoints_to_visit, settings.run.pretrained, every_checkpoint)
         if checkpoints := world.on_main(visit):
             probe = partial(_probe_weights, world=world, alone=False)
-            return sweep(settings, checkpoints, COMMAND, world, probe)
-        return _probe_weights(settings, world, alone=True)
+            result = sweep(settings, checkpoints, COMMAND, world, probe)
+        else:
+            result = _probe_weights(settings, world, alone=True)
+    world.stop.pass_on_interrupt(result)
+    return result
 
 
 def _probe_weights(settings: Settings, world: World, alone: bool) -> dict[str, Any]:
@@ -65,7 +68,7 @@ def _probe_weights(settings: Settings, world: World, alone: bool) -> dict[str, A
         return probe(settings)
     if STOPPED not in (result := cross_validate(settings, world, probe)):
         path = result_file(Path(settings.run.output or ""), COMMAND)
-        world.on_main(lambda: write_text(path, json.dumps(result, indent=2) + "\n"))
+        world.on_main(lambda: write_text(path, strict_json(result, indent=2) + "\n"))
         log.info("Mean and standard deviation over the folds:\n%s", results_table(result))
     return result
 

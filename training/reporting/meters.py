@@ -149,43 +149,48 @@ class HealthMeter:
         self._skipped_in_a_row = torch.zeros_like(self._skipped)
         self._new_problems: list[str] = []
         self._known_problems: set[str] = set()
-        self._good_reads = self._bad_reads = 0
+        self._good_reads = self._bad_reads = self._bad_reported = 0
 
-    def record(self, batch: Batch, skipped: Tensor) -> None:
-        self._skipped += skipped
-        self._skipped_in_a_row = (self._skipped_in_a_row + 1) * skipped
+    def record_batch(self, batch: Batch) -> None:
         self._new_problems += batch.problems
         self._good_reads += len(batch.clips) * self._world.size
 
-    def report(self, step: int) -> dict[str, int]:
-        """Warn about, and return, the counts since the last report. Called on every rank."""
-        if skipped := int(self._skipped):
-            log.warning(
-                "by step %d: skipped %d steps with a non-finite loss or gradient", step, skipped
-            )
+    def record_step(self, skipped: Tensor) -> None:
+        self._skipped += skipped
+        self._skipped_in_a_row = (self._skipped_in_a_row + 1) * skipped
+
+    def gather_problems(self) -> None:
+        """Count and name the clips that any rank has replaced. Called on every rank."""
         problems = [p for some in self._world.gather_objects(self._new_problems) for p in some]
         for problem in sorted(set(problems) - self._known_problems):
             log.warning("replaced a training clip: %s", problem)
         self._known_problems.update(problems)
         self._bad_reads += len(problems)
-        self._skipped.zero_()
         self._new_problems = []
-        return {"skipped_steps": skipped, "bad_clips": len(problems)}
 
-    def require_healthy(self) -> None:
-        """Raise if too much was skipped or unusable.
-
-        After `report`, all ranks reach one verdict.
-        """
-        if (in_a_row := int(self._skipped_in_a_row)) >= MAX_SKIPPED_IN_A_ROW:
-            raise DivergedError(
-                f"the last {in_a_row} steps had a non-finite loss or gradient, and none reached "
-                "the weights: try a lower --lr, or --precision bf16 or fp32"
-            )
+    def require_usable_clips(self) -> None:
+        """Raise if too many were not. After `gather_problems`, all ranks reach one verdict."""
         reads = self._good_reads + self._bad_reads
         if self._config.too_many_bad(self._bad_reads, reads):
             raise InputError(
                 f"{self._bad_reads} of the {reads} training clips read were unusable, more than "
                 f"--max-bad-fraction {self._config.max_bad_fraction}; out.log names each one, "
                 f"such as:{listed(sorted(self._known_problems))}"
+            )
+
+    def report(self, step: int) -> dict[str, int]:
+        """Warn about, and return, the counts since the last report."""
+        if skipped := int(self._skipped):
+            log.warning(
+                "by step %d: skipped %d steps with a non-finite loss or gradient", step, skipped
+            )
+        self._skipped.zero_()
+        bad, self._bad_reported = self._bad_reads - self._bad_reported, self._bad_reads
+        return {"skipped_steps": skipped, "bad_clips": bad}
+
+    def require_progress(self) -> None:
+        if (in_a_row := int(self._skipped_in_a_row)) >= MAX_SKIPPED_IN_A_ROW:
+            raise DivergedError(
+                f"the last {in_a_row} steps had a non-finite loss or gradient, and none reached "
+                "the weights: try a lower --lr, or --precision bf16 or fp32"
             )

@@ -1,6 +1,7 @@
 """YAML configs: read one by its path or its shipped name, and write a run's."""
 
 import json
+import math
 import re
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 from open_clap.errors import InputError
+from open_clap.formats import MAX_DEPTH
 from training.settings.methods import kind_of
 from training.settings.optim import GROUPS, OF_A_GROUP
 from training.settings.schema import NESTED, TYPES, convert, suggestion
@@ -16,6 +18,7 @@ from training.settings.shipped import shipped_folder
 
 CONFIG_FILE = "config.yaml"
 PROVENANCE = "provenance"
+MAX_REPEATED = 1_000_000
 NULL = "tag:yaml.org,2002:null"
 
 
@@ -49,7 +52,8 @@ def read_config_file(name: str) -> dict[str, Any]:
     try:
         # Nodes keep each value as it was typed, so `name: 007` and `lr: 1e-4` mean what they
         # would as flags, and a repeated key is seen.
-        root = yaml.compose(path.read_bytes(), _Loader)
+        _require_small(content := path.read_bytes())
+        root = yaml.compose(content, _Loader)
     except (OSError, yaml.YAMLError) as error:
         raise InputError(
             f"cannot read the config {path}: {' '.join(str(error).split())}"
@@ -71,6 +75,33 @@ def nested_value(name: str, value: Any) -> Any:
         raise InputError(f"groups must be a dict of dicts of plain values: {error}") from error
     assert node
     return _groups(node, Path("groups"))
+
+
+def _require_small(content: bytes) -> None:
+    """Refuse YAML that is nested, or that its aliases would expand, past our limits."""
+    # Each anchor's size and depth; and for each open collection, its anchor, start and depth.
+    anchors: dict[str | None, tuple[float, int]] = {}
+    opened: list[list[Any]] = [[None, 0, 0]]
+    size = repeated = 0.0
+    for event in yaml.parse(content, _Loader):
+        depth = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append([event.anchor, size, 0])
+            # An alias within its own anchor never ends.
+            anchors[event.anchor], size = (math.inf, 0), size + 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, within = opened.pop()
+            anchors[anchor] = size - start, (depth := within + 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor], size = (len(event.value) + 1, 0), size + len(event.value) + 1
+        elif isinstance(event, yaml.AliasEvent):
+            added, depth = anchors.get(event.anchor, (0, 0))
+            size, repeated = size + added, repeated + added
+        opened[-1][2] = max(opened[-1][2], depth)
+        if len(opened) - 1 + depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} deep")
+        if repeated > MAX_REPEATED:
+            raise yaml.YAMLError(f"its aliases repeat more than {MAX_REPEATED:,} characters")
 
 
 def _settings(node: yaml.Node, path: Path, names: Container[str]) -> dict[str, Any]:

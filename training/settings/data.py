@@ -93,8 +93,9 @@ class DataConfig:
     shuffle_block: int | None = None
     """Shuffle blocks of this many neighbouring clips, so that a slow disk reads mostly in order."""
     prompt: tuple[str, ...] = ()
-    """Templates that turn a label into a caption, with {} for the label. By default
-    "This is a sound of {}."; in zero-shot, a table's own captions if each label has just one."""
+    """Templates that turn a label into a caption, with {} for the label. By default the model's
+    own, or else "This is a sound of {}."; in zero-shot, a table's own captions if each label has
+    just one."""
     text_augment_selection: Literal["all", "augment_only"] | None = None
     """Train on the captions under text_augment_all, or text_augment_t5, where a .json has them."""
     max_bad_fraction: float = 0.1
@@ -135,7 +136,8 @@ class DataConfig:
         return default if self.workers is None else self.workers
 
     def too_many_bad(self, bad: int, clips: int) -> bool:
-        return clips >= MIN_CLIPS_TO_JUDGE and bad > self.max_bad_fraction * clips
+        can_judge = clips >= MIN_CLIPS_TO_JUDGE or not self.max_bad_fraction
+        return can_judge and bad > self.max_bad_fraction * clips
 
 
 def usable_cores() -> int:

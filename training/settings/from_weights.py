@@ -50,6 +50,7 @@ def inferred_settings(
         # A run's checkpoints are all alike.
         last = [name, *checkpoints_to_visit(name, every_checkpoint)][-1]
         settings |= (whole := open_weights(last, stand_in)).settings
+        settings["prompt"] = whole.notes.prompts
         own: str = given.get("tmodel", "")
         # Another text tower brings its own width, tokenizer and pooling.
         if (

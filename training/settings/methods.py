@@ -130,6 +130,10 @@ class AugmentConfig:
         if not self.noise_snr_db:
             require_unused(self, "needs --noise-snr-db", "noise_chance")
 
+    @property
+    def changes_level(self) -> bool:
+        return bool(self.gain_db or self.noise_snr_db)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TuningConfig:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from open_clap.model import CLAP
+from training.checkpoint import fingerprints
 from training.checkpoint.folder import RunFolder
 from training.checkpoint.restore import LOSSES_PART
 from training.data.batch import Batch
@@ -17,7 +18,8 @@ from training.distributed.world import World
 from training.evaluation.outcome import Outcome
 from training.evaluation.validation_set import ValidationSet, open_validation
 from training.optim.optimizers import Optimizers
-from training.settings.sections import Settings
+from training.settings.methods import kind_of
+from training.settings.sections import PRETRAINED, Settings
 
 
 class Task(ABC):
@@ -30,6 +32,8 @@ class Task(ABC):
     """The module of `training` that runs it."""
     exports_outcomes = False
     """Whether `export` needs the `outcomes` of the last evaluation."""
+    saves_whole_model = True
+    """Whether a checkpoint replaces all of the starting weights."""
     model: nn.Module
     """The module that is trained, once `build_model` has been called."""
 
@@ -53,6 +57,25 @@ class Task(ABC):
         """Identify the data, by the setting that names it, so that a resume can notice a change."""
         sets = [f"{data.name}={data.source.fingerprint}" for data in self.validation]
         return {"train_data": self.data.fingerprints(), "val_data": sets}
+
+    def content_fingerprints(self, resuming: bool) -> dict[str, list[str]]:
+        """Identify the audio, the weights and the user's code. Called on rank 0 alone.
+
+        Args:
+            resuming: whether a checkpoint is about to be loaded.
+        """
+        settings, model = self.settings, self.settings.model
+        weights = {name: getattr(settings.run, name) for name in PRETRAINED}
+        if resuming and self.saves_whole_model:
+            weights = {}
+        weights["teacher"] = settings.loss.teacher
+        return {
+            "train_audio": fingerprints.of_audio(self.data.sources),
+            "val_audio": fingerprints.of_audio(data.source for data in self.validation),
+            "tower_code": [*map(fingerprints.of_code, (model.amodel, model.tmodel))],
+            "loss_code": [fingerprints.of_code(kind_of(one)) for one in settings.loss.terms()],
+            **{name: [fingerprints.of_weights(one)] for name, one in weights.items() if one},
+        }
 
     @abstractmethod
     def build_model(self) -> None:
@@ -146,4 +169,4 @@ class Task(ABC):
 
     @abstractmethod
     def result(self, folder: RunFolder) -> dict[str, Any]:
-        """Read what the command prints for a finished run."""
+        """Check a finished run's model, and read what the command prints for it."""

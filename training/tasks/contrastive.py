@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from open_clap.config import TrainingNotes
 from open_clap.errors import InputError, flag
+from open_clap.messages import public_name
 from open_clap.model import CLAP
 from open_clap.towers.packing import lay_out
 from open_clap.weights.folder import describe, save
 from open_clap.weights.loading import load
+from open_clap.weights.locate import open_pretrained
 from training.checkpoint.folder import RunFolder
 from training.checkpoint.jsonl import read_records
 from training.checkpoint.restore import LOSSES_PART
@@ -84,6 +87,11 @@ class ContrastiveTask(Task):
             self.model = starting_model(settings, saved_progress(vars(settings.run)), to_train=True)
         else:
             self.model = deepcopy(self._start).cpu().train()
+        self.model.notes = TrainingNotes(
+            prompts=settings.data.prompt,
+            base_model=public_name(base) if (base := settings.run.pretrained) else None,
+            lora_rank=settings.tuning.lora_rank,
+        )
         self.require_fit(self.model, teacher)
         precision = Precision(settings.hardware.precision, self.world.device)
         micro_batch_size = settings.loop.micro_batch_size
@@ -187,6 +195,7 @@ class ContrastiveTask(Task):
         save(model, folder)
 
     def result(self, folder: RunFolder) -> dict[str, Any]:
+        open_pretrained(folder.model).read()
         return [{}, *read_records(folder.results)][-1]
 
     def _choose_scalars(self) -> None:

@@ -19,7 +19,10 @@ from open_clap.config import ProbeLoss
 from open_clap.errors import InputError
 from open_clap.model import CLAP
 from open_clap.probe import Head, HeadConfig, Probe
-from open_clap.weights.probe_folder import describe_probe, save_probe
+from open_clap.weights.folder import CONFIG_FILE
+from open_clap.weights.locate import open_pretrained
+from open_clap.weights.probe_folder import HEAD_FILE, describe_probe, save_probe
+from open_clap.weights.tensor_file import read_tensor_file
 from training.checkpoint.folder import RunFolder
 from training.data.batch import Batch
 from training.data.classes import Classes
@@ -107,7 +110,13 @@ class ProbeTask(Task):
         return flat_metrics(self.outcomes)
 
     def result(self, folder: RunFolder) -> dict[str, Any]:
-        return json.loads(result_file(folder.path, self.command).read_bytes())
+        read_tensor_file(folder.model / HEAD_FILE)
+        if self.saves_whole_model or (folder.model / CONFIG_FILE).exists():
+            open_pretrained(folder.model).read()
+        try:
+            return json.loads((path := result_file(folder.path, self.command)).read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read {path}: {error}") from error
 
     @property
     def _targets(self) -> Targets:
@@ -207,6 +216,8 @@ class ProbeTask(Task):
 
 class FrozenProbeTask(ProbeTask):
     """Trains and checkpoints the head alone. The model stays in evaluation mode."""
+
+    saves_whole_model = False
 
     def __init__(
         self, settings: Settings, world: World, features: Callable[[], Features], copy_model: bool

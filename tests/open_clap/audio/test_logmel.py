@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import audio_utils
 
 from open_clap import FrontEndConfig
+from open_clap.audio import stored
 from open_clap.audio.logmel import LogMel
 
 OTHER = {"sample_rate": 16000, "fft_samples": 400, "hop_samples": 160, "mels": 40, "fmax": 8000}
@@ -44,3 +46,13 @@ def test_autocast_changes_nothing_even_for_silence_and_full_scale(dtype):
         features = front_end(waveform)
     assert torch.equal(features, front_end(waveform))
     assert (features[0] == -100).all() and features[1].isfinite().all()
+
+
+@pytest.mark.parametrize("samples", [48000, 48001, 71_999, 100_000])
+@pytest.mark.parametrize("chunk", [300, 7001, 200_000])
+def test_a_recording_in_chunks_has_the_log_mel_of_the_whole(monkeypatch, samples, chunk):
+    monkeypatch.setattr(stored, "FRAMES_AT_ONCE", 16)
+    log_mel, waveform = LogMel(FrontEndConfig(clip_seconds=1)), 0.1 * torch.randn(samples)
+    whole = log_mel.of_padded(F.pad(waveform[None], (512, 512), "reflect")[0])
+    found = stored.log_mel_of_chunks(waveform.split(chunk), log_mel)
+    torch.testing.assert_close(found, whole.half())

@@ -13,22 +13,16 @@ from tests.support.runs import (
     records,
     snapshot,
     train,
+    unfinish,
     weights,
 )
 from tests.support.sounds import write_sounds
 from training.checkpoint.folder import RunFolder
 from training.data.clip_reader import ClipReader
 from training.settings.flags import parse_settings
+from training.tasks.contrastive import ContrastiveTask
 
 FAULTY = "tests.support.faulty_main"
-
-
-def unfinish(run, keep_step):
-    """Leave the folder as a kill would have, some time after the checkpoint of `keep_step`."""
-    shutil.rmtree(run / "model")
-    for path in (run / "checkpoints").iterdir():
-        if int(path.name.removeprefix("step_")) > keep_step:
-            shutil.rmtree(path)
 
 
 def test_a_run_killed_twice_ends_exactly_like_an_unbroken_one(table, tmp_path):
@@ -86,6 +80,8 @@ def one_bit_flipped(content):
         ("__0_0.distcp", one_bit_flipped),
         (".metadata", cut),
         ("state.json", cut),
+        ("state.json", lambda content: content.replace(b'"step": 6', b'"step": 5', 1)),
+        ("state.json", lambda content: content.replace(b'"scaler"', b'"other"')),
     ],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(table, tmp_path, name, damage):
@@ -173,3 +169,41 @@ def test_a_folder_with_other_peoples_files_is_refused(table, tmp_path):
 def test_two_jobs_cannot_share_a_folder(table, tmp_path):
     with RunFolder(tmp_path).locked():
         assert "another job" in spawn(flags(table, tmp_path), status=2).stderr
+
+
+def test_a_job_that_is_slow_to_start_does_not_take_over_a_quicker_ones_run(
+    table, tmp_path, monkeypatch
+):
+    def overtaken(task):
+        monkeypatch.undo()
+        train(table, tmp_path, "--lr 1e-4 --save-every 2")
+        unfinish(tmp_path, keep_step=2)
+        theirs.update(snapshot(tmp_path))
+        task.build_model()
+
+    theirs = {}
+    monkeypatch.setattr(ContrastiveTask, "build_model", overtaken)
+    with pytest.raises(InputError, match="another job trained in"):
+        train(table, tmp_path, "--lr 1e-2")
+    assert snapshot(tmp_path) == theirs
+
+
+def test_a_resume_that_is_refused_for_damage_changes_no_file(table, tmp_path):
+    train(table, tmp_path, "--save-every 2")
+    unfinish(tmp_path, keep_step=2)
+    (tmp_path / "checkpoints" / "step_000000002" / ".metadata").write_bytes(b"")
+    before = snapshot(tmp_path)
+    with pytest.raises(InputError, match=r"no checkpoint in .* can be read"):
+        train(table, tmp_path, "--log-every 3")
+    assert snapshot(tmp_path) == before
+
+
+def test_a_finished_run_without_its_weights_says_how_to_get_them_back(table, tmp_path):
+    train(table, tmp_path)
+    expected = weights(tmp_path)
+    (tmp_path / "model" / "model.safetensors").unlink()
+    with pytest.raises(InputError, match=r"model.safetensors.*Move .*model away"):
+        train(table, tmp_path)
+    shutil.rmtree(tmp_path / "model")
+    train(table, tmp_path)
+    assert_identical(weights(tmp_path), expected)

@@ -5,7 +5,7 @@ import torch
 from open_clap import FrontEndConfig
 from open_clap.audio.fit import Clip
 from open_clap.audio.logmel import LogMel
-from tests.support.runs import flags, prepare
+from tests.support.runs import column, flags, prepare, train
 from training.data.training_set import augmented
 from training.settings.methods import AugmentConfig
 
@@ -36,3 +36,10 @@ def test_gain_on_log_mels_is_gain_on_their_audio():
         for one in (audio, log_mel(audio[None])[0])
     )
     torch.testing.assert_close(log_mel(first[None])[0], second, atol=1e-3, rtol=0)
+
+
+def test_gain_is_not_clipped_by_sixteen_bit_audio(table, tmp_path):
+    train(table, tmp_path / "floats", "--gain-db 12")
+    train(table, tmp_path / "ints", "--gain-db 12 --int16-audio")
+    assert column(tmp_path / "ints", "loss") == column(tmp_path / "floats", "loss")
+    assert "--int16-audio is not used" in (tmp_path / "ints" / "out.log").read_text()

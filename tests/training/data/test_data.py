@@ -110,3 +110,8 @@ def test_laions_layout_folds_and_exclusions_in_a_run_that_resumes_after_a_move(t
     train(source, run, f"{extra}/there")
     assert column(run, "loss") == losses
     assert json.loads((run / "run.json").read_text())["settings"]["datasetnames"] == ["Set"]
+
+
+def test_a_source_that_is_given_twice_gets_a_warning(table, tmp_path):
+    train(table, tmp_path, f"--train-data {table} --max-steps 1")
+    assert "repeats sounds, so an epoch has each" in (tmp_path / "out.log").read_text()

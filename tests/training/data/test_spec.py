@@ -76,3 +76,13 @@ def test_the_toy_set_needs_no_data():
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         names(arguments)
+
+
+@pytest.mark.parametrize("name", ["data [2024]", "set {a,b}", "what?*"])
+def test_a_folder_that_exists_is_no_pattern(tmp_path, monkeypatch, name):
+    write_shards(tmp_path / name, [2, 3])
+    write_shards(tmp_path / "whatever", [7])
+    monkeypatch.chdir(tmp_path)
+    assert len(open_source(f"{name}/*.tar")) == 5
+    monkeypatch.chdir(name)
+    assert len(open_source("*.tar")) == len(open_source("{0..1}.tar")) == 5

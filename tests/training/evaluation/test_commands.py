@@ -1,6 +1,7 @@
 """`training.zero_shot` and `training.retrieval`, and what the probe has in common with them."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -197,3 +198,22 @@ def test_mistakes_are_named(model_folder, table, tmp_path, arguments, message):
     (tmp_path / "a.txt").write_text("gull\ntern")
     with pytest.raises(InputError, match=message):
         run("zero_shot", arguments.format(model=model_folder, table=table, tmp=tmp_path))
+
+
+def test_a_kept_result_is_not_given_for_other_audio(model_folder, tmp_path):
+    table = write_sounds(tmp_path / "a", clips=6)
+    arguments = f"--pretrained {model_folder} --val-data {table} --bootstrap 0"
+    kept = f"{arguments} --output {tmp_path}/scores"
+    first = figures(run("retrieval", kept))
+    other = shutil.copytree(table.parent, tmp_path / "b")
+    for clip in other.glob("*.wav"):
+        content = clip.read_bytes()
+        clip.write_bytes(content[:44] + content[44:][::-1])
+    expected = figures(run("retrieval", f"{arguments} --audio-root {other}"))
+    assert figures(run("retrieval", f"{kept} --audio-root {other}")) == expected != first
+    assert figures(run("retrieval", kept)) == first
+    for clip in table.parent.glob("*.wav"):
+        then = clip.stat()
+        clip.write_bytes((other / clip.name).read_bytes())
+        os.utime(clip, ns=(then.st_atime_ns, then.st_mtime_ns))
+    assert figures(run("retrieval", kept)) == expected

@@ -190,3 +190,11 @@ def test_resampled_map_is_that_of_the_repeated_rows():
         expected.append(fmean(average_precision_score(*pair) for pair in pairs if pair[0].any()))
     ours = bootstrap.mean_average_precision(scores, truth)(counts.double())
     assert ours.tolist() == pytest.approx(expected)
+
+
+def test_the_confusion_of_very_many_classes_is_pooled():
+    true, first = torch.tensor([0, 4, 4999, 2500]), torch.tensor([1, 5, 4999, 0])
+    one_hot = torch.nn.functional.one_hot
+    found = Classification(one_hot(first, 5000).float(), one_hot(true, 5000).bool())
+    expected = confusion_matrix(true // 5, first // 5, labels=range(1000))
+    assert np.array_equal(found.confusion(), expected)

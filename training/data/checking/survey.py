@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from tqdm import tqdm
 
-from open_clap.audio.decode import stream_channels
+from open_clap.audio.decode import require_in_range, stream_channels
 from open_clap.audio.stored import read_log_mel
 from open_clap.errors import AudioError
 from training.data.deadline import Deadline
@@ -65,8 +64,7 @@ def _finding(item: Item, name: str) -> Finding:
         chunks = stream_channels(audio)
     seconds, silent = 0.0, True
     for rate, chunk in chunks:
-        if not np.isfinite(chunk).all():
-            raise AudioError(f"{name}: has non-finite samples")
+        require_in_range(chunk, f"{name}:")
         digest.update(chunk.tobytes())
         seconds, silent = seconds + len(chunk) / rate, silent and not chunk.any()
     if not seconds:

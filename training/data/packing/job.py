@@ -1,11 +1,12 @@
-"""Write a source as shards, each of which appears whole and is never written twice."""
+"""Write a source as shards, each of which appears whole and stays while its clips do."""
 
+import filecmp
 import io
 import json
 import sys
 import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from open_clap.atomic import partial_path, publish, write_text
+from open_clap.atomic import naming_write_errors, partial_path, publish, write_text
+from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.stored import describe_log_mels
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
@@ -25,8 +27,9 @@ from training.data.order import Clips, Shuffled
 from training.data.packing.members import Members
 from training.data.packing.plan import FORMAT_VERSION, PLAN_FILE, read_plan
 from training.data.selection import Exclusions
-from training.data.source import Source
+from training.data.source import Item, Source
 from training.data.sources.cache import IndexCache
+from training.data.sources.locations import stamp_of_files
 from training.data.sources.shards import SIZES_FILE
 from training.data.spec import Spec
 from training.data.workers import in_workers
@@ -71,6 +74,7 @@ def pack(
         failed = [problem for shard in shards for problem in shard["problems"]]
         problems = [*clips.omissions.absent, *clips.omissions.bad, *failed]
         lines = "".join(f"{printable(problem)}\n" for problem in problems)
+        (output / PROBLEMS_FILE).unlink(missing_ok=True)
         if problems:
             write_text(output / PROBLEMS_FILE, lines)
             print(f"Left out, as {output / PROBLEMS_FILE} lists:", file=sys.stderr)
@@ -141,30 +145,55 @@ class _Writer:
         """Return the shard's name, its number of clips, and why any others were left out."""
         path = self.folder / f"{number:06}.tar"
         receipt = self.folder / f".{number:06}.json"
-        if receipt.exists() and path.exists():
-            return json.loads(receipt.read_bytes())
         places = range(len(self.order))[number * self.shard_size :][: self.shard_size]
-        problems = []
+        items = map(self._item, places) if self.source.is_indexed else ()
+        files = (item.audio.file for item in items if isinstance(item.audio, Excerpt))
+        made_from = stamp_of_files(dict.fromkeys(files))
+        with suppress(OSError, ValueError):
+            kept = json.loads(receipt.read_bytes())
+            # The first release kept no stamp. A clip that was left out may be readable now.
+            if path.exists() and not kept["problems"] and kept.get("files", made_from) == made_from:
+                return kept
         try:
-            with tarfile.open(partial_path(path), "w", format=tarfile.USTAR_FORMAT) as archive:
-                for place in places:
-                    item = self.source.item(int(self.order[place]))
-                    try:
-                        files = self.deadline.run(partial(self.members.of, item), item.file_name)
-                    except AudioError as error:
-                        problems.append(str(error))
-                        continue
-                    for suffix, content in files.items():
-                        # Numbers, since a dot or a repeat in an id would confuse other readers.
-                        header = tarfile.TarInfo(f"{place:09}{suffix}")
-                        header.size = len(content)
-                        archive.addfile(header, io.BytesIO(content))
-            result = {"name": path.name, "clips": len(places) - len(problems), "problems": problems}
-            if result["clips"]:
+            with naming_write_errors(f"cannot write {path}"):
+                problems = self._fill(partial_path(path), places)
+                clips = len(places) - len(problems)
+                result = {
+                    "name": path.name,
+                    "clips": clips,
+                    "problems": problems,
+                    "files": made_from,
+                }
+                # A shard that has come out the same stays, for the runs that are reading it.
+                if not (path.exists() and filecmp.cmp(path, partial_path(path), shallow=False)):
+                    (self.folder / SIZES_FILE).unlink(missing_ok=True)
+                    path.unlink(missing_ok=True)
                 write_text(receipt, json.dumps(result))
-                publish(path)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from error
+                if clips and not path.exists():
+                    publish(path)
         finally:
             partial_path(path).unlink(missing_ok=True)
         return result
+
+    def _item(self, place: int) -> Item:
+        return self.source.item(int(self.order[place]))
+
+    def _fill(self, path: Path, places: range) -> list[str]:
+        """Write the clips at these places of the pack. Say why any are left out."""
+        problems = []
+        with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+            for place in places:
+                item = self._item(place)
+                try:
+                    files = self.deadline.run(partial(self.members.of, item), item.file_name)
+                except AudioError as error:
+                    problems.append(str(error))
+                    continue
+                for suffix, content in files.items():
+                    with content:
+                        # Numbers, since a dot or a repeat in an id would confuse other readers.
+                        header = tarfile.TarInfo(f"{place:09}{suffix}")
+                        header.size = content.seek(0, io.SEEK_END)
+                        content.seek(0)
+                        archive.addfile(header, content)
+        return problems

@@ -1,11 +1,10 @@
 """`pack.json`: the format of a folder of shards, and the job that wrote it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from open_clap.errors import InputError
-from open_clap.formats import require_known_format
+from open_clap.formats import parse_json, require_known_format
 
 FORMAT_VERSION = 1
 PLAN_FILE = "pack.json"
@@ -17,7 +16,7 @@ def read_plan(folder: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     try:
-        plan = json.loads(path.read_bytes())
+        plan = parse_json(path.read_bytes())
         require_known_format(plan["format_version"], FORMAT_VERSION, path)
     except InputError:
         raise

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from open_clap.atomic import partial_path, publish
 from open_clap.errors import InputError
 from open_clap.folders import cache_folder
 from training.data.sources.index import Index, read_index
+from training.data.sources.locations import stamp
 
 # Smaller tables and folders are quick to read again, which notices every change.
 MIN_CLIPS_KEPT = 50_000
 MAX_FOLDERS_WATCHED = 20_000
+CHECKSUM = ".crc32"
 
 Watch = Callable[[str | Path], None]
 """Names a file or folder whose change makes the index stale. Call it before reading that."""
@@ -49,12 +52,21 @@ class IndexCache:
         """
         path = self.path(key, ".arrow")
         before = stamp(path)
+
+        def if_current() -> Index | None:
+            if not (kept := _if_readable(path, mapped)):
+                return None
+            large = kept.clips >= MIN_CLIPS_KEPT and not self.refresh
+            trusted = exact or large or stamp(path) != before
+            fresh = trusted and all(stamp(one) == then for one, then in kept.notes["watched"])
+            return kept if fresh else None
+
+        # First without the lock, under which a job's ranks would check a large index in turn.
+        if kept := if_current():
+            return kept
         with self.locked(path):
-            if kept := _if_readable(path, mapped):
-                large = kept.clips >= MIN_CLIPS_KEPT and not self.refresh
-                trusted = exact or large or stamp(path) != before
-                if trusted and all(stamp(one) == then for one, then in kept.notes["watched"]):
-                    return kept
+            if kept := if_current():
+                return kept
             watched: dict[str, list[int] | None] = {}
 
             def watch(one: str | Path) -> None:
@@ -62,6 +74,7 @@ class IndexCache:
                     watched[str(one)] = stamp(one)
 
             build(watch).write(partial_path(path), {"watched": list(watched.items())})
+            path.with_suffix(CHECKSUM).write_text(_checksum(partial_path(path)))
             publish(path)
             return read_index(path, mapped)
 
@@ -86,19 +99,21 @@ def _if_readable(path: Path, mapped: bool) -> Index | None:
     A newer release's raises, to be left alone.
     """
     try:
-        return read_index(path, mapped)
+        index, noted = read_index(path, mapped), path.with_suffix(CHECKSUM)
+        # The first release wrote none.
+        return index if not noted.exists() or noted.read_text() == _checksum(path) else None
     except InputError as error:
         raise InputError(f"{error}, or choose another --index-folder") from error
     except (LookupError, OSError, TypeError, ValueError):
         return None
 
 
-def stamp(path: str | Path) -> list[int] | None:
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError):
-        return None
-    return [status.st_size, status.st_mtime_ns]
+def _checksum(path: Path) -> str:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
 
 
 def counted(items: Iterable, name: object, unit: str, total: int | None = None) -> Iterable:

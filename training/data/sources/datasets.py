@@ -146,8 +146,8 @@ class _Rows:
         for column in layout.labels:
             cell = row.get(column)
             values = cell.flatten().tolist() if isinstance(cell, Tensor | np.ndarray) else cell
-            is_vector = isinstance(values, list) and len(values) > 1
-            if is_vector and all(isinstance(one, int | float) and 0 <= one <= 1 for one in values):
+            values = values if isinstance(values, list) else []
+            if values[1:] and all(isinstance(one, int | float) and 0 <= one <= 1 for one in values):
                 raise InputError(
                     f"the {column} of {self.name} is a one-hot vector: give its classes' names"
                 )

@@ -19,7 +19,7 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import InputError
 from open_clap.formats import require_known_format
 from training.data.source import LOG_MEL_SUFFIX, Annotations, Item, Omissions, Source
-from training.data.sources.locations import split_suffix
+from training.data.sources.locations import split_suffix, stamp
 
 FORMAT_VERSION = 1
 ROWS_AT_ONCE = 50_000
@@ -209,6 +209,8 @@ def _merged(table: Any) -> Any:
 class IndexedSource(Source):
     """A table, a folder or shards on disk, read through their index."""
 
+    is_indexed = True
+
     def __init__(self, name: str, index: Index, columns: Mapping[str, Index] | None = None) -> None:
         """Each of the `columns` indexes the same clips, with its cells as their labels."""
         import pyarrow.compute as pc
@@ -220,6 +222,8 @@ class IndexedSource(Source):
         if not index.clips:
             reasons = [*self.omissions.bad, *self.omissions.absent, "it is empty"]
             raise InputError(f"{name} has no usable clip: {reasons[0]}")
+        archives = pc.unique(index.column("file").filter(index.column("offset").is_valid()))
+        self._stamps = {name: stamp(name) for name in map(os.fsdecode, archives.to_pylist())}
         self.has_log_mels = LOG_MEL_SUFFIX in pc.unique(index.column("suffix")).to_pylist()
         if self.has_log_mels:
             self.front_ends = [*filter(None, pc.unique(index.column("front_end")).to_pylist())]
@@ -229,6 +233,11 @@ class IndexedSource(Source):
 
     def item(self, index: int) -> Item:
         entry = self.index.entry(index)
+        # In another archive, the same offset would hold another clip. One that is gone has none.
+        if (then := self._stamps.get(entry.file)) and stamp(entry.file) not in (then, None):
+            raise InputError(
+                f"{entry.file} has changed since it was indexed: run the same command again"
+            )
         annotations = Annotations(entry.captions, list(dict.fromkeys(entry.labels)))
         cells = {name: one.entry(index).labels[0] for name, one in self._columns.items()}
         return Item(entry.id, excerpt_of(entry), entry.member or entry.file, annotations, cells)

@@ -1,13 +1,18 @@
-"""Local paths: patterns, and what a file's name says."""
+"""Local paths: patterns, what a file's name says, and whether it has changed."""
 
 import glob
+import hashlib
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from open_clap.audio.excerpt import AUDIO_SUFFIXES
 from open_clap.errors import InputError
 from training.data.source import LOG_MEL_SUFFIX
+from training.data.spec import split_pattern
 
 CLIP_SUFFIXES = {*AUDIO_SUFFIXES, LOG_MEL_SUFFIX}
 
@@ -26,13 +31,15 @@ def expand(location: str) -> list[Path]:
     path = Path(location).expanduser().absolute()
     if path.exists():
         return [path]
-    paths = []
-    for pattern in expand_braces(str(path)):
-        wild = re.search(r"[*?[]", pattern) and not Path(pattern).exists()
-        paths += sorted(glob.glob(pattern, recursive=True)) if wild else [pattern]  # noqa: PTH207
+    paths, (folder, rest) = [], split_pattern(path)
+    for one in expand_braces(rest):
+        root, pattern = split_pattern(folder / one)
+        wild = re.search(r"[*?[]", pattern)
+        found = glob.glob(pattern, root_dir=root, recursive=True) if wild else [pattern]  # noqa: PTH207
+        paths += [root / name for name in sorted(found)]
     if not any(map(os.path.exists, paths)):
         raise InputError(f"{location}: no such file or folder")
-    return [Path(one) for one in dict.fromkeys(paths)]
+    return list(dict.fromkeys(paths))
 
 
 def shards_in(location: str, any_suffix: bool = False) -> list[Path]:
@@ -60,3 +67,22 @@ def without_clip_suffix(name: str) -> str:
 def id_in(name: str) -> str:
     """The id that a file's name or path stands for."""
     return without_clip_suffix(name.replace("\\", "/").rpartition("/")[2]).strip()
+
+
+def stamp(path: str | Path) -> list[int] | None:
+    """Return a file's size and time, or None if it is gone."""
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_mtime_ns]
+
+
+def stamp_of_files(paths: Iterable[Any]) -> str:
+    """Hash where files are and when they last changed. A copy that keeps their times differs."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with suppress(OSError, ValueError):
+            status = os.stat(path)  # noqa: PTH116
+            digest.update(ascii([path, status.st_size, status.st_ctime_ns]).encode())
+    return digest.hexdigest()

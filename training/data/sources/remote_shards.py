@@ -1,5 +1,6 @@
 """List the shards at a remote location, and download them."""
 
+import re
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -71,6 +72,10 @@ def list_shards(location: str, timeout: float, sized: bool) -> tuple[list[str], 
         sizes = parse_sizes(_fetch(url, timeout, lambda file: file.read()), shown(url))
     except InputError as error:
         raise InputError(f"{error}; without a {SIZES_FILE}, {advice}") from error
+    # A name from that file must not become part of a command or a query.
+    syntax = r"[^\w.,+=@%:-]" if location.startswith("pipe:") else r"[?#\s]"
+    if is_folder and (odd := [name for name in sizes if re.search(syntax, name)]):
+        raise InputError(f"{shown(url)} lists {odd[0]!r}, which is not a plain name for a shard")
     shards = [location + name for name in sizes] if is_folder else shards
     if not shards or not all(file_name(url) in sizes for url in shards):
         raise InputError(f"{shown(url)} does not list the shards of {shown(location)}: {advice}")

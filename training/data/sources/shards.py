@@ -1,12 +1,12 @@
 """WebDataset shards on disk. Each is read once, for its captions and the offsets of its clips."""
 
-import json
 import tarfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from open_clap.errors import AudioError, InputError
+from open_clap.formats import parse_json
 from training.data.packing.plan import read_plan
 from training.data.sources.cache import IndexCache, Watch, counted
 from training.data.sources.index import Entry, Index, Omitted, build_index, joined
@@ -49,7 +49,7 @@ def index_shards(
 
 def parse_sizes(content: bytes, name: object) -> dict[str, int]:
     try:
-        return {Path(shard).name: int(count) for shard, count in json.loads(content).items()}
+        return {Path(shard).name: int(count) for shard, count in parse_json(content).items()}
     except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f"{name} must map each shard's name to its number of clips") from error
 

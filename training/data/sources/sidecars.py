@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from open_clap.errors import AudioError
+from open_clap.formats import parse_json
 from training.data.source import LOG_MEL_SUFFIX, Annotations
 from training.data.sources.locations import CLIP_SUFFIXES, split_suffix, without_clip_suffix
 
@@ -48,10 +49,10 @@ def describe(sidecars: Mapping[str, bytes], selection: str | None) -> Descriptio
     try:
         text = sidecars.get(".txt", b"")
         lines = text.decode(json.detect_encoding(text)).splitlines()
-        fields = json.loads(sidecars.get(".json", b"{}"))
+        fields = parse_json(sidecars.get(".json", b"{}"))
     except UnicodeDecodeError as error:
         raise AudioError("has a caption file that is not UTF-8 or UTF-16") from error
-    except (RecursionError, ValueError) as error:
+    except ValueError as error:
         raise AudioError(f"has a .json file that is not JSON: {error}") from error
     fields = fields if isinstance(fields, dict) else {"text": fields}
 

@@ -60,7 +60,7 @@ class Stream(Source):
             for url in self._shards
         }
         self._clips = clips or sum(self._sizes.values())
-        self._lost: dict[str, tuple[int, str]] = {}
+        self._lost: dict[str, LostShard] = {}
         self._unwanted: Callable[[Item], bool] | None = None
         self._place = (0, 0, 0, 1)
         self._items: Iterator[Arrival | LostShard | AudioError] | None = None
@@ -110,17 +110,24 @@ class Stream(Source):
         raise found
 
     def _count(self, shard: LostShard) -> None:
-        self._lost[shard.url] = (
-            max(self._sizes[shard.url] - shard.delivered, 1),
-            shard.reason,
-        )
-        lost = sum(clips for clips, _ in self._lost.values())
-        if self._config.too_many_bad(lost, len(self)):
-            reasons = "".join(f"\n  {reason}" for _, reason in self._lost.values())
+        self._lost[shard.url] = shard
+        if self._config.too_many_bad(self._lost_clips(), len(self)):
+            # Another reader may have had the earlier ones since.
+            lost = self._lost.items()
+            self._lost = {url: one for url, one in lost if one is shard or self._still_lost(one)}
+        if self._config.too_many_bad(clips := self._lost_clips(), len(self)):
+            reasons = "".join(f"\n  {one.reason}" for one in self._lost.values())
             raise InputError(
-                f"{lost} of the {len(self)} clips in {self.name} are lost, more than "
+                f"{clips} of the {len(self)} clips in {self.name} are lost, more than "
                 f"--max-bad-fraction {self._config.max_bad_fraction}:{reasons}"
             )
+
+    def _lost_clips(self) -> int:
+        return sum(max(self._sizes[url] - one.delivered, 1) for url, one in self._lost.items())
+
+    def _still_lost(self, shard: LostShard) -> bool:
+        with closing(self._read(shard.url)) as found:
+            return any(isinstance(one, LostShard) for one in islice(found, shard.delivered + 1))
 
     def _look_at_first_clip(self) -> None:
         """Read one clip now, so that a wrong address or front end stops the run at its start."""

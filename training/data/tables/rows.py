@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from open_clap.errors import InputError
+from open_clap.formats import parse_json
 
 Row = Mapping[str, Any]
 
@@ -105,7 +106,7 @@ def _json(file: TextIO, path: Path) -> Rows:
 
 def _parsed(text: str, path: Path, first_line: int) -> Any:
     try:
-        return json.loads(text.rstrip(), **AS_WRITTEN)
+        return parse_json(text.rstrip(), **AS_WRITTEN)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise InputError(f"{path}, line {line}: is not JSON: {error.msg}") from error
@@ -138,7 +139,7 @@ def _parquet(path: Path) -> Iterator[Rows]:
 
 def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, list[str]]:
     """Read the names of the classes, which Hugging Face stores as numbers in the rows."""
-    features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    features = parse_json(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
     names = {}
     for column, feature in features.items():
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)

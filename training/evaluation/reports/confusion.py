@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from open_clap.atomic import partial_path, publish
+from open_clap.atomic import new_file
 from open_clap.messages import printable
 
 MAX_NAMED, MAX_COUNTED = 120, 25
@@ -39,8 +39,7 @@ def draw_confusion(path: Path, counts: Tensor, names: Sequence[str], title: str)
         colour = "white" if shares[row, column] > 0.5 else "black"
         text = f"{round(counts[row, column].item(), 1):g}"
         axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), new_file(path) as partial:
         # The table of classes has the names that the font cannot draw.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure.savefig(partial_path(path), format="png", dpi=110)
-    publish(path)
+        figure.savefig(partial, format="png", dpi=110)

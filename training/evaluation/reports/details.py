@@ -1,12 +1,12 @@
 """The files behind an evaluation's metrics: predictions, classes and their confusion."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from open_clap.atomic import write_text, writing_to
 from open_clap.audio.excerpt import Excerpt
+from open_clap.messages import strict_json
 from training.data.source import Source
 from training.evaluation.outcome import Classified, Outcome, Retrieved
 from training.evaluation.reports.confusion import draw_confusion
@@ -37,7 +37,7 @@ def write_details(
                 write_csv(folder / f"{stem}-classes.csv", CLASS_COLUMNS, class_rows(classified))
                 counts, names = classified.classification.confusion(), classified.classes.names
                 draw_confusion(folder / f"{stem}-confusion.png", counts, names, data.name)
-        write_text(result_file(folder, command), json.dumps(result, indent=2) + "\n")
+        write_text(result_file(folder, command), strict_json(result, indent=2) + "\n")
 
 
 def result_file(folder: Path, command: str) -> Path:
@@ -51,7 +51,7 @@ def class_rows(classified: Classified) -> list[tuple[Any, ...]]:
     """
     found = classified.classification
     predicted = found.first_places.sum(0)
-    clips, right = found.truth.sum(0), found.confusion().diag()
+    clips, right = found.truth.sum(0), (found.first_places * found.truth).sum(0)
     columns = [clips, predicted, right / clips, right / predicted]
     columns += [found.average_precisions, found.areas_under_roc]
     return list(zip(classified.classes.names, *(one.tolist() for one in columns), strict=True))
@@ -61,7 +61,7 @@ def _predictions(classified: Classified, source: Source) -> tuple[list[str], Ite
     found, names = classified.classification, classified.classes.names
     scores, guesses = (x[:, :GUESSES] for x in found.scores.sort(descending=True, stable=True))
     chances = classified.probabilities.gather(1, guesses).tolist()
-    header = ["audio", "labels", "correct"]
+    header, hits = ["audio", "labels", "correct"], found.hits(1).tolist()
     for place in range(1, guesses.shape[1] + 1):
         header += [f"{column}_{place}" for column in ("class", "probability", "score")]
 
@@ -70,7 +70,7 @@ def _predictions(classified: Classified, source: Source) -> tuple[list[str], Ite
             labels = "; ".join(names[number] for number in found.truth[row].nonzero()[:, 0])
             some = zip(guesses[row].tolist(), chances[row], scores[row].tolist(), strict=True)
             cells = [cell for guess, *values in some for cell in (names[guess], *values)]
-            yield [name_of(source, clip), labels, found.hits(1)[row].item(), *cells]
+            yield [name_of(source, clip), labels, hits[row], *cells]
 
     return header, rows()
 

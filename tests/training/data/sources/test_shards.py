@@ -108,3 +108,22 @@ def test_mistakes_are_named(tmp_path):
         open_source(tmp_path / "{0..3}.tar")
     with pytest.raises(InputError, match="--index-folder"):
         open_source(tmp_path / "b.tar", "--index-folder", tmp_path / "b.tar" / "index")
+
+
+def test_a_shard_that_is_replaced_in_a_run_never_gives_other_clips_captions(tmp_path):
+    clips = [[(f"{key}.wav", key.upper()), (f"{key}.txt", key)] for key in "ab"]
+    source = open_source(shard := write_tar(tmp_path / "0.tar", clips[0] + clips[1]))
+    write_tar(tmp_path / "new", clips[1] + clips[0]).replace(shard)
+    with pytest.raises(InputError, match="has changed since it was indexed"):
+        contents(source)
+    assert contents(open_source(shard)) == [("B", ["b"], []), ("A", ["a"], [])]
+
+
+def test_a_damaged_index_is_built_again(tmp_path):
+    shard = write_tar(tmp_path / "0.tar", [("a.wav", "A"), ("a.txt", "a dog barks")])
+    open_source(shard, "--index-folder", folder := tmp_path / "index")
+    indexes = [path for path in folder.rglob("*.arrow") if b"a dog" in path.read_bytes()]
+    for path in indexes:
+        path.write_bytes(path.read_bytes().replace(b"a dog", b"a hog"))
+    assert indexes
+    assert contents(open_source(shard, "--index-folder", folder)) == [("A", ["a dog barks"], [])]

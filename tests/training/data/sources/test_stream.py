@@ -1,18 +1,21 @@
 """Streams from a server of our own on the loopback interface, and from commands."""
 
+import json
 import shutil
 import threading
+import time
 from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from signal import SIGTERM
 
 import pytest
 import torch
 
 from open_clap import AudioError, InputError
-from tests.support.ranks import spawn
-from tests.support.runs import column, flags, prepare, records
+from tests.support.ranks import Job, spawn
+from tests.support.runs import column, flags, prepare, records, saved_steps, steps_logged
 from tests.support.sources import numbers, open_source, write_shards
 from training.data.sources import remote
 from training.distributed.world import World
@@ -123,3 +126,42 @@ def test_two_processes_train_on_a_stream_evaluate_on_it_whole_and_resume(server,
     shutil.rmtree(max(Path(run, "checkpoints").iterdir()))
     spawn(arguments)
     assert column(run, "step") == [1, 2, 3, 4, 5, 6] and not any(column(run, "bad_clips"))
+
+
+def test_a_shard_that_arrives_again_no_longer_counts_as_lost(server, tmp_path):
+    write_shards(tmp_path, [12] * 20)
+    stream = open_source(f"{server.url}/", training=True)
+    drawn(stream, 240)
+    for shard in range(6):
+        (path := tmp_path / f"{shard}.tar").rename(away := tmp_path / "away")
+        (problem,) = (one for one in drawn(stream, 229) if isinstance(one, str))
+        assert f"/{shard}.tar" in problem
+        away.rename(path)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_run_whose_server_goes_silent_still_saves_on_a_signal(server, tmp_path, workers):
+    write_shards(tmp_path / "data", [24])
+    run, faults = tmp_path / "run", server.faults
+    extra = f"--max-steps 100000 --save-frequency 0 --read-timeout 3000 --workers {workers}"
+    with Job(flags(f"{server.url}/data/", run, extra)) as job:
+        job.until(lambda: steps_logged(run) >= 2)
+        faults["/data/0.tar"] = ["stall"]
+        job.until(lambda: not faults["/data/0.tar"])
+        # What was read before is used up by then.
+        while steps_logged(run) != (time.sleep(1), steps_logged(run))[1]:
+            pass
+        job.signal(SIGTERM)
+        step = json.loads(job.wait().stdout)["stopped_at_step"]
+    assert saved_steps(run) == [step] == column(run, "step")[-1:]
+
+
+@pytest.mark.parametrize(
+    "name", ["0.tar; touch marker; true 0.tar", "$(touch marker)", "`>marker`"]
+)
+def test_a_name_in_the_list_of_shards_is_never_run(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(write_shards(tmp_path, [3]))
+    Path("sizes.json").write_text(json.dumps({name: 3}))
+    with pytest.raises(InputError, match="not a plain name"):
+        open_source(f"pipe:cat {tmp_path}/", training=True)
+    assert not Path("marker").exists()
