@@ -18,11 +18,11 @@ from benchmarks.memory import in_new_process, peak_mb
 RATE = 44100
 
 
-def write_noise(path: Path, minutes: int) -> None:
+def write_noise(path: Path, seconds: int) -> None:
     random = np.random.RandomState(0)
     with wave.open(str(path), "wb") as file:
         file.setparams((2, 2, RATE, 0, "NONE", ""))
-        for _ in range(60 * minutes):
+        for _ in range(seconds):
             file.writeframes(random.randint(-3000, 3000, 2 * RATE, "<i2").tobytes())
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     results = {}
     with TemporaryDirectory() as folder:
         for minutes in (1, 60):
-            write_noise(path := Path(folder) / "noise.wav", minutes)
+            write_noise(path := Path(folder) / "noise.wav", 60 * minutes)
             for fusion in (False, True):
                 name = f"{'fused' if fusion else 'unfused'}, {minutes} min"
                 results[name] = in_new_process(measure, fusion, path)
