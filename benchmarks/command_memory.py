@@ -5,7 +5,6 @@ Prints a JSON object, in MB. Each figure is that of the command's largest proces
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,14 +13,18 @@ from tempfile import TemporaryDirectory
 import open_clap
 from benchmarks.embed_memory import write_noise
 
+# A process starts with its parent's peak, so a small one stands between.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 def peak_of(module: str, *arguments: object) -> int:
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{module} failed")
-    return round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    command = [sys.executable, "-c", MEASURE, sys.executable, "-m", module, *map(str, arguments)]
+    peak = int(subprocess.check_output(command))
+    return round(peak * (1 if sys.platform == "darwin" else 1024) / 1e6)
 
 
 def zero_shot(folder: Path, clips: int = 40, classes: int = 5000) -> int:

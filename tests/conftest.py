@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch
 import open_clap
 from open_clap.commands.start import collect_less
 from tests.support.models import FUSED, tiny_model, tiny_roberta
-from tests.support.ranks import Server
+from tests.support.ranks import Server, free_port
 from tests.support.sounds import write_sounds
 from training.distributed.allocator import keep_freed_memory
 
@@ -78,6 +79,20 @@ def own_cache_folders(tmp_path_factory):
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OPEN_CLAP_AUDIO_CACHE", str(tmp_path_factory.mktemp("audio")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cloud():
+    """Cloud clients look for no credentials, and reach only a server that a test starts."""
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    variables = {
+        **dict.fromkeys(["AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"], nowhere),
+        **dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "testing"),
+        **dict.fromkeys(["AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"], "true"),
+        "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
+    }
+    with patch.dict(os.environ, variables):
         yield
 
 

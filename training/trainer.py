@@ -45,7 +45,7 @@ from training.reporting.meters import HealthMeter, SourceMeter, ThroughputMeter
 from training.reporting.profiling import profiling
 from training.reporting.reporter import Reporter
 from training.settings.flags import PRETRAINING, settings_from_keywords
-from training.settings.sections import Settings, flatten
+from training.settings.sections import Settings, public_settings
 from training.settings.step_schedule import StepSchedule
 from training.state import StepResult, create_state
 from training.tasks.base import Task
@@ -176,7 +176,7 @@ class Trainer:
             raise InputError("the processes see different data: do all nodes have the same files?")
         identity = Identity(
             command=self.task.command,
-            settings=flatten(self.settings),
+            settings=public_settings(self.settings),
             fingerprints=of_data | world.on_main(self._content_fingerprints),
             batch_size=given.loop.batch_size,
         )
@@ -441,7 +441,7 @@ class Trainer:
         folder = self.folder
         self._run_log.open(folder.path / "out.log")
         with writing_to(folder.path):
-            folder.describe(identity, flatten(self.settings), self.task.model)
+            folder.describe(identity, public_settings(self.settings), self.task.model)
         with naming_write_errors(f"cannot write to {gettempdir()}"), TemporaryDirectory() as name:
             self.task.describe(Path(name))
             paths = (path for path in Path(name).rglob("*") if path.is_file())
@@ -481,9 +481,10 @@ class Trainer:
         settings, world, folder, state = self.settings, self.world, self.folder, self.state
 
         def reporter() -> Reporter:
-            shown = settings.tracking, settings.model.front_end, flatten(settings)
+            shown = settings.tracking, settings.model.front_end, public_settings(settings)
             opened = Reporter(folder, run_id, *shown, steps, scored=bool(self._results))
-            return stack.enter_context(closing(opened))
+            stack.push(lambda kind, *_: opened.close(failed=kind is not None))
+            return opened
 
         self._reporter = world.together(reporter if world.is_main else lambda: None)
         self._early_stopping = EarlyStopping(settings.keeping, self._score)

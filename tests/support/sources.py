@@ -20,7 +20,7 @@ from training.settings.flags import parse_settings
 
 def catalog(*flags, workers=0):
     config = parse_settings([*map(str, flags)]).data
-    return Catalog(config, IndexCache.create(config.index_folder, workers))
+    return Catalog(config, IndexCache.create(config, workers))
 
 
 def open_source(spec, *flags, training=False):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from open_clap.atomic import write_text
+from open_clap.credentials import redacted_settings
 from open_clap.errors import InputError, flag
 from open_clap.formats import parse_json, require_known_format
 from training.settings.evaluation import EvaluationConfig
@@ -19,7 +20,7 @@ FORMAT_VERSION = 1
 # These change how or where the work is done, but not what is learned.
 MAY_CHANGE = {
     *("output", "logs", "name", "copy_codebase", "profile", "callbacks", "on_non_finite"),
-    "trust_code",
+    *("trust_code", "run_commands", "allow_missing"),
     *names_in(KeepingConfig, EvaluationConfig, TrackingConfig),
     *("workers", "prefetch_factor", "max_bad_fraction", "read_timeout", "index_folder"),
     *("audio_cache", "audio_cache_gb"),
@@ -65,7 +66,8 @@ class Identity:
         try:
             content = parse_json(path.read_bytes())
             require_known_format(content.pop("format_version"), FORMAT_VERSION, path)
-            return cls(**content)
+            # The first release kept the secrets in URLs.
+            return cls(**content | {"settings": redacted_settings(content["settings"])})
         except InputError:
             raise
         except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:

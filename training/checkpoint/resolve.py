@@ -1,5 +1,6 @@
 """Settle the settings that depend on the machine, the clock or an earlier attempt."""
 
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from open_clap.errors import InputError
 from open_clap.plugins import pinned_plugin
 from training.checkpoint.identity import Identity
-from training.data.spec import Spec
+from training.data.spec import REMOTE, Spec
 from training.distributed.world import World
 from training.optim.precision import has_bf16, resolve_precision
 from training.settings.data import DataConfig
@@ -110,4 +111,6 @@ def pinned(source: str | None, before: str | None = None) -> str | None:
 
 
 def _absolute(path: str | None) -> str | None:
-    return str(Path(path).expanduser().resolve()) if path else None
+    if not path or re.match(REMOTE, path):
+        return path or None
+    return str(Path(path).expanduser().resolve())

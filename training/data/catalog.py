@@ -2,27 +2,41 @@
 
 import glob
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from open_clap.errors import InputError
+from open_clap.formats import parse_json
+from open_clap.remote.connections import can_list, list_files
+from open_clap.remote.files import file_name
 from training.data.source import Source
 from training.data.sources.cache import IndexCache
-from training.data.sources.folder import index_folder
+from training.data.sources.folder import index_folder, warn_of_splits
 from training.data.sources.index import IndexedSource
-from training.data.sources.locations import expand, shards_in
-from training.data.sources.remote_shards import download_shards
+from training.data.sources.locations import SHARD_SUFFIXES, expand, shards_in
+from training.data.sources.remote_shards import (
+    download_shards,
+    expand_remote,
+    folder_of,
+    is_folder,
+    within,
+)
 from training.data.sources.shards import index_shards
+from training.data.sources.sidecars import TextChoice
 from training.data.sources.stream import Stream
 from training.data.sources.synthetic import Synthetic
 from training.data.spec import SYNTHETIC, Spec
-from training.data.tables.table import Table
+from training.data.tables.rows import TABLE_SUFFIXES, table_suffix
+from training.data.tables.speech import KALDI_AUDIO
+from training.data.tables.table import Table, read_label_names
 from training.settings.data import DataConfig, usable_cores
 
-# What Hugging Face calls the table in a folder of audio.
-METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-COMPRESSED_SHARDS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+# What Hugging Face and Kaldi call the table in a folder of audio.
+METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", KALDI_AUDIO)
+# Of Hugging Face's `save_to_disk`: the list of a data set's files, and that of several's splits.
+SAVED_FILES, SAVED_SPLITS = "state.json", "dataset_dict.json"
 
 
 @dataclass(frozen=True)
@@ -34,9 +48,7 @@ class Catalog:
 
     @classmethod
     def create(cls, config: DataConfig, datasets: Mapping[str, Any] | None = None) -> Self:
-        return cls(
-            config, IndexCache.create(config.index_folder, workers=usable_cores()), datasets or {}
-        )
+        return cls(config, IndexCache.create(config, workers=usable_cores()), datasets or {})
 
     def open(
         self,
@@ -61,23 +73,31 @@ class Catalog:
             raise InputError(f"a loss term reads the column {columns[0]}, and {spec.name} has none")
         if spec.location in SYNTHETIC:
             return Synthetic(spec.name, SYNTHETIC[spec.location])
+        reading = spec.reading(self.config.reading)
+        names = (
+            read_label_names(self.cache.local(reading.label_names)) if reading.label_names else {}
+        )
+        choice = TextChoice(selection, names)
         if spec.is_remote and training:
-            count = spec.reading(self.config.reading).train_num_samples
-            return Stream(spec.name, spec.location, count, self.config)
+            return Stream(spec.name, spec.location, reading.train_num_samples, choice, self.config)
         if spec.is_remote:
-            shards = download_shards(spec.location, self.cache, self.config.read_timeout)
+            shards = download_shards(spec.location, self.cache)
         else:
             shards = shards_in(spec.location, any_suffix=self.config.dataset_type == "webdataset")
         if shards:
-            return IndexedSource(spec.name, index_shards(shards, selection, self.cache))
+            return IndexedSource(spec.name, index_shards(shards, choice, self.cache))
         folder = Path(spec.location).expanduser()
-        return IndexedSource(spec.name, index_folder(folder, selection, self.cache))
+        return IndexedSource(spec.name, index_folder(folder, choice, self.cache))
 
     def table(self, spec: Spec, where: Sequence[str] = ()) -> Table | None:
         """The table at a location, if that is what it holds."""
-        if not spec.is_path or not (files := self._tables(spec)):
-            return None
-        return Table(files, spec.reading(self.config.reading), (*where, *spec.values("where")))
+        files: dict[Path, Path | str] = {}
+        if spec.is_path:
+            files = {path: path.parent for path in self._tables(spec)}
+        elif spec.is_remote:
+            files = {self.cache.download(url): folder_of(url) for url in self._remote_tables(spec)}
+        reading, conditions = spec.reading(self.config.reading), (*where, *spec.values("where"))
+        return Table(files, reading, conditions) if files else None
 
     def _dataset(self, spec: Spec, columns: Sequence[str], training: bool) -> Source:
         if spec.location not in self.datasets:
@@ -90,15 +110,47 @@ class Catalog:
 
     def _tables(self, spec: Spec) -> list[Path]:
         paths, kind = expand(spec.location), self.config.dataset_type
-        if paths[0].name.endswith(COMPRESSED_SHARDS):
-            raise InputError(
-                f"{paths[0]} is compressed, so its clips cannot be addressed: unpack it to .tar, "
-                "or stream it as 'pipe:cat FILE'"
-            )
         if kind == "webdataset" or (kind != "csv" and shards_in(spec.location)):
             return []
-        if len(paths) > 1 or not paths[0].is_dir():
+        if not all(path.is_dir() for path in paths):
             return paths
-        metadata = [paths[0] / name for name in METADATA_FILES if (paths[0] / name).is_file()]
-        parquet = sorted(glob.glob("*.parquet", root_dir=paths[0]))  # noqa: PTH207
-        return metadata[:1] or [paths[0] / name for name in parquet]
+        found = [_tables_in(folder) for folder in paths]
+        return [path for some in found for path in some] if all(found) or len(paths) == 1 else paths
+
+    def _remote_tables(self, spec: Spec) -> list[str]:
+        location, kind, timeout = spec.location, self.config.dataset_type, self.cache.timeout
+        if kind == "webdataset" or location.startswith("pipe:"):
+            return []
+        if not is_folder(location):
+            is_table = table_suffix(file_name(location)) in TABLE_SUFFIXES
+            return expand_remote(location, timeout) if is_table else []
+        if not can_list(location):
+            return []
+        # A bucket that may be read need not allow listing, and then holds shards.
+        with suppress(InputError):
+            urls = {file_name(url): url for url in list_files(within(location, "*"), timeout)}
+            if not any(name.endswith(SHARD_SUFFIXES) for name in urls):
+                metadata = [urls[name] for name in METADATA_FILES[:-1] if name in urls]
+                parts = [name for name in urls if name.endswith((".parquet", ".arrow"))]
+                warn_of_splits(location, (name.partition("-")[0] for name in parts))
+                return metadata[:1] or [urls[name] for name in parts]
+        return []
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    """List the tables that stand for a folder; none if its clips speak for themselves."""
+    if (folder / SAVED_SPLITS).is_file():
+        splits = " or ".join(str(path.parent) for path in sorted(folder.glob(f"*/{SAVED_FILES}")))
+        raise InputError(f"{folder} holds splits: name one, as in {splits}")
+    if (state := folder / SAVED_FILES).is_file() and any(folder.glob("*.arrow")):
+        try:
+            return [
+                folder / one["filename"] for one in parse_json(state.read_bytes())["_data_files"]
+            ]
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{state} does not list the data set's files") from error
+    if metadata := [folder / name for name in METADATA_FILES if (folder / name).is_file()]:
+        return metadata[:1]
+    parquet = sorted(glob.glob("*.parquet", root_dir=folder))  # noqa: PTH207
+    warn_of_splits(folder, (name.removesuffix(".parquet").partition("-")[0] for name in parquet))
+    return [folder / name for name in parquet]

@@ -16,7 +16,9 @@ from torch import Tensor
 from open_clap.errors import InputError
 from open_clap.formats import parse_json
 from open_clap.pickles import read_pickle
-from training.data.tables.rows import cell_text, cell_texts, open_rows, open_text
+from training.data.tables.cells import cell_text, cell_texts
+from training.data.tables.rows import open_rows
+from training.data.tables.text import open_text
 
 NAME_COLUMNS = ("display_name", "name", "label", "class", "category")
 INDEX_COLUMN, DESCRIPTION_COLUMN = "index", "description"

@@ -59,7 +59,7 @@ class Data:
         for spec in specs:
             whole = catalog.open(spec, config.train_where, streaming, columns)
             require_few_bad(whole.name, len(whole), whole.omissions, config)
-            source = exclusions.apply(whole)
+            source = exclusions.apply(whole, spec, specs)
             if config.exclude and not source.is_streamed:
                 self._notes.append(
                     f"{spec.name}: --exclude dropped {len(whole) - len(source)} clips"

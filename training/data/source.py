@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,10 +38,7 @@ class Annotations:
     @classmethod
     def checked(cls, captions: Iterable[str], labels: Iterable[str]) -> Self:
         """Tidy texts as a user wrote them. The `AudioError` for bad ones names no clip."""
-        kept = cls(_tidy(captions), list(dict.fromkeys(_tidy(labels))))
-        if not kept.captions and not kept.labels:
-            raise AudioError("has no caption or label")
-        return kept
+        return cls(*tidy_texts(captions, labels))
 
     def texts(self, prompts: Sequence[str]) -> Sequence[str]:
         """The captions or, for a clip that has none, its labels put into the prompts."""
@@ -84,6 +82,11 @@ class Omissions(NamedTuple):
     @property
     def dropped(self) -> int:
         return len(self.absent) + self.lost
+
+    @property
+    def missing(self) -> int:
+        """The number of absent files. Each may have five rows."""
+        return len({re.sub(r"^.*?, \w+ \d+: ", "", reason) for reason in self.absent})
 
 
 class Source(ABC):
@@ -167,6 +170,14 @@ class Subset(Source):
     def column(self, name: str) -> Any:
         whole = self.whole.column(name)
         return None if whole is None else whole.take(self.rows)
+
+
+def tidy_texts(captions: Iterable[str], labels: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Do the work of `Annotations.checked`."""
+    kept = _tidy(captions), list(dict.fromkeys(_tidy(labels))) if labels else []
+    if not (kept[0] or kept[1]):
+        raise AudioError("has no caption or label")
+    return kept
 
 
 def _tidy(texts: Iterable[str]) -> list[str]:

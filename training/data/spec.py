@@ -7,14 +7,17 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+from open_clap.credentials import redacted
 from open_clap.errors import InputError
+from open_clap.remote.connections import URL
 from training.settings.data import ReadingConfig
 from training.settings.schema import convert, takes_several
 
 SYNTHETIC = {"synthetic:train": "train", "synthetic:test": "test"}
 IN_PYTHON = "python:"
 """How the location begins of a data set that a program has passed in."""
-REMOTE = r"pipe:|(https?|s3|gs)://"
+REMOTE = f"pipe:|{URL}"
+TABLE_FORMATS = "csv|tsv|jsonl?|ndjson|parquet|arrow|xlsx"
 VALIDATION_OPTIONS = (
     "val-every",
     "val-frequency",
@@ -40,10 +43,12 @@ class Spec:
         known = [*OWN_OPTIONS, *(one.name.replace("_", "-") for one in fields(ReadingConfig))]
         for key, _ in options:
             if key not in known:
-                raise InputError(f"{head} has the unknown option {key!r}; use {', '.join(known)}")
+                raise InputError(
+                    f"{redacted(head)} has the unknown option {key!r}; use {', '.join(known)}"
+                )
         name, _, location = head.partition("=")
         # A location can hold the sign too, as in `lang=en/train.csv`.
-        if not name or not location or re.search("[/:]", name) or Path(head).exists():
+        if not name or not location or re.search("[/:]", name) or os.path.exists(head):  # noqa: PTH110
             name, location = default_name(head), head
         return cls(name=name, location=location, options=options)
 
@@ -109,15 +114,18 @@ def default_name(location: str) -> str:
     if location.startswith(IN_PYTHON):
         return location.removeprefix(IN_PYTHON)
     if re.match(REMOTE, location):
-        folders = re.findall(r"([\w.-]+)(?=/)", location.partition("?")[0])
+        url = redacted(location).partition("?")[0]
+        if table := re.search(rf"/([\w.-]+?)\.({TABLE_FORMATS})(\.\w+)?$", url):
+            return table[1]
+        folders = re.findall(r"([\w.-]+)(?=/)", url)
         return folders[-1] if folders else "stream"
     path = Path(_absolute(location))
     if path.exists():
-        return path.resolve().name if path.is_dir() else path.stem
+        return path.resolve().name if path.is_dir() else _stem(path)
     folder, pattern = split_pattern(path)
     plain = f"{folder}/".replace("//", "/") + re.split(r"[{*?[]", pattern)[0]
     if plain == str(path):
-        return path.stem
+        return _stem(path)
     return plain.rpartition("/")[2].rstrip("-_.0") or Path(plain + "x").parent.name
 
 
@@ -127,5 +135,9 @@ def split_pattern(path: Path) -> tuple[Path, str]:
     return literal, "/".join(path.parts[len(literal.parts) :])
 
 
+def _stem(path: Path) -> str:
+    return Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name)).stem
+
+
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return path if re.match(REMOTE, path) else str(Path(path).expanduser().absolute())

@@ -82,7 +82,7 @@ def _retrieve(
             distinct = text[[*{one: row for row, one in enumerate(captions[number])}.values()]]
             outcome.metrics |= _likeness(embedded.rows, "audio") | _likeness(distinct, "text")
     if len(scored) == sets[0].sets_in_all > 1:
-        names = ("num_samples", "num_bad", "num_captions")
+        names = ("num_samples", "num_bad", "num_missing", "num_captions")
         counts = {name: sum(one.metrics[name] for one in outcomes.values()) for name in names}
         metrics = _retrieval(model, scored).metrics(sets[0].resamples)
         outcomes[pooled_name(sets)] = Outcome(counts | metrics)

@@ -66,8 +66,12 @@ class ValidationSet:
         if problems := embedded.problems:
             some = "; ".join(problems[:EXAMPLES_SHOWN])
             log.warning("%s: left out %d clips: %s", self.name, len(problems), some)
-        bad = len(problems) + self.source.omissions.dropped
-        return {"num_samples": len(embedded.clips), "num_bad": bad}
+        omissions = self.source.omissions
+        return {
+            "num_samples": len(embedded.clips),
+            "num_bad": len(problems) + omissions.dropped,
+            "num_missing": omissions.missing,
+        }
 
     def require_classes(self) -> None:
         if not self.labels:

@@ -40,7 +40,7 @@ from training.reporting.trackers import Trackers
 from training.settings.evaluation_flags import CLASSES, DEFAULTS, SCORING, WRITING
 from training.settings.flags import settings_from_keywords
 from training.settings.from_weights import checkpoints_to_visit
-from training.settings.sections import Settings, flatten
+from training.settings.sections import Settings, public_settings
 from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def _track(settings: Settings, result: dict[str, Any]) -> None:
     """Send the trackers each checkpoint's metrics, at its step or else at its place among them."""
     with writing_to(folder := Path(settings.run.output or "")):
         trackers = Trackers(
-            folder, uuid.uuid4().hex, settings.tracking, flatten(settings), last_step=-1
+            folder, uuid.uuid4().hex, settings.tracking, public_settings(settings), last_step=-1
         )
     for place, row in enumerate(result.get("checkpoints", [result])):
         trackers.log(row.get("step") or place, {key: row[key] for key in row if "/" in key})

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 COMMAND = ProbeTask.command
 MAX_FOLDS = 100
-SUMMED = ("num_samples", "num_bad", "num_unlabelled")
+SUMMED = ("num_samples", "num_bad", "num_missing", "num_unlabelled")
 AVERAGED = ("acc", "map", "mauc", "loss")
 
 

@@ -86,10 +86,10 @@ class Reporter:
             with self._guarded(self._folder.report.name):
                 write_report([self._folder], self._folder.report)
 
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
         self.progress.close()
         self.refresh()
-        self._trackers.close()
+        self._trackers.close(failed)
 
 
 class Progress:

@@ -1,5 +1,6 @@
 """TensorBoard and Weights & Biases. Only rank 0 opens them, and their failures end nothing."""
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -7,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
+from open_clap.credentials import redacted
 from open_clap.errors import InputError
 from training.reporting.examples import Showcase
 from training.reporting.guard import Guard
@@ -23,7 +25,7 @@ class Tracker(Protocol):
     def show(self, step: int, name: str, showcase: Showcase) -> None:
         """The examples of the validation set of this name."""
 
-    def close(self) -> None: ...
+    def close(self, failed: bool) -> None: ...
 
 
 class TensorBoard:
@@ -51,7 +53,7 @@ class TensorBoard:
                 writer.add_audio(f"{tag}/audio", example.waveform, step, showcase.sample_rate)
         writer.flush()
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self._writer.close()
 
 
@@ -63,6 +65,7 @@ class WeightsAndBiases:
 
         self._wandb, self._config = wandb, config
         hidden = () if config.examples else PRIVATE_SETTINGS
+        has_secret = any(redacted(argument) != argument for argument in sys.argv)
         self._run = wandb.init(
             project=config.wandb_project or wandb.setup().settings.project or "open_clap",
             group=config.wandb_group,
@@ -73,7 +76,9 @@ class WeightsAndBiases:
             dir=folder,
             config={name: one for name, one in settings.items() if name not in hidden},
             # Messages name files and labels, and its record of the machine has the command line.
-            settings=wandb.Settings(console="off", x_disable_meta=not config.examples),
+            settings=wandb.Settings(
+                console="off", x_disable_meta=has_secret or not config.examples
+            ),
         )
         # W&B's own step cannot go back, as ours does on a resume.
         self._run.define_metric("*", step_metric="step")
@@ -96,8 +101,8 @@ class WeightsAndBiases:
                     media[f"{tag}/audio"] = wandb.Audio(str(path), caption=text)
             self._run.log({"step": step, **media})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
 
 
 class Trackers:
@@ -129,8 +134,8 @@ class Trackers:
     def show(self, step: int, name: str, showcase: Showcase) -> None:
         self._each(lambda tracker: tracker.show(step, name, showcase))
 
-    def close(self) -> None:
-        self._each(lambda tracker: tracker.close())
+    def close(self, failed: bool = False) -> None:
+        self._each(lambda tracker: tracker.close(failed))
 
     def _each(self, action: Callable[[Tracker], None]) -> None:
         for name, tracker in self._open.items():

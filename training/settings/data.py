@@ -32,11 +32,20 @@ class ReadingConfig:
     label_separator: str | None = None
     """What lies between the labels in a cell; by default a comma in a column named labels."""
     label_names: str | None = None
-    """A second table that names the labels, with columns such as mid and display_name."""
+    """A table that names a table's labels or shards' classes, with columns such as id and name."""
     start_column: str | None = None
-    """The column that says where a clip starts within its file, in seconds; by default start."""
+    """The column that says where a clip starts within its file, in seconds; by default start, or
+    NeMo's offset."""
     end_column: str | None = None
     """The column that says where it ends; by default end."""
+    duration_column: str | None = None
+    """The column that says how long a clip with a start and no end is; by default duration."""
+    sheet: str | None = None
+    """The sheet of an Excel workbook, if several hold such a table."""
+    run_commands: bool = False
+    """Run the shell commands that a Kaldi or lhotse manifest gives in place of files."""
+    allow_missing: bool = False
+    """Use a table even if most of its files are absent. Results count them in num_missing."""
     train_num_samples: int | None = None
     """Clips in a streamed source, in place of its sizes.json."""
 
@@ -59,7 +68,7 @@ class LayoutConfig:
     exclude_eval_dataset: tuple[str, ...] = ()
     """Do not evaluate on these data sets."""
     remotedata: bool = False
-    """Stream the data sets from LAION's bucket, through the aws command."""
+    """Stream the data sets from LAION's bucket, with s3fs or the aws command."""
 
     def __post_init__(self) -> None:
         for name in ("full_train_dataset", "exclude_eval_dataset", "remotedata"):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from open_clap.audio.specaugment import SpecAugmentConfig
 from open_clap.config import ModelConfig
+from open_clap.credentials import redacted_settings
 from open_clap.errors import InputError, flag, require_positive, require_range
 from open_clap.plugins import reference_to
 from training.settings.data import DataConfig
@@ -244,3 +245,8 @@ def flatten(section: Any) -> dict[str, Any]:
 
 def default_settings() -> dict[str, Any]:
     return flatten(Settings())
+
+
+def public_settings(settings: Settings) -> dict[str, Any]:
+    """Flatten the settings for a file or a tracker, without the secrets in their URLs."""
+    return redacted_settings(flatten(settings))

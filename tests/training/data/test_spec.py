@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -45,7 +46,8 @@ def test_laions_layout_and_its_split_rules(tmp_path):
         names(f"{common} D")
 
 
-def test_remote_data_comes_through_the_aws_command(tmp_path, monkeypatch):
+def test_without_s3fs_remote_data_comes_through_the_aws_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
     for split in ("train", "test"):
         write_shards(tmp_path / "webdataset_tar" / "esc50" / split, [2, 3])
     script = f'#!/bin/sh\nexec cat "{tmp_path}/${{3#s3://s-laion-audio/}}"\n'

@@ -22,9 +22,9 @@ from training.settings.data import DataConfig, usable_cores
 
 def check(text: str, config: DataConfig) -> dict[str, object]:
     workers = config.workers_or(usable_cores())
-    catalog = Catalog(config, IndexCache.create(config.index_folder, workers, refresh=True))
-    source = catalog.open(Spec.parse(text), config.train_where)
-    source = Exclusions.read(config.exclude, catalog).apply(source)
+    catalog = Catalog(config, IndexCache.create(config, workers, refresh=True))
+    source = catalog.open(spec := Spec.parse(text), config.train_where)
+    source = Exclusions.read(config.exclude, catalog).apply(source, spec)
     others = [catalog.open(spec, config.val_where) for spec in validation_specs(config)]
     training = Tally(source, config)
     figures = training.figures()
@@ -68,6 +68,7 @@ class Tally:
             "num_samples": self._counts["usable"],
             "num_bad": self._counts["unreadable"] + self._omissions.dropped,
             "num_absent": len(self._omissions.absent),
+            "num_missing": self._omissions.missing,
             "num_silent": self._counts["silent"],
             "num_duplicates": self._counts["usable"] - len(self.names),
             "hours": round(sum(self._seconds) / 3600, 6),
@@ -82,7 +83,7 @@ class Tally:
         }
 
     def _add(self, found: Finding) -> None:
-        self._counts.update(usable=1, silent=found.silent)
+        self._counts.update(usable=1, silent=int(found.silent))
         if found.silent:
             _say(f"silent: {found.name}")
         elif found.digest in self.names:

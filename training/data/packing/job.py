@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from tqdm import tqdm
@@ -24,7 +24,7 @@ from open_clap.messages import printable
 from training.data.catalog import Catalog
 from training.data.deadline import Deadline
 from training.data.order import Clips, Shuffled
-from training.data.packing.members import Members
+from training.data.packing.members import HELD_BYTES, Members
 from training.data.packing.plan import FORMAT_VERSION, PLAN_FILE, read_plan
 from training.data.selection import Exclusions
 from training.data.source import Item, Source
@@ -37,6 +37,8 @@ from training.settings.data import DataConfig, usable_cores
 
 PROBLEMS_FILE = "left_out.txt"
 LOCK_FILE = ".lock"
+# Of every member, so that the same clips give the same bytes: the year 2000.
+TIME = 946_684_800
 
 
 def pack(
@@ -49,8 +51,9 @@ def pack(
     shuffle_seed: int | None,
 ) -> dict[str, object]:
     workers = config.workers_or(usable_cores())
-    catalog = Catalog(config, IndexCache.create(config.index_folder, workers))
-    clips = Exclusions.read(config.exclude, catalog).apply(catalog.open(Spec.parse(source)))
+    catalog = Catalog(config, IndexCache.create(config, workers))
+    spec = Spec.parse(source)
+    clips = Exclusions.read(config.exclude, catalog).apply(catalog.open(spec), spec)
     members = _members(clips, form, config, front_end)
     plan = {
         "format_version": FORMAT_VERSION,
@@ -180,8 +183,10 @@ class _Writer:
 
     def _fill(self, path: Path, places: range) -> list[str]:
         """Write the clips at these places of the pack. Say why any are left out."""
+        from webdataset import TarWriter
+
         problems = []
-        with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        with path.open("wb") as file, TarWriter(file, "", "", encoder=False, mtime=TIME) as writer:
             for place in places:
                 item = self._item(place)
                 try:
@@ -189,11 +194,20 @@ class _Writer:
                 except AudioError as error:
                     problems.append(str(error))
                     continue
+                # Numbers, since a dot or a repeat in an id would confuse other readers.
                 for suffix, content in files.items():
                     with content:
-                        # Numbers, since a dot or a repeat in an id would confuse other readers.
-                        header = tarfile.TarInfo(f"{place:09}{suffix}")
-                        header.size = content.seek(0, io.SEEK_END)
-                        content.seek(0)
-                        archive.addfile(header, content)
+                        _add(writer, f"{place:09}", suffix, content)
         return problems
+
+
+def _add(writer: Any, key: str, suffix: str, content: IO[bytes]) -> None:
+    """Add a member to a shard. A long one goes in pieces, as `TarWriter.write` would hold it."""
+    size = content.seek(0, io.SEEK_END)
+    content.seek(0)
+    if size <= HELD_BYTES:
+        writer.write({"__key__": key, suffix[1:]: content.read()})
+        return
+    header = tarfile.TarInfo(key + suffix)
+    header.size, header.mtime, header.mode = size, TIME, writer.mode
+    writer.tarstream.addfile(header, content)

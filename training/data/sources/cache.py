@@ -13,13 +13,17 @@ from typing import Self
 from open_clap.atomic import partial_path, publish
 from open_clap.errors import InputError
 from open_clap.folders import cache_folder
+from open_clap.remote.files import download
 from training.data.sources.index import Index, read_index
-from training.data.sources.locations import stamp
+from training.data.sources.locations import local_or_remote, stamp
+from training.settings.data import DataConfig
 
 # Smaller tables and folders are quick to read again, which notices every change.
 MIN_CLIPS_KEPT = 50_000
 MAX_FOLDERS_WATCHED = 20_000
 CHECKSUM = ".crc32"
+# Raise this when the same files come to be read as other clips or texts.
+READERS_VERSION = 2
 
 Watch = Callable[[str | Path], None]
 """Names a file or folder whose change makes the index stale. Call it before reading that."""
@@ -32,11 +36,21 @@ class IndexCache:
     """Processes that index shards."""
     refresh: bool = False
     """Whether even large tables and folders are read again."""
+    timeout: float = 60
+    """The longest wait for the next bytes of a download."""
 
     @classmethod
-    def create(cls, folder: str | None, workers: int, refresh: bool = False) -> Self:
-        path = Path(folder or cache_folder("index")).expanduser().absolute()
-        return cls(path, workers, refresh)
+    def create(cls, config: DataConfig, workers: int, refresh: bool = False) -> Self:
+        path = Path(config.index_folder or cache_folder("index")).expanduser().absolute()
+        return cls(path, workers, refresh, config.read_timeout)
+
+    def download(self, location: str, check: Callable[[Path, bool], None] | None = None) -> Path:
+        return download(location, self.folder / "downloads", self.timeout, check, self.refresh)
+
+    def local(self, location: str) -> Path:
+        """Return the path of a file on disk, or of a remote one's copy."""
+        place = local_or_remote(location)
+        return self.download(place) if isinstance(place, str) else place
 
     def path(self, key: object, suffix: str) -> Path:
         digest = hashlib.sha256(json.dumps(key, default=str).encode())
@@ -50,7 +64,7 @@ class IndexCache:
         Args:
             exact: whether what `build` watches shows every change.
         """
-        path = self.path(key, ".arrow")
+        path = self.path([READERS_VERSION, key], ".arrow")
         before = stamp(path)
 
         def if_current() -> Index | None:

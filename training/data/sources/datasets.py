@@ -25,10 +25,10 @@ from open_clap.errors import AudioError, InputError
 from training.data.scratch import local_scratch
 from training.data.source import Annotations, Item, Omissions, Samples, Source
 from training.data.sources.cache import counted
-from training.data.sources.sidecars import SIDECAR_SUFFIXES, describe
+from training.data.sources.sidecars import SIDECAR_SUFFIXES, TextChoice, describe
 from training.data.spec import IN_PYTHON
+from training.data.tables.cells import cell_text
 from training.data.tables.layout import TableLayout, find_layout, require_column
-from training.data.tables.rows import cell_text
 from training.settings.data import ReadingConfig
 
 ROWS_FINGERPRINTED = 64
@@ -279,7 +279,7 @@ def _sidecars(sample: Mapping[str, Any]) -> Annotations:
         if (one := sample.get(suffix[1:])) is not None:
             text = json.dumps(one, default=str) if suffix == ".json" else str(one)
             files[suffix] = one if isinstance(one, bytes) else text.encode()
-    return describe(files, None).annotations
+    return describe(files, TextChoice()).annotations
 
 
 def _sound(item: Item) -> bytes:

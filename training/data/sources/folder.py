@@ -1,6 +1,8 @@
 """A folder of clips: beside their captions, in a subfolder for each label, or both."""
 
-from collections.abc import Iterator
+import logging
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from open_clap.errors import AudioError, InputError
@@ -13,16 +15,22 @@ from training.data.sources.sidecars import (
     MAX_SIDECAR_BYTES,
     SIDECAR_SUFFIXES,
     Description,
+    TextChoice,
     clip_suffixes,
     describe,
     key_and_suffix,
 )
 
+log = logging.getLogger(__name__)
+
+SPLIT = r"(?i)train(ing)?|test(ing)?|val(id|idation)?|dev(elopment)?|eval(uation)?"
+WRAPPERS = ("audio", "clips", "data", "sounds", "wav", "wavs")
+
 Found = tuple[str, dict[str, str]]
 """A clip's path, and those of its sidecars by suffix."""
 
 
-def index_folder(root: Path, selection: str | None, cache: IndexCache) -> Index:
+def index_folder(root: Path, choice: TextChoice, cache: IndexCache) -> Index:
     root = root.absolute()
 
     def build(watch: Watch) -> Index:
@@ -33,7 +41,7 @@ def index_folder(root: Path, selection: str | None, cache: IndexCache) -> Index:
                 "looked for in subfolders"
             )
         captioned = any(sidecars for _, sidecars in clips)
-        labels = [_subfolder(root, path) for path, _ in clips]
+        labels = _labels(root, [path for path, _ in clips], captioned)
         if not captioned and not any(labels):
             raise InputError(
                 f"the clips in {root} have no captions or labels: put a .txt or .json file beside "
@@ -45,9 +53,9 @@ def index_folder(root: Path, selection: str | None, cache: IndexCache) -> Index:
         if captioned and (len(set(labels)) < 2 or not all(labels)):
             labels = [""] * len(clips)
         pairs = counted(zip(clips, labels, strict=True), root, "clips", len(clips))
-        return build_index(_entry(clip, label, captioned, selection) for clip, label in pairs)
+        return build_index(_entry(clip, label, captioned, choice) for clip, label in pairs)
 
-    return cache.index(["folder", root, selection], build)
+    return cache.index(["folder", root, choice], build)
 
 
 def _find_clips(root: Path, watch: Watch) -> Iterator[Found]:
@@ -62,17 +70,37 @@ def _find_clips(root: Path, watch: Watch) -> Iterator[Found]:
             yield from ((files[suffix], sidecars) for suffix in clip_suffixes(files))
 
 
-def _subfolder(root: Path, path: str) -> str:
-    top, slash, _ = path[len(str(root)) :].lstrip("/").partition("/")
-    return top if slash else ""
+def _labels(root: Path, paths: list[str], captioned: bool) -> list[str]:
+    """Label each clip by its first subfolder that is neither a split nor just a wrapper."""
+    folders = [path[len(str(root)) :].lstrip("/").split("/")[:-1] for path in paths]
+    depth = 0
+    while True:
+        labels = ["".join(parts[depth : depth + 1]) for parts in folders]
+        names = sorted({*labels})
+        are_splits = all(re.fullmatch(SPLIT, name) for name in names)
+        if are_splits and len(names) > 1:
+            splits = [str(root.joinpath(*folders[0][:depth], name)) for name in names]
+            if not captioned:
+                raise InputError(f"{root} holds splits: name one, as in {' or '.join(splits)}")
+            warn_of_splits(root, names)
+        else:
+            is_wrapper = names[0] in (root.name, *WRAPPERS) or are_splits
+            if len(names) > 1 or not is_wrapper or len(folders[0]) <= depth + 1:
+                return labels
+        depth += 1
 
 
-def _entry(clip: Found, label: str, captioned: bool, selection: str | None) -> Entry | Omitted:
+def warn_of_splits(folder: Path | str, names: Iterable[str]) -> None:
+    if len(splits := sorted({name for name in names if re.fullmatch(SPLIT, name)})) > 1:
+        log.warning("%s holds the splits %s, and all are used as one", folder, ", ".join(splits))
+
+
+def _entry(clip: Found, label: str, captioned: bool, choice: TextChoice) -> Entry | Omitted:
     path, sidecars = clip
     try:
         size = Path(path).stat().st_size
         if captioned:
-            found = describe({suffix: _read(file) for suffix, file in sidecars.items()}, selection)
+            found = describe({suffix: _read(file) for suffix, file in sidecars.items()}, choice)
         else:
             found = Description(Annotations(), None, "")
         texts = Annotations.checked(found.annotations.captions, found.annotations.labels or [label])

@@ -3,10 +3,12 @@
 Once written it is memory-mapped, so all ranks and workers on a node share one copy.
 """
 
+import gc
 import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -22,7 +24,9 @@ from training.data.source import LOG_MEL_SUFFIX, Annotations, Item, Omissions, S
 from training.data.sources.locations import split_suffix, stamp
 
 FORMAT_VERSION = 1
-ROWS_AT_ONCE = 50_000
+# Few enough to stay in the processor's cache.
+ROWS_AT_ONCE = 5_000
+SUFFIX_CHARACTERS = 5
 
 
 class Entry(NamedTuple):
@@ -121,13 +125,15 @@ def build_index(found: Iterable[Entry | Omitted]) -> Index:
     """Build an index. Entries with the same audio become one clip, at the place of the first."""
     import pyarrow as pa
 
-    digest, batches, omitted = hashlib.sha256(), [], []
+    digest, batches, omitted = hashlib.sha256(), [], list[Omitted]()
     rest = iter(found)
-    while some := list(islice(rest, ROWS_AT_ONCE)):
-        entries = [one for one in some if isinstance(one, Entry)]
-        omitted += [one for one in some if isinstance(one, Omitted)]
-        digest.update("".join(map(_identity, entries)).encode(errors="replace"))
-        batches.append(_as_arrow(entries))
+    with _collector_paused():
+        while entries := list(islice(rest, ROWS_AT_ONCE)):
+            if Omitted in map(type, entries):
+                omitted += [one for one in entries if isinstance(one, Omitted)]
+                entries = [one for one in entries if isinstance(one, Entry)]
+            digest.update(_identities(entries).encode(errors="replace"))
+            batches.append(_as_arrow(entries))
     clips = _merged(pa.concat_tables([_as_arrow([]), *batches]))
     return joined([Index(clips, len(clips), digest.hexdigest())], omitted)
 
@@ -149,11 +155,25 @@ def joined(parts: Sequence[Index], more_omitted: Sequence[Omitted] = ()) -> Inde
     return Index(whole, len(table), digest.hexdigest())
 
 
-def _identity(entry: Entry) -> str:
-    """Spell all that training depends on in a clip, but not where its audio lies."""
-    name = entry.member or entry.file.rpartition("/")[2]
-    texts = "\0".join([*entry.captions, "", *entry.labels])
-    return f"{name}\0{entry.size}\0{entry.start}\0{entry.end}\0{texts}\n"
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keep Python from searching the rows for cycles, which they do not have."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _identities(entries: Sequence[Any]) -> str:
+    """Spell all that training depends on in these clips, but not where their audio lies."""
+    nul, lines = "\0", []
+    for _, file, size, _, member, start, end, captions, labels, _ in entries:
+        name, texts = member or file.rpartition("/")[2], nul.join([*captions, "", *labels])
+        lines.append(f"{name}\0{size}\0{start!r}\0{end!r}\0{texts}\n")
+    return "".join(lines)
 
 
 def _valid(text: str) -> str:
@@ -161,23 +181,27 @@ def _valid(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def _as_arrow(entries: Sequence[Entry]) -> Any:
+def _as_arrow(entries: Sequence[Any]) -> Any:
     import pyarrow as pa
 
     text, texts = pa.large_string(), pa.large_list(pa.large_string())
     kinds = [text, pa.large_binary(), pa.int64(), pa.int64(), text, pa.float64(), pa.float64()]
     schema = [*zip(Entry._fields, [*kinds, texts, texts, text], strict=True)]
     schema += [("suffix", text), ("reason", text), ("lost", pa.int64())]
-    columns: dict[str, Any] = {
-        name: [e[at] for e in entries] for at, name in enumerate(Entry._fields)
-    }
-    columns["file"] = list(map(os.fsencode, columns["file"]))
-    columns["suffix"] = [split_suffix(entry.member or entry.file)[1] for entry in entries]
-    for name in ("id", "member", "suffix"):
-        columns[name] = list(map(_valid, columns[name]))
-    return pa.table(
-        columns | dict.fromkeys(["reason", "lost"], [None] * len(entries)), pa.schema(schema)
-    )
+    cells = zip(*entries, strict=True) if entries else [()] * len(Entry._fields)
+    columns: dict[str, Any] = dict(zip(Entry._fields, cells, strict=True))
+    # A name's suffix is that of its end, and ends repeat.
+    ends = [
+        (one or file)[-SUFFIX_CHARACTERS:]
+        for one, file in zip(columns["member"], columns["file"], strict=True)
+    ]
+    suffixes = {end: _valid(split_suffix("x" + end)[1]) for end in {*ends}}
+    columns["suffix"] = [*map(suffixes.get, ends)]
+    for name, escaped in {"id": _valid, "member": _valid, "file": os.fsencode}.items():
+        if not "".join(columns[name]).isascii():
+            columns[name] = [*map(escaped, columns[name])]
+    columns |= {"reason": pa.nulls(len(entries), text), "lost": pa.nulls(len(entries), pa.int64())}
+    return pa.table(columns, pa.schema(schema))
 
 
 def _merged(table: Any) -> Any:

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from open_clap.audio.excerpt import AUDIO_SUFFIXES
+from open_clap.credentials import redacted
 from open_clap.errors import InputError
+from open_clap.folders import is_hidden
 from training.data.source import LOG_MEL_SUFFIX
-from training.data.spec import split_pattern
+from training.data.spec import REMOTE, split_pattern
 
 CLIP_SUFFIXES = {*AUDIO_SUFFIXES, LOG_MEL_SUFFIX}
+SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -23,7 +26,7 @@ def expand_braces(pattern: str) -> list[str]:
     try:
         return list(braceexpand(pattern, escape=False))
     except ValueError as error:
-        raise InputError(f"{pattern} has a brace that is never closed") from error
+        raise InputError(f"{redacted(pattern)} has a brace that is never closed") from error
 
 
 def expand(location: str) -> list[Path]:
@@ -42,21 +45,38 @@ def expand(location: str) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
+def local_or_remote(location: str) -> Path | str:
+    """Return a path, made absolute, or else the URL or command as it is."""
+    return location if re.match(REMOTE, location) else Path(location).expanduser().absolute()
+
+
 def shards_in(location: str, any_suffix: bool = False) -> list[Path]:
     """The shards that a location names, or that lie right in the folders that it names."""
     shards = []
     for path in expand(location):
         if path.is_dir():
-            shards += sorted(tar for tar in path.glob("*.tar") if not tar.name.startswith("."))
-        elif any_suffix or path.suffix == ".tar":
+            shards += sorted(path.glob("[!.]*.tar")) or _compressed_shards(path)
+        elif any_suffix or path.name.endswith(SHARD_SUFFIXES):
             shards.append(path)
+    return shards
+
+
+def _compressed_shards(folder: Path) -> list[Path]:
+    """List a folder's compressed shards. Beside other data, they are its archives."""
+    names = sorted(path.name for path in folder.iterdir() if not is_hidden(path.name))
+    shards = [folder / name for name in names if name.endswith(SHARD_SUFFIXES)]
+    others = (*CLIP_SUFFIXES, ".parquet", ".arrow", ".scp")
+    if shards and any(split_suffix(n)[1] in others or (folder / n).is_dir() for n in names):
+        return []
     return shards
 
 
 def split_suffix(name: str) -> tuple[str, str]:
     """The suffix is in lower case. This runs for every row, where `Path` would be slow."""
-    stem, suffix = os.path.splitext(name)  # noqa: PTH122
-    return stem, suffix.lower()
+    stem, dot, suffix = name.rpartition(".")
+    if "/" in suffix or not stem.rpartition("/")[2].strip("."):
+        return name, ""
+    return stem, dot + suffix.lower()
 
 
 def without_clip_suffix(name: str) -> str:

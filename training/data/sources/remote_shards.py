@@ -1,60 +1,67 @@
-"""List the shards at a remote location, and download them."""
+"""List the shards or tables at a remote location, and download shards."""
 
 import re
-import shutil
-from collections.abc import Callable
-from functools import partial
+import tarfile
 from pathlib import Path
-from typing import IO, TypeVar
+from urllib.parse import quote
 
-from open_clap.atomic import partial_path, publish
+from open_clap.credentials import redacted
 from open_clap.errors import InputError
+from open_clap.remote.connections import RemoteError, can_list, list_files
+from open_clap.remote.files import AbsentError, fetch, file_name
 from training.data.sources.cache import IndexCache, counted
-from training.data.sources.locations import expand_braces
-from training.data.sources.remote import (
-    FAILURES,
-    file_name,
-    open_remote,
-    shown,
-    sibling,
-    wait_to_retry,
-)
+from training.data.sources.locations import SHARD_SUFFIXES, expand_braces
 from training.data.sources.shards import SIZES_FILE, parse_sizes
+from training.data.sources.tar_members import members
 
-Result = TypeVar("Result")
 
-
-def download_shards(location: str, cache: IndexCache, timeout: float) -> list[Path]:
+def download_shards(location: str, cache: IndexCache) -> list[Path]:
     """Download remote shards to the cache.
 
     For all but training, every clip must be read exactly once, so the shards are kept.
     """
-    paths = []
-    for url in counted(list_shards(location, timeout, sized=False)[0], "downloads", "shards"):
-        paths.append(path := cache.path(["download", shown(url)], ".tar"))
-        with cache.locked(path):
-            if not path.exists():
-                _fetch(url, timeout, partial(_save, path=path))
-    return paths
+    urls = list_shards(location, cache.timeout, sized=False)[0]
+    return [cache.download(url, _require_tar) for url in counted(urls, "downloads", "shards")]
 
 
-def _save(file: IO[bytes], path: Path) -> None:
-    with partial_path(path).open("wb") as copy:
-        shutil.copyfileobj(file, copy)
-    if getattr(file, "length", 0):
-        raise OSError("the connection closed early")
-    publish(path)
+def _require_tar(path: Path, is_whole: bool) -> None:
+    """Refuse an error page, or a shard that was cut off on its way here."""
+    try:
+        with path.open("rb") as file:
+            # Damage within one that is whole is the shard's own, and the index names it.
+            for _ in members(file, streamed=True):
+                if is_whole:
+                    break
+    except (EOFError, OSError, tarfile.TarError) as error:
+        raise RemoteError(f"what came is not a whole tar file ({error})") from error
 
 
-def _fetch(url: str, timeout: float, use: Callable[[IO[bytes]], Result]) -> Result:
-    failures = 0
-    while True:
-        try:
-            with open_remote(url, timeout) as file:
-                return use(file)
-        except FAILURES as error:
-            if not wait_to_retry(error, failures := failures + 1):
-                raise InputError(f"cannot read {shown(url)}: {error}") from error
+def is_folder(location: str) -> bool:
+    return (location if location.startswith("pipe:") else location.partition("?")[0]).endswith("/")
+
+
+def within(folder: str, name: str) -> str:
+    """Spell the location of a file in a remote folder, whose query goes with it."""
+    if folder.startswith("pipe:"):
+        return folder + name
+    path, mark, query = folder.partition("?")
+    spelt = quote(name.removeprefix("./"), "/,+=@:") if folder.startswith("http") else name
+    return f"{path.removesuffix('/')}/{spelt}{mark}{query}"
+
+
+def folder_of(url: str) -> str:
+    path, mark, query = url.partition("?")
+    return f"{path.rpartition('/')[0]}/{mark}{query}"
+
+
+def expand_remote(location: str, timeout: float) -> list[str]:
+    """List what a location's braces stand for and, in a bucket or on the Hub, its wildcards."""
+    urls = expand_braces(location)
+    if not can_list(location) or "*" not in location:
+        return urls
+    if not (found := [url for pattern in urls for url in list_files(pattern, timeout)]):
+        raise InputError(f"{redacted(location)} matches no file")
+    return found
 
 
 def list_shards(location: str, timeout: float, sized: bool) -> tuple[list[str], dict[str, int]]:
@@ -62,21 +69,39 @@ def list_shards(location: str, timeout: float, sized: bool) -> tuple[list[str], 
 
     A location that ends in a slash is a folder, whose shards its `sizes.json` lists.
     """
-    shards, sizes, is_folder = expand_braces(location), dict[str, int](), location.endswith("/")
-    if not sized and not is_folder:
-        return shards, sizes
-    advice = "name its shards" if is_folder else "give --train-num-samples"
+    shards, folder, shown = (
+        expand_remote(location, timeout),
+        is_folder(location),
+        redacted(location),
+    )
+    if not sized and not folder:
+        return shards, {}
+    advice = "name its shards" if folder and not can_list(location) else "give --train-num-samples"
     try:
-        if not (url := sibling(shards[0], SIZES_FILE)):
-            raise InputError(f"{shown(location)} names no .tar file")
-        sizes = parse_sizes(_fetch(url, timeout, lambda file: file.read()), shown(url))
+        url = within(shards[0], SIZES_FILE) if folder else _beside(shards[0], SIZES_FILE)
+        sizes = parse_sizes(fetch(url, timeout, lambda file: file.readall()), redacted(url))
     except InputError as error:
+        if isinstance(error, AbsentError) and not sized and can_list(location):
+            listed = list_files(within(location, "*"), timeout)
+            if shards := [one for one in listed if one.endswith(SHARD_SUFFIXES)]:
+                return shards, {}
+            raise InputError(f"{shown} holds no shards or tables") from error
         raise InputError(f"{error}; without a {SIZES_FILE}, {advice}") from error
     # A name from that file must not become part of a command or a query.
     syntax = r"[^\w.,+=@%:-]" if location.startswith("pipe:") else r"[?#\s]"
-    if is_folder and (odd := [name for name in sizes if re.search(syntax, name)]):
-        raise InputError(f"{shown(url)} lists {odd[0]!r}, which is not a plain name for a shard")
-    shards = [location + name for name in sizes] if is_folder else shards
-    if not shards or not all(file_name(url) in sizes for url in shards):
-        raise InputError(f"{shown(url)} does not list the shards of {shown(location)}: {advice}")
+    if folder and (odd := [name for name in sizes if re.search(syntax, name)]):
+        raise InputError(f"{redacted(url)} lists {odd[0]!r}, which is not a plain name for a shard")
+    shards = [_beside(url, name, SIZES_FILE) for name in sizes] if folder else shards
+    if not shards or not all(file_name(one) in sizes for one in shards):
+        raise InputError(f"{redacted(url)} does not list the shards of {shown}: {advice}")
     return shards, sizes
+
+
+def _beside(location: str, name: str, own: str = "") -> str:
+    """Spell the same URL or command, for another file in the folder of the one that it reads."""
+    if not (own := own or file_name(location)):
+        raise InputError(f"{redacted(location)} names no .tar file")
+    path, mark, query = location.partition("?")
+    if own in path:
+        return name.join(path.rsplit(own, 1)) + mark + query
+    return name.join(location.rsplit(own, 1))

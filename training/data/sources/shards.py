@@ -1,17 +1,26 @@
 """WebDataset shards on disk. Each is read once, for its captions and the offsets of its clips."""
 
+import os
 import tarfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from open_clap.atomic import new_file
 from open_clap.errors import AudioError, InputError
 from open_clap.formats import parse_json
 from training.data.packing.plan import read_plan
 from training.data.sources.cache import IndexCache, Watch, counted
+from training.data.sources.compressed import (
+    CutOffError,
+    DamageError,
+    is_compressed,
+    open_decompressed,
+)
 from training.data.sources.index import Entry, Index, Omitted, build_index, joined
-from training.data.sources.locations import id_in
-from training.data.sources.sidecars import clip_suffixes, describe
+from training.data.sources.locations import shards_in
+from training.data.sources.sidecars import TextChoice, clip_suffixes, describe
 from training.data.sources.tar_members import Member, members
 from training.data.workers import in_workers
 
@@ -22,7 +31,7 @@ Sample = dict[str, Member]
 
 
 def index_shards(
-    shards: Sequence[Path], selection: str | None, cache: IndexCache, audio_only: bool = False
+    shards: Sequence[Path], choice: TextChoice, cache: IndexCache, audio_only: bool = False
 ) -> Index:
     """Index local shards. With `audio_only`, the captions are to come from a table."""
     folders = list(dict.fromkeys(shard.parent for shard in shards))
@@ -32,7 +41,7 @@ def index_shards(
         for path in [*shards, *(folder / SIZES_FILE for folder in folders)]:
             watch(path)
         plans = [(shard, sizes[shard.parent].get(shard.name)) for shard in shards]
-        index_one = partial(_index_shard, selection=selection, audio_only=audio_only, cache=cache)
+        index_one = partial(_index_shard, choice=choice, audio_only=audio_only, cache=cache)
         parts = in_workers(index_one, plans, cache.workers if len(plans) > 1 else 0)
         lost = [
             Omitted(f"{folder / name}: is listed in {SIZES_FILE}, but absent", count)
@@ -42,9 +51,12 @@ def index_shards(
             and folder / name not in shards
             and _all_of(folder, shards)
         ]
-        return joined(list(counted(parts, folders[0], "shards", len(plans))), lost)
+        index = joined(list(counted(parts, folders[0], "shards", len(plans))), lost)
+        for copy in filter(Path.exists, (_unpacked_path(shard, cache) for shard in shards)):
+            watch(copy)
+        return index
 
-    return cache.index(["shards", shards, selection, audio_only], build, exact=True)
+    return cache.index(["shards", shards, choice, audio_only], build, exact=True)
 
 
 def parse_sizes(content: bytes, name: object) -> dict[str, int]:
@@ -75,30 +87,59 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 def _all_of(folder: Path, shards: Sequence[Path]) -> bool:
     """A pattern that picks some shards of a folder does not miss the others."""
-    return {*folder.glob("[!.]*.tar")} <= {*shards}
+    return {*shards_in(str(folder))} <= {*shards}
 
 
 def _index_shard(
-    plan: tuple[Path, int | None], selection: str | None, audio_only: bool, cache: IndexCache
+    plan: tuple[Path, int | None], choice: TextChoice, audio_only: bool, cache: IndexCache
 ) -> Index:
     def build(watch: Watch) -> Index:
-        watch(plan[0])
-        return build_index(_entries(*plan, selection, audio_only))
+        shard, stated = plan
+        watch(shard)
+        try:
+            watch(plain := _unpacked(shard, cache))
+        except DamageError as error:
+            return build_index([Omitted(str(error), stated or 1)])
+        return build_index(_entries(shard, plain, stated, choice, audio_only))
 
     # Kept one by one too, so that an interrupted start and a new shard cost little.
-    return cache.index(["shard", plan, selection, audio_only], build, exact=True, mapped=False)
+    return cache.index(["shard", plan, choice, audio_only], build, exact=True, mapped=False)
+
+
+def _unpacked(shard: Path, cache: IndexCache) -> Path:
+    """Return the shard or, as compressed clips cannot be addressed, a plain copy of it."""
+    if not os.access(shard, os.R_OK) or not shard.is_file() or not is_compressed(shard):
+        return shard
+    copy, time = _unpacked_path(shard, cache), shard.stat().st_mtime_ns
+    with cache.locked(copy.parent):
+        # The copy has the time of the shard that it was made from.
+        if not copy.exists() or copy.stat().st_mtime_ns != time:
+            copy.parent.mkdir(exist_ok=True)
+            with new_file(copy) as partial:
+                with (
+                    open_decompressed(shard) as file,
+                    partial.open("wb") as plain,
+                    suppress(CutOffError),
+                ):
+                    plain.writelines(iter(file.read1, b""))
+                os.utime(partial, ns=(time, time))
+    return copy
+
+
+def _unpacked_path(shard: Path, cache: IndexCache) -> Path:
+    return cache.path(["unpacked", shard], "") / f"{shard.name.partition('.tar')[0]}.tar"
 
 
 def _entries(
-    shard: Path, stated: int | None, selection: str | None, audio_only: bool
+    shard: Path, plain: Path, stated: int | None, choice: TextChoice, audio_only: bool
 ) -> Iterator[Entry | Omitted]:
-    samples, damage = _samples(shard)
+    samples, damage = _samples(plain)
     usable = 0
     for sample in samples:
         try:
             clip = clip_of(sample)
-            entry = Entry(id_in(clip.name), str(shard), clip.size, clip.offset, clip.name)
-            yield _described(entry, sample, selection, audio_only)
+            entry = Entry(clip.id, str(plain), clip.size, clip.offset, clip.name)
+            yield _described(entry, sample, choice, audio_only)
             usable += 1
         except AudioError as error:
             yield Omitted(f"{shard}: {next(iter(sample.values())).key}: {error}")
@@ -108,9 +149,9 @@ def _entries(
         yield Omitted(f"{shard}: is cut off or damaged after {usable}{of} clips ({damage})", lost)
 
 
-def _described(entry: Entry, sample: Sample, selection: str | None, audio_only: bool) -> Entry:
+def _described(entry: Entry, sample: Sample, choice: TextChoice, audio_only: bool) -> Entry:
     try:
-        texts, name, front_end = describe(sidecars_of(sample), selection)
+        texts, name, front_end = describe(sidecars_of(sample), choice)
     except AudioError:
         if audio_only:
             return entry

@@ -1,6 +1,8 @@
 """Shards behind URLs or commands. They have no index, so each loader process streams its own."""
 
 import hashlib
+import io
+import re
 import tarfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -10,23 +12,19 @@ from typing import IO, NamedTuple
 from torch.utils.data import get_worker_info
 
 from open_clap.audio.excerpt import Excerpt
+from open_clap.credentials import redacted
 from open_clap.errors import AudioError, InputError
+from open_clap.remote.connections import RemoteError
+from open_clap.remote.files import CHUNK_BYTES, RemoteFile, file_name, wait_to_retry
 from training.data.seeding import Use, random_for
 from training.data.source import LOG_MEL_SUFFIX, Item, Source, Suspects
-from training.data.sources.locations import id_in
-from training.data.sources.remote import (
-    FAILURES,
-    file_name,
-    open_remote,
-    shown,
-    wait_to_retry,
-)
 from training.data.sources.remote_shards import list_shards
 from training.data.sources.shards import Sample, clip_of, sidecars_of
-from training.data.sources.sidecars import clip_suffixes, describe
+from training.data.sources.sidecars import TextChoice, clip_suffixes, describe
 from training.data.sources.tar_members import members
 from training.settings.data import DataConfig
 
+SHARD_NAME = r"[^/\s'\"]+?\.(?:tar(?:\.\w+)?|tgz)\b"
 BUFFER_CLIPS = 500
 SHARDS_TRIED_AT_START = 3
 
@@ -52,8 +50,10 @@ class Stream(Source):
 
     is_streamed = True
 
-    def __init__(self, name: str, location: str, clips: int | None, config: DataConfig) -> None:
-        self.name, self._config = name, config
+    def __init__(
+        self, name: str, location: str, clips: int | None, choice: TextChoice, config: DataConfig
+    ) -> None:
+        self.name, self._choice, self._config = name, choice, config
         self._shards, sizes = list_shards(location, config.read_timeout, sized=not clips)
         self._sizes = {
             url: sizes.get(file_name(url)) or -(-(clips or 0) // len(self._shards))
@@ -68,7 +68,9 @@ class Stream(Source):
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]
-        return hashlib.sha256(f"{[*map(file_name, self._shards)]}{len(self)}".encode()).hexdigest()
+        # A name takes in the query that leads up to it, but no token, which may be renewed.
+        names = ["".join(re.findall(SHARD_NAME, redacted(url))[-1:]) for url in self._shards]
+        return hashlib.sha256(f"{names}{len(self)}".encode()).hexdigest()
 
     def __len__(self) -> int:
         return self._clips
@@ -183,18 +185,19 @@ class Stream(Source):
 
         After a failure, open it again and read on from where it broke off.
         """
-        delivered = failures = 0
+        delivered, failures, shown = 0, 0, redacted(url)
         while True:
             try:
-                with open_remote(url, self._config.read_timeout) as file:
-                    for sample in islice(_samples(file), delivered, None):
+                with RemoteFile(url, self._config.read_timeout) as file:
+                    samples = _samples(io.BufferedReader(file, CHUNK_BYTES))
+                    for sample in islice(samples, delivered, None):
                         delivered, failures = delivered + 1, 0
-                        yield _arrival(sample, url, self._config.text_augment_selection)
+                        yield _arrival(sample, shown, self._choice)
                 return
-            except (*FAILURES, tarfile.TarError) as error:
+            except (EOFError, OSError, RemoteError, tarfile.TarError) as error:
                 failures += 1
                 if not wait_to_retry(error, failures):
-                    reason = f"{shown(url)}: gave up after {delivered} clips ({error})"
+                    reason = f"{shown}: gave up after {delivered} clips ({error})"
                     yield LostShard(reason, url, delivered)
                     return
 
@@ -215,11 +218,11 @@ def _samples(file: IO[bytes]) -> Iterator[Sample]:
     yield from waiting.values()
 
 
-def _arrival(sample: Sample, url: str, selection: str | None) -> Arrival | AudioError:
+def _arrival(sample: Sample, shard: str, choice: TextChoice) -> Arrival | AudioError:
     try:
         clip = clip_of(sample)
-        texts, name, front_end = describe(sidecars_of(sample), selection)
+        texts, name, front_end = describe(sidecars_of(sample), choice)
     except AudioError as error:
-        return AudioError(f"{shown(url)}: {next(iter(sample.values())).key}: {error}")
-    audio = Excerpt(file=clip.content or b"", name=f"{shown(url)}: {clip.name}")
-    return Arrival(Item(name or id_in(clip.name), audio, clip.name, texts), front_end)
+        return AudioError(f"{shard}: {next(iter(sample.values())).key}: {error}")
+    audio = Excerpt(file=clip.content or b"", name=f"{shard}: {clip.name}")
+    return Arrival(Item(name or clip.id, audio, clip.name, texts), front_end)

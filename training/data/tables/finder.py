@@ -1,13 +1,16 @@
 """Find the audio that a row names: by its path, or by its id among files or in shards."""
 
 import os
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from unicodedata import normalize
 
-from open_clap.errors import AudioError
+from open_clap.errors import AudioError, InputError
 from open_clap.folders import walk
+from open_clap.remote.connections import is_url
+from open_clap.remote.files import AbsentError
 from training.data.sources.cache import IndexCache, Watch
 from training.data.sources.index import Entry
 from training.data.sources.locations import (
@@ -17,45 +20,81 @@ from training.data.sources.locations import (
     split_suffix,
     without_clip_suffix,
 )
+from training.data.sources.remote_shards import download_shards, within
 from training.data.sources.shards import index_shards
+from training.data.sources.sidecars import TextChoice
+
+ABSOLUTE = r"[/\\]|[A-Za-z]:[/\\]"
 
 
 class Finder:
     """Finds the audio that a table's rows name. Its entries have no texts yet."""
 
-    def __init__(self, root: Path, cache: IndexCache, watch: Watch) -> None:
+    def __init__(self, root: Path | str, cache: IndexCache, watch: Watch) -> None:
+        """`root` is a folder or shards, on disk or, as text, behind a URL."""
         self.root, self._cache, self._watch = root, cache, watch
         self._prefix = f"{root}/"
+        self._claims: dict[str, str] = {}
+        """The path on another machine that each file was taken for."""
 
     def by_path(self, name: str) -> Entry | None:
-        for spelling in _spellings(name):
-            if spelling.startswith("~/"):
-                spelling = str(Path(spelling).expanduser())
-            path = spelling if spelling.startswith("/") else self._prefix + spelling
-            path = path.replace("/./", "/").replace("//", "/")
-            try:
-                return Entry(id_in(path), path, os.stat(path).st_size)  # noqa: PTH116
-            except PermissionError as error:
-                raise AudioError(f"cannot reach {path}: {error.strerror}") from error
-            except (OSError, ValueError):
-                # A hole may be filled later. Other folders go unwatched: runs may be written there.
-                self._watch(path.rpartition("/")[0])
-        return None
+        if "://" in name and is_url(name.strip()):
+            return self._downloaded(name.strip())
+        if isinstance(self.root, str):
+            return self._downloaded(within(self.root, name.strip().replace("\\", "/")))
+        return self._on_disk(name) or next(filter(None, map(self._on_disk, _spellings(name))), None)
 
     def by_id(self, name: str) -> Entry | None:
         """Find a file by its id. Of several, take the one whose path ends most like the name."""
         found = self._entries.get(normalize("NFC", id_in(name)), [])
-        tail = "/" + name.replace("\\", "/").removeprefix("./")
-        if "/" in tail[1:]:
-            stem = without_clip_suffix(tail.strip())
-            found = [e for e in found if e.member or split_suffix(e.file)[0].endswith(stem)]
+        tail = "/" + name.strip().replace("\\", "/").removeprefix("./")
+        stem = normalize("NFC", without_clip_suffix(tail))
+        if is_foreign := bool(re.match(ABSOLUTE, name.strip())):
+            fitting = [e for e in found if e.member or stem.endswith(self._below_root(e))]
+            longest = max((len(self._below_root(e)) for e in fitting), default=0)
+            found = [e for e in fitting if e.member or len(self._below_root(e)) == longest]
+        elif "/" in tail[1:]:
+            found = [e for e in found if e.member or self._stem(e).endswith(stem)]
         found = [one for one in found if f"/{one.member or one.file}".endswith(tail)] or found
+        found = [one for one in found if tail.endswith(split_suffix(one.file)[1])] or found
         if len(found) > 1:
             first, second = (f"{one.file} {one.member}".strip() for one in found[:2])
             raise AudioError(f"{name} could be {first} or {second}: narrow --audio-root")
-        if found and not found[0].member:
-            return self.by_path(found[0].file)
-        return found[0] if found else None
+        if not found or found[0].member:
+            return next(iter(found), None)
+        if is_foreign and (other := self._claims.setdefault(found[0].file, stem)) != stem:
+            raise InputError(
+                f"{other[1:]} and {stem[1:]} would both be {found[0].file}: give --audio-root the "
+                "folder that holds both"
+            )
+        return self._on_disk(found[0].file)
+
+    def _on_disk(self, name: str) -> Entry | None:
+        if name.startswith("~/"):
+            name = str(Path(name).expanduser())
+        path = name if name.startswith("/") else self._prefix + name
+        path = path.replace("/./", "/").replace("//", "/")
+        try:
+            return Entry(id_in(path), path, os.stat(path).st_size)  # noqa: PTH116
+        except PermissionError as error:
+            raise AudioError(f"cannot reach {path}: {error.strerror}") from error
+        except (OSError, ValueError):
+            # A hole may be filled later. Other folders go unwatched: runs may be written there.
+            self._watch(path.rpartition("/")[0])
+        return None
+
+    def _downloaded(self, url: str) -> Entry | None:
+        try:
+            path = self._cache.download(url)
+        except AbsentError:
+            return None
+        return Entry(id_in(path.name), str(path), path.stat().st_size)
+
+    def _stem(self, entry: Entry) -> str:
+        return normalize("NFC", split_suffix(entry.file)[0])
+
+    def _below_root(self, entry: Entry) -> str:
+        return self._stem(entry).removeprefix(normalize("NFC", str(self.root)))
 
     @cached_property
     def _entries(self) -> dict[str, list[Entry]]:
@@ -66,25 +105,29 @@ class Finder:
         return entries
 
     def _files(self) -> Iterator[Entry]:
-        for folder, names in walk(self.root) if self.root.is_dir() else ():
+        for folder, names in walk(self.root) if os.path.isdir(self.root) else ():  # noqa: PTH112
             self._watch(folder)
             for name in names:
                 if split_suffix(name)[1] in CLIP_SUFFIXES:
                     yield Entry(id_in(name), f"{folder}/{name}", 0)
 
     def _members(self) -> Iterator[Entry]:
-        if shards := shards_in(str(self.root)):
+        root, cache = self.root, self._cache
+        if (
+            shards := download_shards(root, cache)
+            if isinstance(root, str)
+            else shards_in(str(root))
+        ):
             for shard in shards:
                 self._watch(shard)
-            yield from index_shards(shards, None, self._cache, audio_only=True).entries()
+            yield from index_shards(shards, TextChoice(), cache, audio_only=True).entries()
 
 
 def _spellings(name: str) -> Iterator[str]:
-    """List the ways in which a path may be meant.
+    """List the other ways in which a path may be meant.
 
-    As written first, since a name can really hold a backslash or begin with a space.
+    They come second, since a name can really hold a backslash or begin with a space.
     """
-    yield name
     tidy = name.strip().replace("\\", "/")
     # macOS stores an accent as a letter and a mark.
     others = [

@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-from unicodedata import normalize
 
 from open_clap.errors import AudioError, InputError, flag
 from training.data.sources.locations import split_suffix
-from training.data.tables.rows import Row, cell_text, cell_texts
+from training.data.tables.cells import Row, cell_text, cell_texts, seconds_in, unlisted
 from training.settings.data import ReadingConfig
 
 # In each list, the first that a table has is taken.
@@ -25,7 +24,10 @@ LABEL_WITHOUT_CAPTIONS = ("category", "class", "positive_labels", "tags", "tag")
 SEVERAL_LABELS = ("labels", "positive_labels", "tags")
 # Where in a video a clip was cut from: part of its file's name, not a place within that file.
 YOUTUBE_START = ("start_time", "start_s", "start_seconds")
+# Tables differ on whether such a column is a place within the file, so the user must say.
+UNCLEAR_START = r"(start|begin)[ _]?(time|s|secs?|seconds)|begin|onset|offset"
 WAVCAPS_PLACEHOLDER = "wav_path"
+TIMES = ("start", "end", "duration")
 SLOT = r"\{([^{}]+)\}"
 
 
@@ -44,8 +46,12 @@ class TableLayout:
     captions: Sequence[str]
     labels: Sequence[str]
     label_separator: str | None
-    start: str | None
-    end: str | None
+    start: str | None = None
+    end: str | None = None
+    duration: str | None = None
+    """With a start, it gives the end."""
+    ignored_start: str | None = None
+    """A column that looks like a start, but is not taken for one."""
 
     def names(self, row: Row) -> Names:
         if self.template:
@@ -62,22 +68,32 @@ class TableLayout:
         return cell_text(row.get(self.id or "")).strip()
 
     def captions_of(self, row: Row) -> list[str]:
-        return [text for column in self.captions for text in cell_texts(row.get(column))]
+        captions: list[str] = []
+        for column in self.captions:
+            cell = row.get(column)
+            if isinstance(cell, str) and "[" not in cell:
+                captions.append(cell)
+            else:
+                captions += cell_texts(unlisted(cell))
+        return captions
 
     def labels_of(self, row: Row) -> list[str]:
-        labels = []
+        labels: list[str] = []
         for column in self.labels:
-            cell = row.get(column)
+            cell = unlisted(row.get(column), numbers=True)
             separator = self.label_separator or ("," if column in SEVERAL_LABELS else None)
             several = separator and isinstance(cell, str)
-            labels += cell_text(cell).split(separator) if several else cell_texts(cell)
+            labels += cell.split(separator) if several else cell_texts(cell)
         return labels
 
     def stretch(self, row: Row) -> tuple[float, float | None]:
         """Where the clip starts and ends within its file, in seconds."""
-        if not self.start and not self.end:
-            return 0.0, None
-        start, end = (_seconds(cell_text(row.get(name or ""))) for name in (self.start, self.end))
+        start = seconds_in(row.get(self.start)) if self.start else None
+        end = seconds_in(row.get(self.end)) if self.end else None
+        if end is None and start is not None and self.duration:
+            # To NeMo, a duration of 0 is the rest of the file.
+            duration = seconds_in(row.get(self.duration))
+            end = round(start + duration, 9) if duration else None
         if end is not None and end <= (start or 0):
             raise AudioError(f"ends at {end:g} s, not after its start at {start or 0:g} s")
         return start or 0.0, end
@@ -113,8 +129,6 @@ def find_layout(columns: Sequence[str], config: ReadingConfig) -> TableLayout:
         captions=captions,
         labels=pick("label_column", LABEL if captions else (*LABEL, *LABEL_WITHOUT_CAPTIONS)),
         label_separator=config.label_separator,
-        start=None,
-        end=None,
     )
     lacking = []
     if not (layout.audio or layout.template or layout.id):
@@ -125,8 +139,21 @@ def find_layout(columns: Sequence[str], config: ReadingConfig) -> TableLayout:
         raise InputError(f"needs {', and '.join(lacking)}; {_listed(columns)}")
     # UrbanSound8K's say where its slices were cut from.
     already_cut = layout.audio == "slice_file_name" or layout.id in YOUTUBE_ID
-    start, end = (one(f"{s}_column", () if already_cut else [s]) for s in ("start", "end"))
-    return replace(layout, start=start, end=end)
+    if already_cut:
+        start, end, duration = (one(f"{time}_column", ()) for time in TIMES)
+        return replace(layout, start=start, end=end, duration=duration)
+    # NeMo's offset is a start; beside an onset, it is an end.
+    is_nemo = "onset" not in columns and ("duration" in columns or layout.audio == "audio_filepath")
+    start = one("start_column", ["start", "offset"] if is_nemo else ["start"])
+    takes_end = start and config.end_column != ""
+    unclear = [name for name in columns if re.fullmatch(UNCLEAR_START, name)]
+    return replace(
+        layout,
+        start=start,
+        end=one("end_column", ["end"]),
+        duration=one("duration_column", ["duration"] if takes_end else ()),
+        ignored_start=unclear[0] if unclear and not start and config.start_column is None else None,
+    )
 
 
 def require_column(name: str, columns: Sequence[str], wanted_by: str) -> None:
@@ -150,15 +177,3 @@ def _youtube_names(video: str, row: Row) -> list[str]:
         spans.append(f"_{start:06.0f}")
         endings = [*spans, f"_{1000 * start:.0f}_{1000 * start + 10000:.0f}", ""]
     return [f"{y}{video}{ending}" for ending in endings for y in ("", "Y")] if video else [""]
-
-
-def _seconds(text: str) -> float | None:
-    """Parse a time such as `90.5`, `90,5` or `1:30.5`."""
-    if not (text := normalize("NFKC", text).strip()):
-        return None
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise AudioError(f"has the time {text}, whose comma could be a point or mark thousands")
-    if not re.fullmatch(r"(\d+:){0,2}(\d+[.,]?\d*|\.\d+)([eE][-+]?\d{1,2})?", text):
-        raise AudioError(f"has the time {text!r}, which is not in seconds or h:mm:ss")
-    parts = text.replace(",", ".").split(":")
-    return sum(float(part) * 60**place for place, part in enumerate(reversed(parts)))

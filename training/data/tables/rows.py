@@ -1,147 +1,133 @@
-"""Open a table in any format. Columns are named in lower case, and numbers stay as written."""
+"""Open a table in any format. Those that Arrow and openpyxl read are here too."""
 
-import csv
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import chain, islice
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any
 
 from open_clap.errors import InputError
 from open_clap.formats import parse_json
+from open_clap.messages import first_line
+from training.data.sources.compressed import COMPRESSED_SUFFIXES, require_plausible
+from training.data.tables.cells import Row, Rows, cell_text
+from training.data.tables.speech import KALDI_AUDIO, is_lhotse, kaldi_files, read_kaldi, read_lhotse
+from training.data.tables.text import (
+    MAX_LINES_ABOVE_HEADER,
+    IsHeader,
+    column_names,
+    open_text,
+    read_csv,
+    read_json,
+)
 
-Row = Mapping[str, Any]
-
-ROWS_THAT_NAME_COLUMNS = 1000
 # Rows can hold audio.
-PARQUET_ROWS_AT_ONCE = 256
-SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-AS_WRITTEN: dict[str, Any] = {
-    "parse_int": str,
-    "parse_float": str,
-    "parse_constant": lambda _: None,
+ARROW_ROWS_AT_ONCE = 256
+PARQUET, ARROW, EXCEL = (".parquet", ".pq"), (".arrow", ".feather"), (".xlsx", ".xlsm")
+JSON = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", *JSON, *PARQUET, *ARROW, *EXCEL)
+UNREAD = {
+    **dict.fromkeys((".xls", ".ods", ".numbers"), "save it as CSV in UTF-8, or as .xlsx"),
+    ".zip": "unpack it",
 }
-SEPARATORS = ",;\t|"
-MAX_LINES_ABOVE_HEADER = 20
-MAX_CELL_CHARACTERS = 1 << 24
+DATASET_INFO = "dataset_info.json"
+DAMAGE = (AttributeError, EOFError, LookupError, OSError, SyntaxError, TypeError, ValueError)
 
 
-class Rows(NamedTuple):
-    columns: list[str]
-    rows: Iterator[tuple[int, Row]]
-    unit: str = "line"
-    """What the rows' numbers count."""
+def table_suffix(name: str) -> str:
+    """Return the suffix that says a table's format: `.jsonl` for `cuts.jsonl.gz`."""
+    path = Path(name.lower())
+    return (path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix
+
+
+def files_of(table: Path) -> list[Path]:
+    """List the files that reading a table opens."""
+    return kaldi_files(table) if table.name == KALDI_AUDIO else [table]
 
 
 @contextmanager
 def open_rows(
-    path: Path, is_header: Callable[[Sequence[str]], bool], header: str | None = None
+    path: Path, is_header: IsHeader, header: str | None = None, sheet: str | None = None
 ) -> Iterator[Rows]:
     """Open a table's columns and rows.
 
-    `is_header` picks the header of a CSV file from its top lines, unless `header` is given.
+    Args:
+        is_header: picks the header of a CSV file or a sheet from its top lines.
+        header: for one that has none, the columns' names joined by commas.
+        sheet: which of a workbook's, if several have a header.
     """
-    suffix = path.suffix.lower()
-    if suffix in SPREADSHEETS:
-        raise InputError(f"{path} is a spreadsheet: save it as CSV in UTF-8")
-    with ExitStack() as stack:
-        if suffix in (".parquet", ".pq"):
-            yield stack.enter_context(_parquet(path))
-            return
-        file = stack.enter_context(open_text(path))
-        if suffix in (".json", ".jsonl", ".ndjson"):
-            yield _json(file, path)
-        else:
-            yield Rows(*read_csv(file, path, is_header, header))
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        with path.open(encoding=encoding, newline="") as text:
-            yield text
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text: save it as CSV in UTF-8") from error
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        if error.filename != str(path):
-            raise
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-
-
-def cell_texts(cell: Any) -> list[str]:
-    """A cell as a list of texts, whatever type its format gave it."""
-    if isinstance(cell, str):
-        return [cell]
-    if isinstance(cell, list | tuple):
-        return [text for part in cell for text in cell_texts(part)]
-    if cell is None or cell != cell or isinstance(cell, dict | bytes):
-        return []
-    return [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)]
-
-
-def cell_text(cell: Any) -> str:
-    return cell if isinstance(cell, str) else "".join(cell_texts(cell)[:1])
-
-
-def _json(file: TextIO, path: Path) -> Rows:
-    """Read JSON Lines, which Hugging Face also calls `.json`; or an array, bare or under `data`."""
-    lines = ((number, line) for number, line in enumerate(file, start=1) if line.strip())
-    top = list(islice(lines, 2))
-    one_on_each_line = len(top) == 2 and top[0][1].rstrip().endswith("}") and "{" in top[1][1][:1]
-    records: Iterator[tuple[int, Any]]
-    if one_on_each_line or path.suffix.lower() != ".json":
-        records, unit = ((n, _parsed(line, path, n)) for n, line in chain(top, lines)), "line"
+    suffix = table_suffix(path.name)
+    if suffix in UNREAD:
+        raise InputError(f"{path} is in a format that is not read: {UNREAD[suffix]}")
+    if path.name == KALDI_AUDIO:
+        yield read_kaldi(path)
+    elif suffix in (*PARQUET, *ARROW):
+        with _arrow(path, suffix in PARQUET) as rows:
+            yield rows
+    elif suffix in EXCEL:
+        with _excel(path, is_header, header, sheet) as rows:
+            yield rows
     else:
-        file.seek(0)
-        content = _parsed(file.read(), path, 1)
-        content = content.get("data", [content]) if isinstance(content, dict) else content
-        records, unit = enumerate(content if isinstance(content, list) else [content], 1), "row"
-    rows = ((number, _as_row(record, f"{path}, {unit} {number}")) for number, record in records)
-    first = list(islice(rows, ROWS_THAT_NAME_COLUMNS))
-    return Rows(list({name: 0 for _, row in first for name in row}), chain(first, rows), unit)
-
-
-def _parsed(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return parse_json(text.rstrip(), **AS_WRITTEN)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise InputError(f"{path}, line {line}: is not JSON: {error.msg}") from error
-
-
-def _as_row(record: Any, where: str) -> Row:
-    if not isinstance(record, dict):
-        raise InputError(f"{where}: is not an object with a key for each column")
-    return {name.strip().lower(): cell for name, cell in record.items()}
+        with open_text(path) as file:
+            if suffix not in JSON:
+                yield read_csv(file, path, is_header, header)
+                return
+            rows = read_json(file, path, may_be_whole=suffix == ".json")
+            yield read_lhotse(rows, path) if is_lhotse(rows.columns) else rows
 
 
 @contextmanager
-def _parquet(path: Path) -> Iterator[Rows]:
+def _arrow(path: Path, is_parquet: bool) -> Iterator[Rows]:
     import pyarrow as pa
     from pyarrow.parquet import ParquetFile
 
-    def rows() -> Iterator[Row]:
-        for batch in file.iter_batches(PARQUET_ROWS_AT_ONCE):
-            for row in batch.rename_columns(columns).to_pylist():
-                yield row | {name: _named(row[name], names) for name, names in classes.items()}
+    @contextmanager
+    def naming_damage() -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, ValueError, AttributeError) as error:
+            kind = "Parquet" if is_parquet else "Arrow"
+            raise InputError(f"cannot read the {kind} file {path}: {first_line(error)}") from error
 
-    try:
-        with ParquetFile(path) as file:
-            columns = [name.strip().lower() for name in file.schema_arrow.names]
-            classes = _class_names(file.schema_arrow.metadata or {})
-            yield Rows(columns, enumerate(rows(), start=1), "row")
-    except (pa.ArrowException, FileNotFoundError) as error:
-        raise InputError(f"cannot read the Parquet file {path}: {error}") from error
+    def rows(batches: Iterable[Any]) -> Iterator[Row]:
+        with naming_damage():
+            for batch in batches:
+                for start in range(0, len(batch), ARROW_ROWS_AT_ONCE):
+                    some = batch.slice(start, ARROW_ROWS_AT_ONCE).rename_columns(columns)
+                    for row in some.to_pylist():
+                        for name, names in classes.items():
+                            row[name] = _named(row.get(name), names)
+                        yield row
+
+    with naming_damage():
+        file = pa.OSFile(str(path)) if is_parquet else pa.memory_map(str(path))
+    with file:
+        with naming_damage():
+            if is_parquet:
+                reader = ParquetFile(file)
+                schema, batches = reader.schema_arrow, reader.iter_batches(ARROW_ROWS_AT_ONCE)
+            elif file.read_at(6, 0) == b"ARROW1":
+                reader = pa.ipc.open_file(file)
+                schema = reader.schema
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pa.ipc.open_stream(file)
+                schema = batches.schema
+            columns = [name.strip().lower() for name in schema.names]
+            classes = _class_names(path, schema.metadata or {})
+        yield Rows(columns, enumerate(rows(batches), start=1), "row")
 
 
-def _class_names(metadata: Mapping[bytes, bytes]) -> dict[str, list[str]]:
+def _class_names(path: Path, metadata: Mapping[bytes, bytes]) -> dict[str, list[str]]:
     """Read the names of the classes, which Hugging Face stores as numbers in the rows."""
-    features = parse_json(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    info = parse_json(metadata.get(b"huggingface", b"{}")).get("info", {})
+    if path.suffix == ".arrow" and (beside := path.with_name(DATASET_INFO)).is_file():
+        info = parse_json(beside.read_bytes())
     names = {}
-    for column, feature in features.items():
+    for column, feature in (info.get("features") or {}).items():
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
         if isinstance(feature.get("names"), list):
             names[column.strip().lower()] = feature["names"]
@@ -154,73 +140,55 @@ def _named(cell: Any, names: list[str]) -> Any:
     return names[cell] if isinstance(cell, int) and 0 <= cell < len(names) else None
 
 
-def read_csv(
-    file: TextIO, path: Path, is_header: Callable[[Sequence[str]], bool], header: str | None = None
-) -> tuple[list[str], Iterator[tuple[int, dict[str, str]]]]:
-    """Return the columns' names, and each row that is not blank after its line number.
+@contextmanager
+def _excel(
+    path: Path, is_header: IsHeader, header: str | None, wanted: str | None
+) -> Iterator[Rows]:
+    from openpyxl import load_workbook
+    from openpyxl.utils.escape import unescape
 
-    If no line passes for a header, the likeliest is returned, with no rows.
-
-    Args:
-        header: for a file that has none, the columns' names joined by commas.
-    """
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
-    if header:
-        names = [name.strip().lower() for name in header.split(",")]
-        first = next(filter(str.strip, file), "")
-        file.seek(0)
-        counts = {one: len(next(csv.reader([first], delimiter=one))) for one in SEPARATORS}
-        separator = min(SEPARATORS, key=lambda one: abs(counts[one] - len(names)))
-        return names, _rows(file, path, names, separator, 0, has_comments=False)
-    likeliest: list[str] = []
-    for number, line in enumerate(islice(file, MAX_LINES_ABOVE_HEADER + 1), start=1):
-        for separator in SEPARATORS:
-            # AudioSet's header is the last of its comments.
-            cells = next(csv.reader([line.lstrip("#")], delimiter=separator, skipinitialspace=True))
-            names = [cell.strip().lower() for cell in cells]
-            # Text that spills under a trailing separator must not pass for a column.
-            while names and not names[-1]:
-                names.pop()
-            if is_header(names):
-                return names, _rows(file, path, names, separator, number, line.startswith("# "))
-            likeliest = max(likeliest, names, key=len)
-    return likeliest, iter(())
-
-
-def _rows(
-    file: TextIO, path: Path, names: list[str], separator: str, above: int, has_comments: bool
-) -> Iterator[tuple[int, dict[str, str]]]:
-    lines: list[str] = []
-
-    def remembered() -> Iterator[str]:
-        for line in file:
-            lines.append(line)
-            yield line
-
-    # Strict, or a quote that is never closed would swallow the rows below it. A TSV file is
-    # often written with no quoting, so there a caption may well begin with a quotation.
-    reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=True, strict=True)
-    number = above + 1
-    while True:
+    @contextmanager
+    def naming_damage() -> Iterator[None]:
         try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if separator != "\t" or len(lines) > 1:
-                message = f"{path}, line {number}: check the double quotes ({error})"
-                raise InputError(message) from error
-            cells = lines[0].rstrip("\r\n").split("\t")
-        first = lines[0]
-        if "".join(cells).strip() and not (has_comments and first.startswith("#")):
-            if "".join(cells[len(names) :]).strip():
-                raise InputError(
-                    f"{path}, line {number}: {len(cells)} cells under {len(names)} columns; "
-                    f"put text that contains {separator!r} in double quotes"
-                )
-            # Some of Clotho's files have names that begin with a space.
-            if first.startswith(" ") and not first.lstrip(" ").startswith('"'):
-                cells[0] = first[: len(first) - len(first.lstrip(" "))] + cells[0].lstrip(" ")
-            yield number, dict(zip(names, cells, strict=False))
-        number += len(lines)
-        lines.clear()
+            yield
+        except InputError:
+            raise
+        # openpyxl passes on whatever its parsers raise.
+        except (*DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(f"cannot read the workbook {path}: {first_line(error)}") from error
+
+    def lines(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+        with naming_damage():
+            # Some programs state too small a size.
+            sheet.reset_dimensions()
+            for number, cells in enumerate(sheet.iter_rows(values_only=True), start=1):
+                yield number, [unescape(cell_text(cell)) for cell in cells]
+
+    def read(sheet: Any) -> Rows:
+        rest, names = lines(sheet), column_names((header or "").split(","))
+        for _, cells in () if header else islice(rest, MAX_LINES_ABOVE_HEADER + 1):
+            if is_header(found := column_names(cells)):
+                names = found
+                break
+            names = max(names, found, key=len)
+        filled = ((number, cells) for number, cells in rest if "".join(cells).strip())
+        rows = ((number, dict(zip(names, cells, strict=False))) for number, cells in filled)
+        return Rows(names, rows, "row")
+
+    with naming_damage(), warnings.catch_warnings(action="ignore"):
+        with zipfile.ZipFile(path) as archive:
+            expanded = sum(member.file_size for member in archive.infolist())
+        require_plausible(path, expanded, path.stat().st_size)
+        book = load_workbook(path, read_only=True, data_only=True)
+    with closing(book):
+        sheets = [
+            sheet
+            for sheet in book.worksheets
+            if (sheet.title.lower() == wanted.lower() if wanted else sheet.sheet_state == "visible")
+        ]
+        tables = {sheet.title: read(sheet) for sheet in sheets}
+        fitting = [title for title, table in tables.items() if is_header(table.columns)]
+        if not tables or len(fitting) > 1:
+            choices = ", ".join(map(repr, fitting or book.sheetnames))
+            raise InputError(f"{path} has the sheets {choices}: --sheet says which to read")
+        yield tables[(fitting or [*tables])[0]]

@@ -1,23 +1,35 @@
 """A table whose rows give audio, and captions, labels or both. Rows with one audio are one clip."""
 
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Self
 
+from open_clap.credentials import redacted, without_credentials
 from open_clap.errors import AudioError, InputError
-from training.data.source import Annotations
+from training.data.source import tidy_texts
 from training.data.sources.cache import IndexCache, Watch, counted, stamp
 from training.data.sources.index import Entry, Index, Omitted, build_index
-from training.data.sources.locations import id_in
+from training.data.sources.locations import id_in, local_or_remote
+from training.data.sources.sidecars import name_label
+from training.data.tables.cells import PROBLEM, Row, cell_text, cell_texts, unlisted
 from training.data.tables.embedded import Embedded
 from training.data.tables.finder import Finder
-from training.data.tables.layout import Names, TableLayout, find_layout, require_column
-from training.data.tables.rows import Row, cell_text, cell_texts, open_rows
+from training.data.tables.layout import TIMES, Names, TableLayout, find_layout, require_column
+from training.data.tables.rows import files_of, open_rows
+from training.data.tables.speech import KALDI_AUDIO, LHOTSE, Command
 from training.settings.data import ReadingConfig
 
+log = logging.getLogger(__name__)
+
+# Stretches of one recording, and its captions, are rarely further apart than this many names.
+NAMES_REMEMBERED = 1 << 16
+ROWS_THAT_FIND_THE_ROOT = 100
 VALUES_SHOWN = 20
 AUDIOSET_FILES = ("class_labels_indices.csv", "ontology.json")
 IDS = ("mid", "id", "index", "label")
@@ -28,21 +40,33 @@ class Table:
     """One or more files with the same kind of rows."""
 
     def __init__(
-        self, files: Sequence[Path], config: ReadingConfig, where: Sequence[str], column: str = ""
+        self,
+        files: Mapping[Path, Path | str],
+        config: ReadingConfig,
+        where: Sequence[str],
+        column: str = "",
     ) -> None:
-        """With a `column`, the index has each row's cell there in place of its labels."""
+        """Nothing is read yet.
+
+        Args:
+            files: each with the folder that it came from, which may be a URL.
+            column: if given, the index has each row's cell there in place of its labels.
+        """
         self._column = column.strip().lower()
-        self._files, self._config, self._where = files, config, where
+        self._homes, self._files, self._config, self._where = files, [*files], config, where
         self._conditions = [Condition.parse(text) for text in where]
-        root = config.audio_root
-        self._root = Path(root).expanduser().absolute() if root else None
+        self._root = local_or_remote(config.audio_root) if config.audio_root else None
 
     def index(self, cache: IndexCache) -> Index:
-        key = ["table", self._files, self._root, asdict(self._config), self._where]
-        key += [self._column] if self._column else []
-        copies = cache.path([key, [*map(stamp, self._files)]], ".audio")
+        roots = [without_credentials(str(self._root or home)) for home in self._homes.values()]
+        reading = asdict(self._config) | {"audio_root": roots}
+        key = ["table", self._files, reading, self._where, self._column]
+        inputs = [path for file in self._files for path in files_of(file)]
+        copies = cache.path([key, [*map(stamp, inputs)]], ".audio")
 
         def build(watch: Watch) -> Index:
+            for path in inputs:
+                watch(path)
             index = self._build(cache, watch, copies, by_id=False)
             # The paths may be those of another machine, or name the members of shards.
             if not index.clips and self._root:
@@ -51,18 +75,24 @@ class Table:
             self._require_most_present(index)
             return index
 
-        return cache.index(key, build, exact=copies.exists())
+        # Asking a server about each clip at every start would take too long.
+        is_remote = any(isinstance(self._root or home, str) for home in self._homes.values())
+        return cache.index(
+            [key, inputs], build, copies.exists() or (is_remote and not cache.refresh)
+        )
 
     def with_column(self, column: str) -> "Table":
-        return Table(self._files, self._config, self._where, column)
+        return Table(self._homes, self._config, self._where, column)
 
     def ids(self) -> set[str] | None:
         """Every id that the rows' audio may have; None for a table that gives paths."""
         ids: set[str] = set()
         for file in self._files:
-            for layout, _, row in self._rows(file):
+            for layout, _, _, row in self._rows(file):
                 names = layout.names(row)
-                if names.are_paths or isinstance(row.get(layout.audio or ""), dict | bytes):
+                if names.are_paths or isinstance(
+                    row.get(layout.audio or ""), dict | bytes | Command
+                ):
                     return None
                 ids.update(map(id_in, names.options))
         return ids - {""}
@@ -70,16 +100,14 @@ class Table:
     def values(self, column: str) -> set[str]:
         """What the selected rows have in a column, spelt as a condition would select it."""
         condition = Condition(column.strip().lower(), frozenset(), negated=True)
-        rows = (row for file in self._files for _, _, row in self._rows(file, condition.column))
+        rows = (row for file in self._files for *_, row in self._rows(file, condition.column))
         return {value for row in rows for value in condition.values_in(row)}
 
     def _build(self, cache: IndexCache, watch: Watch, copies: Path, by_id: bool) -> Index:
         with ExitStack() as stack:
-            embedded = Embedded(copies, stack)
-            for file in self._files:
-                watch(file)
-            found = (
-                one for f in self._files for one in self._entries(f, cache, watch, embedded, by_id)
+            embedded = Embedded(copies, stack, self._config.run_commands, cache.timeout)
+            found = chain.from_iterable(
+                self._entries(file, cache, watch, embedded, by_id) for file in self._files
             )
             index = build_index(counted(found, self._files[0], "rows"))
         if embedded.used:
@@ -89,31 +117,53 @@ class Table:
     def _entries(
         self, file: Path, cache: IndexCache, watch: Watch, embedded: Embedded, by_id: bool
     ) -> Iterator[Entry | Omitted]:
-        finder = Finder(self._root or file.parent, cache, watch)
-        label_names: dict[str, str] | None = None
-        for layout, where, row in self._rows(file):
-            if label_names is None:
-                label_names = self._label_names(file, layout, finder.root, watch)
+        """Yield what each row says. This loop is what the index of a large table costs."""
+        rows = self._rows(file)
+        if not (first := list(islice(rows, ROWS_THAT_FIND_THE_ROOT))):
+            return
+        layout = first[0][0]
+        root = self._root or _root_of(file, self._homes[file], layout, [row for *_, row in first])
+        find = _finding(Finder(root, cache, watch), layout, by_id)
+        label_names = self._label_names(file, layout, root, cache, watch)
+        audio_column, column = layout.audio or "", self._column
+        if layout.ignored_start and not by_id and not column:
+            log.warning(
+                f"{file} has the column {layout.ignored_start}, but each clip is a whole file. If "
+                "they are stretches, give --start-column and --end-column; else --start-column ''"
+            )
+        for layout, unit, number, row in chain(first, rows):
             try:
-                labels = [_named(label, label_names) for label in layout.labels_of(row)]
-                texts = Annotations.checked(layout.captions_of(row), labels)
-                (start, end), names = layout.stretch(row), layout.names(row)
-                audio = embedded.add(row.get(layout.audio or ""), where)
-                if audio := audio or _find(finder, names, by_id):
-                    name = id_in(layout.id_of(row)) or audio.id
-                    place = (*audio[1:5], start, end)
-                    kept = [cell_text(row.get(self._column))] if self._column else texts.labels
-                    yield Entry(name, *place, texts.captions, kept, audio.front_end)
-                else:
-                    yield Omitted(
-                        f"{where}: {min(names.options, key=len).strip()} is absent", lost=0
-                    )
+                if PROBLEM in row:
+                    raise AudioError(row[PROBLEM])
+                labels = layout.labels_of(row) if layout.labels else []
+                if label_names:
+                    labels = [name_label(label, label_names) for label in labels]
+                captions, labels = tidy_texts(layout.captions_of(row), labels)
+                start, end = layout.stretch(row)
+                cell, audio = row.get(audio_column), None
+                if not isinstance(cell, str):
+                    audio = embedded.add(cell, f"{file}, {unit} {number}")
+                if not (audio := audio or find(row)):
+                    name = redacted(min(layout.names(row).options, key=len).strip())
+                    yield Omitted(f"{file}, {unit} {number}: {name} is absent", lost=0)
+                    continue
+                name, path, size, offset, member, _, _, _, _, front_end = audio
+                name = (layout.id and id_in(layout.id_of(row))) or name
+                labels = [cell_text(row.get(column))] if column else labels
+                yield Entry(
+                    name, path, size, offset, member, start, end, captions, labels, front_end
+                )
             except AudioError as error:
-                yield Omitted(f"{where}: {error}")
+                yield Omitted(f"{file}, {unit} {number}: {error}")
 
-    def _rows(self, file: Path, *needed: str) -> Iterator[tuple[TableLayout, str, Row]]:
-        """Each selected row, after the layout and its place."""
-        with open_rows(file, self._is_header, self._config.columns) as (columns, rows, unit):
+    def _rows(self, file: Path, *needed: str) -> Iterator[tuple[TableLayout, str, int, Row]]:
+        """Yield each selected row, after the layout, what its number counts, and that number."""
+        config, conditions = self._config, self._conditions
+        with open_rows(file, self._is_header, config.columns, config.sheet) as (
+            columns,
+            rows,
+            unit,
+        ):
             if not columns:
                 raise InputError(f"the table {file} is empty")
             try:
@@ -124,11 +174,15 @@ class Table:
                     require_column(self._column, columns, "a loss term")
             except InputError as error:
                 raise InputError(f"{file} {error}") from error
-            selected, seen = False, set[str]()
+            selected, seen, width = False, set[str](), len(columns)
             for number, row in rows:
-                if all(condition.holds(row) for condition in self._conditions):
+                # In JSON, the first stretch may come after thousands of whole files.
+                if len(columns) != width:
+                    wider, width = find_layout(columns, config), len(columns)
+                    layout = replace(layout, **{time: getattr(wider, time) for time in TIMES})
+                if not conditions or all(condition.holds(row) for condition in conditions):
                     selected = True
-                    yield layout, f"{file}, {unit} {number}", row
+                    yield layout, unit, number, row
                 elif not selected and len(seen) < VALUES_SHOWN:
                     seen |= {f"{c.column}={v}" for c in self._conditions for v in c.values_in(row)}
         if not selected and len(self._files) == 1:
@@ -141,43 +195,61 @@ class Table:
         return False
 
     def _label_names(
-        self, file: Path, layout: TableLayout, root: Path, watch: Watch
+        self, file: Path, layout: TableLayout, root: Path | str, cache: IndexCache, watch: Watch
     ) -> dict[str, str]:
         if self._config.label_names:
-            path = Path(self._config.label_names).expanduser().absolute()
+            path = cache.local(self._config.label_names)
         elif "positive_labels" in layout.labels:
-            path = find_audioset_names(file, root)
+            path = find_audioset_names(file, Path(root))
         else:
             return {}
         watch(path)
         return read_label_names(path)
 
     def _require_most_present(self, index: Index) -> None:
-        absent = index.omissions().absent
-        # Rows, not clips, are absent: each clip may have five.
-        missing = len({reason.partition(": ")[2] for reason in absent})
-        if missing > index.clips:
+        omissions = index.omissions()
+        missing, allowed = omissions.missing, self._config.allow_missing and index.clips
+        if missing > index.clips and not allowed:
+            root = redacted(str(self._root or self._homes[self._files[0]]))
             raise InputError(
                 f"{missing} of the {missing + index.clips} audio files of a table are not under "
-                f"{self._root or self._files[0].parent} ({absent[0]}); --audio-root says where "
-                "they are"
+                f"{root} ({omissions.absent[0]}); --audio-root says where they are"
+                + (", and --allow-missing goes on without them" if index.clips else "")
             )
 
 
-def _find(finder: Finder, names: Names, by_id: bool) -> Entry | None:
-    if not names.options[0].strip():
-        raise AudioError("names no audio")
-    if names.are_paths and not by_id:
-        return finder.by_path(names.options[0])
-    return next(filter(None, map(finder.by_id, names.options)), None)
+def _root_of(file: Path, home: Path | str, layout: TableLayout, rows: list[Row]) -> Path | str:
+    """Find where a table's relative paths start: in its folder, unless a toolkit wrote them.
+
+    Those count from where its recipe was run, which is above the manifest or else here.
+    """
+    by_toolkit = file.name == KALDI_AUDIO or layout.audio == "audio_filepath" or LHOTSE in rows[0]
+    if isinstance(home, str) or not by_toolkit:
+        return home
+    names = [layout.names(row).options[0] for row in rows]
+    folders = [home, *home.parents, Path.cwd()]
+    return max(folders, key=lambda one: sum(stamp(one / name) is not None for name in names))
 
 
-def _named(label: str, names: dict[str, str]) -> str:
-    if not names or not (label := label.strip()):
-        return label
-    if label not in names:
-        raise AudioError(f"has the label {label}, which has no name")
-    return names[label]
+def _finding(finder: Finder, layout: TableLayout, by_id: bool) -> Callable[[Row], Entry | None]:
+    """Make the function that finds a row's audio. A path that comes again is not looked up."""
+
+    def find(names: Names) -> Entry | None:
+        if not names.options[0].strip():
+            raise AudioError("names no audio")
+        if names.are_paths and not by_id:
+            return finder.by_path(names.options[0])
+        return next(filter(None, map(finder.by_id, names.options)), None)
+
+    column = "" if layout.template else layout.audio or ""
+    at_path = lru_cache(NAMES_REMEMBERED)(lambda path: find(layout.names({column: path})))
+
+    def find_in(row: Row) -> Entry | None:
+        cell = row.get(column) if column else None
+        # One with no dot may be a placeholder, which leaves it to the row's id.
+        return at_path(cell) if isinstance(cell, str) and "." in cell else find(layout.names(row))
+
+    return find_in
 
 
 @dataclass(frozen=True)
@@ -197,7 +269,7 @@ class Condition:
         return self.values.isdisjoint(self.values_in(row)) == self.negated
 
     def values_in(self, row: Row) -> list[str]:
-        return [*map(_plain, cell_texts(row.get(self.column)) or [""])]
+        return [*map(_plain, cell_texts(unlisted(row.get(self.column))) or [""])]
 
 
 def _plain(value: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from open_clap.config import ModelConfig
+from open_clap.credentials import redacted_settings
 from open_clap.model import CLAP
 from open_clap.prompts import DEFAULT_PROMPT
 from training.evaluation.validation_set import ValidationSet
@@ -34,7 +35,7 @@ def provenance(
         },
         "sets": {
             data.name: {
-                "source": str(data.spec.absolute()),
+                **redacted_settings({"source": str(data.spec.absolute())}),
                 "where": list(data.where),
                 "fingerprint": data.source.fingerprint,
                 "prompts": list(data.prompts or [DEFAULT_PROMPT]),
@@ -55,4 +56,4 @@ def describe_weights(model: CLAP, source: str | None) -> dict[str, Any]:
         digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
     config = model.config
     towers = {"amodel": config.amodel, "tmodel": config.tmodel, "fusion": config.fusion}
-    return {"source": source, "sha256": digest.hexdigest(), **towers}
+    return {**redacted_settings({"source": source}), "sha256": digest.hexdigest(), **towers}

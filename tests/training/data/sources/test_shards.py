@@ -100,7 +100,10 @@ def test_augmented_captions_are_chosen_for_training_alone(tmp_path, selection, e
 
 
 def test_mistakes_are_named(tmp_path):
-    for name, message in {"a.tar.gz": "is compressed", "b.tar": "no usable clip.*b.tar"}.items():
+    for name, message in {
+        "a.tar.gz": "a.tar.gz: is cut off",
+        "b.tar": "no usable clip.*b.tar",
+    }.items():
         (tmp_path / name).write_text("<html>" * 200)
         with pytest.raises(InputError, match=message):
             open_source(tmp_path / name)

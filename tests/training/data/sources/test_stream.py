@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from open_clap import AudioError, InputError
+from open_clap.remote import files as remote
 from tests.support.ranks import Job, spawn
 from tests.support.runs import column, flags, prepare, records, saved_steps, steps_logged
 from tests.support.sources import numbers, open_source, write_shards
-from training.data.sources import remote
 from training.distributed.world import World
 
 
@@ -36,7 +36,6 @@ class Handler(SimpleHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "RETRY_AFTER_SECONDS", (0, 0))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         server.faults, server.closing = {}, threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -81,7 +80,7 @@ def test_lost_shards_are_named_until_they_are_too_many(server, tmp_path):
     (tmp_path / "1.tar").write_bytes((tmp_path / "1.tar").read_bytes()[:12000])
     stream = open_source(f"{server.url}/{{0..2}}.tar?key=secret", training=True)
     (problem,) = (one for one in drawn(stream, 254) if isinstance(one, str))
-    assert "1.tar: gave up after" in problem and "secret" not in problem
+    assert "1.tar?key=REDACTED: gave up after" in problem and "secret" not in problem
     (tmp_path / "2.tar").unlink()
     with pytest.raises(InputError, match=r"(?s)--max-bad-fraction.*2.tar.*404"):
         drawn(stream, 600)

@@ -1,0 +1,85 @@
+"""What a table's cell says: its texts, the list that was written into it, or a time."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+from unicodedata import normalize
+
+from open_clap.errors import AudioError
+
+Row = Mapping[str, Any]
+PROBLEM = "\0problem"
+"""The key under which a reader says why a row is of no use."""
+
+STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+ITEM = re.compile(rf"(?:np\.str_\()?({STRING})\)?|(-?\d+)(?:\.0*)?(?![\d.])")
+# NumPy prints no commas.
+LIST = re.compile(rf"\[\s*+(?:(?:{ITEM.pattern})\s*+,?\s*+)*+\]\s*")
+
+
+class Rows(NamedTuple):
+    columns: list[str]
+    """In lower case. JSON's grow as rows with other keys are read."""
+    rows: Iterator[tuple[int, Row]]
+    unit: str = "line"
+    """What the rows' numbers count."""
+
+
+def cell_texts(cell: Any) -> list[str]:
+    """A cell as a list of texts, whatever type its format gave it."""
+    if isinstance(cell, str):
+        return [cell]
+    if isinstance(cell, list | tuple):
+        return [text for part in cell for text in cell_texts(part)]
+    if cell is None or cell != cell or isinstance(cell, dict | bytes):
+        return []
+    return [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)]
+
+
+def cell_text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else "".join(cell_texts(cell)[:1])
+
+
+def unlisted(cell: Any, numbers: bool = False) -> Any:
+    """Return the list that Python, NumPy or JSON wrote as this text; any other cell as it is.
+
+    Args:
+        numbers: whether `[3]` is a list too. In a caption it is not.
+    """
+    if not isinstance(cell, str) or "[" not in cell or not LIST.fullmatch(cell.lstrip()):
+        return cell
+    items = ITEM.findall(cell)
+    if not numbers and any(number for _, number in items):
+        return cell
+    with suppress(SyntaxError, ValueError):
+        return [number or _unquoted(string) for string, number in items]
+    return cell
+
+
+def _unquoted(string: str) -> str:
+    if "\\" not in string:
+        return string[1:-1]
+    # JSON spells a character beyond 16 bits as a pair, which Python would leave in halves.
+    with suppress(ValueError):
+        return json.loads(string)
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(string)
+
+
+def seconds_in(cell: Any) -> float | None:
+    """Parse a time such as `90.5`, `90,5` or `1:30.5`. A blank cell has none."""
+    text = cell if isinstance(cell, str) else cell_text(cell)
+    if text.replace(".", "", 1).isdecimal():
+        return float(text)
+    if not (text := normalize("NFKC", text).strip()):
+        return None
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise AudioError(f"has the time {text}, whose comma could be a point or mark thousands")
+    if not re.fullmatch(r"(\d+:){0,2}(\d+[.,]?\d*|\.\d+)([eE][-+]?\d{1,2})?", text):
+        raise AudioError(f"has the time {text!r}, which is not in seconds or h:mm:ss")
+    parts = text.replace(",", ".").split(":")
+    return sum(float(part) * 60**place for place, part in enumerate(reversed(parts)))
