@@ -1,8 +1,9 @@
 """Fetch encoders and tokenizers from the Hugging Face Hub or a folder."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,9 +22,33 @@ Location = str | Path
 ALIASES = {"roberta": "roberta-base", "bert": "bert-base-uncased", "bart": "facebook/bart-base"}
 
 
+def split_revision(name: Location) -> tuple[str, str | None]:
+    """Split `name@revision`, and spell out an alias. A folder's name may hold the sign too."""
+    repository, _, revision = str(name).partition("@")
+    if (
+        not revision
+        or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository)
+        or Path(name).exists()
+    ):
+        repository, revision = str(name), ""
+    return ALIASES.get(repository, repository), revision or None
+
+
+def commit_of(name: str) -> str | None:
+    """Return the commit that a model from the Hub was last fetched at; None for any other."""
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, revision = split_revision(name.removeprefix("hf://"))
+    with suppress(OSError, ValueError):
+        path = try_to_load_from_cache(repository, "config.json", revision=revision)
+        if isinstance(path, str) and not Path(name).exists():
+            return Path(path).parent.name
+    return None
+
+
 @contextmanager
-def fetching(what: str, name: Location) -> Iterator[str]:
-    """Yield the full name to load; a failure to load it becomes an `InputError`.
+def fetching(what: str, name: Location) -> Iterator[dict[str, Any]]:
+    """Yield `from_pretrained`'s keywords for a name. A failure to load becomes an `InputError`.
 
     transformers is kept quiet meanwhile: on every rank, it would draw a bar for an instant and list
     the heads that an encoder has no use for. Downloads keep their bars.
@@ -34,7 +59,8 @@ def fetching(what: str, name: Location) -> Iterator[str]:
     logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     try:
-        yield ALIASES.get(str(name), str(name))
+        repository, revision = split_revision(name)
+        yield {"pretrained_model_name_or_path": repository, "revision": revision}
     except InputError:
         raise
     except (OSError, ValueError) as error:
@@ -52,8 +78,8 @@ def is_location(name: str) -> bool:
 def read_architecture(what: str, name: Location, **overrides: Any) -> Any:
     from transformers import AutoConfig
 
-    with fetching(what, name) as full_name:
-        return AutoConfig.from_pretrained(full_name, trust_remote_code=False, **overrides)
+    with fetching(what, name) as place:
+        return AutoConfig.from_pretrained(**place, trust_remote_code=False, **overrides)
 
 
 def load_encoder(what: str, name: Location, *, weights: bool, **overrides: Any) -> Any:
@@ -63,12 +89,12 @@ def load_encoder(what: str, name: Location, *, weights: bool, **overrides: Any) 
 
     architecture = read_architecture(what, name, **overrides)
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
-    with fetching(what, name) as full_name:
+    with fetching(what, name) as place:
         if not weights:
             return AutoModel.from_config(architecture, **options)
         # With `use_kernels`, the default, layers on a GPU would download code from the Hub to run.
         model, report = AutoModel.from_pretrained(
-            full_name, config=architecture, output_loading_info=True, use_kernels=False, **options
+            **place, config=architecture, output_loading_info=True, use_kernels=False, **options
         )
     # RoBERTa is published without its pooler.
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):

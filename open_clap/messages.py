@@ -19,6 +19,8 @@ def strict_json(value: object, indent: int | None = None) -> str:
 
 
 def public_name(source: str) -> str:
-    """Shorten a path to its last part, for a file that is shared. A Hub name stays whole."""
+    """Shorten a path or URL to its last part, for a file that is shared. A Hub name stays."""
+    if "://" in source:
+        return Path(source.partition("?")[0]).name.rpartition("@")[2]
     path = Path(source).expanduser()
     return path.resolve().name if path.is_absolute() or path.exists() else source

@@ -61,8 +61,8 @@ def with_implied(layer: Mapping[str, Any]) -> dict[str, Any]:
     if is_location(amodel) and not layer.keys() >= set(FRONT_END_SETTINGS):
         from transformers import FeatureExtractionMixin
 
-        with fetching("audio encoder", amodel) as name:
-            extractor, _ = FeatureExtractionMixin.get_feature_extractor_dict(name)
+        with fetching("audio encoder", amodel) as place:
+            extractor, _ = FeatureExtractionMixin.get_feature_extractor_dict(**place)
         return encoder_front_end(extractor) | settings
     return settings
 

@@ -60,11 +60,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, name: Location, max_length: int) -> None:
         from transformers import AutoTokenizer
 
-        with fetching("tokenizer of", name) as full_name:
-            self.backend = AutoTokenizer.from_pretrained(full_name, trust_remote_code=False)
+        with fetching("tokenizer of", name) as place:
+            self.backend = AutoTokenizer.from_pretrained(**place, trust_remote_code=False)
         # From a folder with no vocabulary, transformers makes a tokenizer that knows no words.
         if len(self.backend) <= len(self.backend.all_special_ids):
-            raise InputError(f"cannot load the tokenizer of {full_name!r}: it has no vocabulary")
+            raise InputError(f"cannot load the tokenizer of {str(name)!r}: it has no vocabulary")
         self.max_length = max_length
         self.vocabulary_size = len(self.backend)
         # Padding is masked, so any id serves a tokenizer that has none for it.

@@ -14,6 +14,7 @@ import open_clap
 from open_clap.commands.start import collect_less
 from tests.support.models import FUSED, tiny_model, tiny_roberta
 from tests.support.ranks import Server, free_port
+from tests.support.servers import s3_server, web_server
 from tests.support.sounds import write_sounds
 from training.distributed.allocator import keep_freed_memory
 
@@ -94,6 +95,20 @@ def no_cloud():
     }
     with patch.dict(os.environ, variables):
         yield
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `tmp_path`. Failed requests are tried twice more, at once."""
+    monkeypatch.setattr("open_clap.remote.files.RETRY_AFTER_SECONDS", (0, 0))
+    with web_server(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(no_cloud):
+    with s3_server(os.environ["AWS_ENDPOINT_URL"]) as upload:
+        yield upload
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -441,7 +441,9 @@ class Trainer:
         folder = self.folder
         self._run_log.open(folder.path / "out.log")
         with writing_to(folder.path):
-            folder.describe(identity, public_settings(self.settings), self.task.model)
+            folder.describe(
+                identity.with_commits(), public_settings(self.settings), self.task.model
+            )
         with naming_write_errors(f"cannot write to {gettempdir()}"), TemporaryDirectory() as name:
             self.task.describe(Path(name))
             paths = (path for path in Path(name).rglob("*") if path.is_file())

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from open_clap.audio.excerpt import AudioFile, Excerpt
 from open_clap.audio.flac import from_16_bits, join_frames, read_short_flac
 from open_clap.audio.frames import CROPS_WORTH_SEEKING, Crop, open_frames
+from open_clap.audio.packets import warn_once
 from open_clap.errors import AudioError
 
 if TYPE_CHECKING:
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
 
 Waveform = NDArray[np.float32]
 
+# Raise this when a file comes to give other samples, so that no cache keeps the old ones.
+DECODER_VERSION = 2
 CHUNK_SAMPLES = 1 << 20
-
-
+# An average that is 40 dB below the first channel is what is left of channels that cancel.
+CANCELLED = 0.01
 # Floats that were saved at the scale of 32-bit integers still pass.
 MAX_SAMPLE = 2.0**32
 
@@ -30,7 +33,7 @@ MAX_SAMPLE = 2.0**32
 def read_audio(file: AudioFile | Excerpt, sample_rate: int) -> Waveform:
     """Decode a file, average its channels and resample it.
 
-    A file that is cut off or damaged gives the part before the damage.
+    A file that is cut off gives its beginning. Silence stands for damage within one.
 
     Returns:
         (samples,), nominally in [-1, 1].
@@ -52,7 +55,9 @@ def stream_audio(
     excerpt, samples = Excerpt.of(file), 0
     # Joined MP3 and Ogg files can change their rate and channels part-way.
     for rate, chunks in groupby(stream_channels(excerpt, crop), itemgetter(0)):
-        for chunk in _resampled((mix_down(some) for _, some in chunks), rate, sample_rate):
+        for chunk in _resampled(
+            (mix_down(some, excerpt.name) for _, some in chunks), rate, sample_rate
+        ):
             require_in_range(chunk, f"{excerpt.name}:")
             samples += len(chunk)
             yield chunk
@@ -130,7 +135,15 @@ def _as_array(frame: "AudioFrame") -> Waveform:
     return frame.to_ndarray().astype(np.float32, copy=False).reshape(frame.samples, -1)
 
 
-def mix_down(samples: Waveform) -> Waveform:
-    """Average (samples, channels) into (samples,)."""
-    channels = samples.shape[1]
-    return samples[:, 0] if channels == 1 else reduce(np.add, samples.T) / np.float32(channels)
+def mix_down(samples: Waveform, name: str) -> Waveform:
+    """Average (samples, channels) into (samples,) or, if they cancel out, take the first."""
+    first, channels = samples[:, 0], samples.shape[1]
+    if channels == 1:
+        return first
+    mixed = reduce(np.add, samples.T) / np.float32(channels)
+    # A glance at a few samples clears almost every file.
+    glance = np.abs(mixed[::499]).max(initial=0) <= CANCELLED * np.abs(first[::499]).max(initial=0)
+    if glance and np.abs(mixed).max(initial=0) < CANCELLED * np.abs(first).max(initial=0):
+        warn_once(f"{name}: its channels cancel each other out, so the first is used alone")
+        return np.ascontiguousarray(first)
+    return mixed

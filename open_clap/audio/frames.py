@@ -3,12 +3,23 @@
 import io
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from open_clap.audio.excerpt import Excerpt
+from open_clap.audio.packets import (
+    RUN_UP_SECONDS,
+    Landing,
+    count_seconds,
+    decode_frames,
+    first_frames,
+    format_of,
+    is_chained_ogg,
+    seek,
+    seeking_of,
+)
 from open_clap.errors import AudioError
 
 if TYPE_CHECKING:
@@ -18,13 +29,16 @@ if TYPE_CHECKING:
 MAX_HOURS = 24
 # A header that claims a few hertz would make resampling fill the memory.
 MIN_RATE = 1000
-# Lossy decoders need some audio before the first sample that counts.
-RUN_UP_SECONDS = 1
 # A recording that is less than this many crops long is decoded whole.
 CROPS_WORTH_SEEKING = 1.5
-# Opus and AAC only come close after the run-up. A seek in Ogg or Matroska can land samples off.
+# Up to here, a stretch whose decoder a seek would disturb is decoded from the file's start.
+EXACT_SECONDS = 60
+# These may state no length, and FFmpeg then guesses one from the first frames' bit rate.
+GUESSED_FORMATS = ("mp3", "aac", "ac3", "eac3", "amr")
+# What a stated length may be off by, as an encoder pads its last frame.
+PADDING_SECONDS = 0.1
+# A crop of these is the very samples of a whole decode.
 EXACT_FORMATS = ("aiff", "au", "flac", "mp3", "w64", "wav")
-EXACT_CODECS = ("flac", "mp3", "pcm_")
 # Probing just one packet opens a WAV ten times faster. A playlist must not reach the network.
 OPTIONS = {"max_probe_packets": "1", "protocol_whitelist": "file,subfile"}
 
@@ -54,18 +68,38 @@ class Frames(NamedTuple):
 def read_header(excerpt: Excerpt) -> Header:
     with _opened(excerpt) as container:
         codec = container.streams.audio[0].codec_context
-        exact = container.format.name in EXACT_FORMATS and codec.name.startswith(EXACT_CODECS)
-        return Header(codec.sample_rate, codec.channels, _seconds(container, excerpt), exact)
+        exact = format_of(container) in EXACT_FORMATS and seeking_of(container) == "exact"
+        seconds = _within(excerpt, _checked_seconds(container, excerpt))
+        return Header(codec.sample_rate, codec.channels, seconds, exact)
 
 
 @contextmanager
 def open_frames(excerpt: Excerpt, crop: Crop | None) -> Iterator[Frames]:
-    """Yield the frames of an excerpt or, if its header says that it is long, of a crop of it."""
-    for may_seek in (True, False):
-        with _opened(excerpt) as container:
-            if found := _find_frames(container, excerpt, crop, may_seek):
-                yield found
-                return
+    """Yield the frames of an excerpt or, if it is long, of a crop of it."""
+    with _opened(excerpt) as container:
+        frames = decode_frames(container, excerpt.name)
+        if not (head := first_frames(container, frames)):
+            yield Frames(frames, range(0))
+            return
+        rate, seconds = head[0].sample_rate, _within(excerpt, _stated_seconds(container))
+        longest = CROPS_WORTH_SEEKING * crop.seconds if crop else MAX_HOURS * 3600
+        has_moved = False
+        if (seconds or 0) > longest:
+            seconds = _within(excerpt, _checked_seconds(container, excerpt))
+            has_moved = format_of(container) in GUESSED_FORMATS
+        crop = crop if (seconds or 0) > longest else None
+        wanted = wanted_samples(excerpt, rate, seconds, crop)
+        found: Landing | None = None if has_moved else Landing(chain(head, frames), 0, True)
+        if _may_seek(container, excerpt, wanted.start / rate):
+            found = seek(container, head, wanted.start, excerpt.name)
+        # A crop of a whole file may lie anywhere, but a stretch has its place.
+        if found and (found.is_certain or excerpt.is_whole):
+            rest = range(wanted.start - found.position, wanted.stop - found.position)
+            yield Frames(_up_to(found.frames, rest, excerpt), rest, crop is not None)
+            return
+    with _opened(excerpt) as container:
+        frames = decode_frames(container, excerpt.name)
+        yield Frames(_up_to(frames, wanted, excerpt), wanted, crop is not None)
 
 
 @contextmanager
@@ -96,41 +130,32 @@ def _opened(excerpt: Excerpt) -> Iterator["InputContainer"]:
         raise AudioError(f"{excerpt.name}: {error.strerror}") from error
 
 
-def _seconds(container: "InputContainer", excerpt: Excerpt) -> float | None:
+def _stated_seconds(container: "InputContainer") -> float | None:
     import av
 
-    stated = container.duration and container.duration / av.time_base
-    ends = [end for end in (stated, excerpt.end) if end]
+    return container.duration / av.time_base if container.duration else None
+
+
+def _checked_seconds(container: "InputContainer", excerpt: Excerpt) -> float | None:
+    """Return the file's length, and never a guess. This may move the container to its end."""
+    stated, kind = _stated_seconds(container), format_of(container)
+    if kind not in GUESSED_FORMATS:
+        return None if kind == "ogg" and is_chained_ogg(excerpt) else stated
+    counted = count_seconds(container)
+    return stated if stated and counted and abs(stated - counted) < PADDING_SECONDS else counted
+
+
+def _within(excerpt: Excerpt, file_seconds: float | None) -> float | None:
+    ends = [end for end in (file_seconds, excerpt.end) if end]
     return min(ends) - excerpt.start if ends else None
 
 
-def _find_frames(
-    container: "InputContainer", excerpt: Excerpt, crop: Crop | None, may_seek: bool
-) -> Frames | None:
-    """Find an excerpt's frames in its file. Return None if a seek was tried and failed."""
-    import av
-
-    frames = _decoded(container)
-    if (head := next(frames, None)) is None:
-        return Frames(frames, range(0))
-    rate, position = head.sample_rate, 0
-    seconds = _seconds(container, excerpt)
-    crop = crop if crop and (seconds or 0) > CROPS_WORTH_SEEKING * crop.seconds else None
-    wanted = wanted_samples(excerpt, rate, seconds, crop)
-    if may_seek and wanted.start > 2 * RUN_UP_SECONDS * rate and head.time is not None:
-        stream, origin = container.streams.audio[0], head.time
-        target = origin + wanted.start / rate - RUN_UP_SECONDS
-        try:
-            container.seek(int(target / (stream.time_base or 1)), stream=stream)
-        except av.FFmpegError:
-            return None
-        frames = _decoded(container)
-        if (head := next(frames, None)) is None or head.time is None:
-            return None
-        if (position := round((head.time - origin) * rate)) > wanted.start:
-            return None
-    wanted = range(wanted.start - position, wanted.stop - position)
-    return Frames(_up_to(chain([head], frames), wanted, excerpt), wanted, crop is not None)
+def _may_seek(container: "InputContainer", excerpt: Excerpt, start: float) -> bool:
+    if start <= 2 * RUN_UP_SECONDS or (format_of(container) == "ogg" and is_chained_ogg(excerpt)):
+        return False
+    seeking = seeking_of(container)
+    is_close_enough = excerpt.is_whole or (seeking == "aligned" and start > EXACT_SECONDS)
+    return seeking == "exact" or is_close_enough
 
 
 def wanted_samples(excerpt: Excerpt, rate: int, seconds: float | None, crop: Crop | None) -> range:
@@ -148,13 +173,6 @@ def wanted_samples(excerpt: Excerpt, rate: int, seconds: float | None, crop: Cro
         first += int(crop.place * (stop - first - size))
         stop = first + size
     return range(first, stop)
-
-
-def _decoded(container: "InputContainer") -> Iterator["AudioFrame"]:
-    import av
-
-    with suppress(av.InvalidDataError, av.EOFError):
-        yield from container.decode(audio=0)
 
 
 def _up_to(

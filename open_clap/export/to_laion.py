@@ -10,7 +10,7 @@ from open_clap.audio.mel_filters import mel_filters
 from open_clap.config import CLIP_TEXT, FrontEndConfig, ModelConfig
 from open_clap.errors import flag
 from open_clap.export.refusal import refuse_unless
-from open_clap.huggingface import ALIASES
+from open_clap.huggingface import ALIASES, split_revision
 from open_clap.model import CLAP
 from open_clap.presets import VARIANTS, flat_settings, model_config
 from open_clap.towers.huggingface_text import HuggingFaceText
@@ -45,7 +45,8 @@ are zeros unless the model was trained with `--clap-mlploss`.
 
 def write_laion(model: CLAP, folder: Path) -> str:
     config = model.config
-    tmodel = {full: short for short, full in ALIASES.items()}.get(config.tmodel, config.tmodel)
+    shorts = {full: short for short, full in ALIASES.items()}
+    tmodel = shorts.get(split_revision(config.tmodel)[0], config.tmodel)
     amodel = _laion_amodel(model, tmodel)
     tensors = {
         laion_name(name, config.amodel, tmodel): value.squeeze() if "logit_scale" in name else value

@@ -20,8 +20,8 @@ from urllib.parse import quote
 from open_clap.credentials import redacted
 from open_clap.errors import InputError
 from open_clap.messages import first_line
+from open_clap.remote.urls import is_url
 
-URL = r"(https?|s3|gs|hf)://"
 PACKAGES = {"s3": "s3fs", "gs": "gcsfs"}
 # Used where those packages are not installed.
 COMMANDS = {"s3": "aws s3 cp {} -", "gs": "gsutil cat {}"}
@@ -48,10 +48,6 @@ class Connection(NamedTuple):
     """Of the whole file."""
     version: str = ""
     """Changes when the file does, as far as the server says."""
-
-
-def is_url(location: object) -> bool:
-    return bool(re.match(URL, str(location)))
 
 
 def command_of(location: str) -> str | None:

@@ -1,6 +1,5 @@
 """Read a remote file through breaks and refusals, or keep a whole copy of it."""
 
-import hashlib
 import io
 import logging
 import re
@@ -13,9 +12,10 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from open_clap.atomic import partial_path, publish, write_text, writing_to
-from open_clap.credentials import redacted, require_secrets, without_credentials
+from open_clap.credentials import redacted, require_secrets
 from open_clap.errors import InputError
 from open_clap.remote.connections import NOT_FOUND, Connection, RemoteError, command_of, connect
+from open_clap.remote.urls import file_name, key_of
 
 log = logging.getLogger(__name__)
 
@@ -116,18 +116,6 @@ def fetch(location: str, timeout: float, use: Callable[[RemoteFile], Result]) ->
                 raise kind(f"cannot read {redacted(location)}: {error}") from error
 
 
-def file_name(location: str) -> str:
-    """Return the name of the file that a URL or a command reads; empty if it shows none."""
-    words = location.split() if location.startswith("pipe:") else [location]
-    paths = [word.strip("'\"").partition("?")[0] for word in words]
-    values = [v for word in words for v in re.findall(r"[?&][^=&]*=([^&'\"]*)", redacted(word))]
-    for pattern in (r"[^/]+\.(?:tar(?:\.\w+)?|tgz)$", r"(?<!:/)/([^/]+\.\w+)$"):
-        for some in (paths, [f"/{value}" for value in values]):
-            if names := [name for one in some for name in re.findall(pattern, one)]:
-                return names[-1]
-    return ""
-
-
 def download(
     location: str,
     folder: Path,
@@ -146,7 +134,7 @@ def download(
     """
     from filelock import FileLock
 
-    own = folder / hashlib.sha256(ascii(without_credentials(location)).encode()).hexdigest()[:32]
+    own = folder / key_of(location)
     name = re.sub(r"[/\0]", "_", unquote(file_name(location))).lstrip(".")[-200:]
     path, noted = own / (name or "download"), own / VERSION_FILE
 

@@ -34,8 +34,8 @@ class HuggingFaceAudio(AudioTower):
 
         # transformers causes these itself, with AST's published filters and with WavLM's mask.
         warnings.filterwarnings("ignore", "At least one mel filter|Support for mismatched key_pad")
-        with fetching("audio encoder", saved or config.amodel) as name:
-            extractor = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+        with fetching("audio encoder", saved or config.amodel) as place:
+            extractor = AutoFeatureExtractor.from_pretrained(**place, trust_remote_code=False)
         for setting, value in encoder_front_end(extractor.to_dict()).items():
             if (given := getattr(config.front_end, setting)) != value:
                 raise InputError(

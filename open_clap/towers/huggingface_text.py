@@ -8,7 +8,14 @@ from torch.nn import functional as F
 
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
-from open_clap.huggingface import ALIASES, Location, load_encoder, longest_stack, read_architecture
+from open_clap.huggingface import (
+    ALIASES,
+    Location,
+    load_encoder,
+    longest_stack,
+    read_architecture,
+    split_revision,
+)
 from open_clap.towers.base import Tower, TowerOutput, pool, require_causal_pooling
 from open_clap.towers.packing import pack, unpack
 
@@ -111,6 +118,6 @@ def _pooling(config: ModelConfig, architecture: Any) -> str:
         require_causal_pooling(config)
     if config.text_pooling != "auto":
         return config.text_pooling
-    if ALIASES.get(config.tmodel, config.tmodel) in POOLER_BY_DEFAULT:
+    if split_revision(config.tmodel)[0] in POOLER_BY_DEFAULT:
         return "pooler"
     return "last" if causal else "mean"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError, flag
-from open_clap.huggingface import ALIASES, Location
+from open_clap.huggingface import Location, split_revision
 from open_clap.model import CLAP, create_model
 from open_clap.plugins import is_plugin, refuse_code
 from open_clap.presets import FRONT_END_SETTINGS, flat_settings, model_config, with_implied
@@ -48,7 +48,8 @@ def load(
 
     Args:
         source: a run folder, one of its checkpoints, a model folder, a transformers CLAP name or
-            folder, or a LAION-CLAP checkpoint file.
+            folder, or a LAION-CLAP checkpoint file. A name may end in `@revision`, and a file or a
+            model folder may be a URL.
         skip_mismatch: load the tensors whose names and shapes fit, and list the others.
         ema: take the moving average of a run that had `--ema-decay`, or of its checkpoint.
         kernels: run HTS-AT on our own kernels, which on a CPU takes a C++ compiler.
@@ -77,10 +78,10 @@ def load_into(model: CLAP, source: Location) -> CLAP:
 
 
 def same_tower(one: str, other: str) -> bool:
-    """Compare towers' names, seeing through aliases, and through a move of a user's file."""
+    """Compare towers' names, seeing through aliases, revisions and a move of a user's file."""
     if is_plugin(one) and is_plugin(other):
         return one.rpartition(":")[2] == other.rpartition(":")[2]
-    return ALIASES.get(one, one) == ALIASES.get(other, other)
+    return split_revision(one)[0] == split_revision(other)[0]
 
 
 def tower_settings(source: Pretrained, part: Part) -> dict[str, Any]:

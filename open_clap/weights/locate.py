@@ -7,27 +7,34 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
+from open_clap.credentials import redacted
 from open_clap.errors import InputError
 from open_clap.formats import parse_json
-from open_clap.huggingface import Location
+from open_clap.huggingface import Location, split_revision
 from open_clap.messages import first_line
+from open_clap.remote.urls import file_name, is_url
 from open_clap.weights.checkpoint import checkpoints_in, is_checkpoint
 from open_clap.weights.folder import CONFIG_FILE, EMA_FOLDER, open_folder
 from open_clap.weights.laion_import import open_laion
 from open_clap.weights.pretrained import Pretrained
+from open_clap.weights.remote_folder import download_file, file_in, small_files
 from open_clap.weights.transformers_import import open_transformers
 
-HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
+HUB_NAME = r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?"
 WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 SMALL_FILES = ["*.json", "*.txt", "*.model"]
 
 
 def open_pretrained(source: Location, ema: bool = False) -> Pretrained:
-    """Open a run, model or checkpoint folder, a LAION file or a name on the Hugging Face Hub."""
+    """Open a run, model or checkpoint folder, a LAION file, a name on the Hub, or a URL."""
     name, path = str(source), Path(source).expanduser()
-    if ema and not is_checkpoint(path):
-        if not (path / EMA_FOLDER).is_dir():
-            raise InputError(f"{name} is no checkpoint, nor a finished run that had --ema-decay")
+    if is_url(name) and not ema:
+        return _open_url(name)
+    if ema and (is_url(name) or not is_checkpoint(path)):
+        if is_url(name) or not (path / EMA_FOLDER).is_dir():
+            raise InputError(
+                f"{redacted(name)} is no checkpoint, nor a finished run that had --ema-decay"
+            )
         return open_pretrained(path / EMA_FOLDER)
     if path.is_file():
         return open_laion(name, path)
@@ -42,6 +49,15 @@ def open_pretrained(source: Location, ema: bool = False) -> Pretrained:
     if not re.fullmatch(HUB_NAME, name) or path.suffix in WEIGHTS_SUFFIXES:
         raise InputError(f"cannot load a model from {name}: no such file or folder")
     return _open_folder(name, None, partial(_file_from_hub, name))
+
+
+def _open_url(url: str) -> Pretrained:
+    if file_name(url).endswith(WEIGHTS_SUFFIXES):
+        return open_laion(redacted(url), download_file(url))
+    if url.startswith("hf://") and re.fullmatch(HUB_NAME, name := url[5:].rstrip("/")):
+        return _open_folder(name, None, partial(_file_from_hub, name))
+    is_own = b'"format_version"' in file_in(url, CONFIG_FILE).read_bytes()
+    return _open_folder(redacted(url), small_files(url, is_own), partial(file_in, url))
 
 
 def _open_folder(
@@ -71,13 +87,17 @@ def _open_folder(
 
 def _file_from_hub(name: str, file: str) -> Path:
     """Fetch one file by its name, as transformers does, so that its cache serves us offline too."""
+    repository, revision = split_revision(name)
     with _hub(name) as hub:
-        return Path(hub.hf_hub_download(name, file))
+        return Path(hub.hf_hub_download(repository, file, revision=revision))
 
 
 def _small_files_from_hub(name: str) -> Path:
+    repository, revision = split_revision(name)
     with _hub(name) as hub:
-        return Path(hub.snapshot_download(name, allow_patterns=SMALL_FILES))
+        return Path(
+            hub.snapshot_download(repository, revision=revision, allow_patterns=SMALL_FILES)
+        )
 
 
 @contextmanager

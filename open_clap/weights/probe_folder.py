@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from open_clap.atomic import new_folder
+from open_clap.credentials import redacted_settings
 from open_clap.errors import InputError
 from open_clap.formats import parse_json, require_known_format
 from open_clap.huggingface import Location
 from open_clap.messages import first_line
 from open_clap.presets import flat_settings
 from open_clap.probe import Head, HeadConfig, Probe
+from open_clap.remote.urls import is_url
 from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint
 from open_clap.weights.folder import describe, write_folder
 from open_clap.weights.loading import load
@@ -42,6 +44,8 @@ def describe_probe(probe: Probe, folder: Path, model_source: str | None) -> None
 
 
 def find_probe(source: Location) -> Path | None:
+    if is_url(source):
+        return None
     path = Path(source).expanduser()
     return next((one for one in (path / "model", path) if (one / PROBE_FILE).is_file()), None)
 
@@ -69,7 +73,9 @@ def load_probe(
 
 
 def _describe_head(probe: Probe, folder: Path, model_source: str | None) -> None:
-    named = {"source": model_source, "settings": flat_settings(probe.model.config)}
+    named = redacted_settings(
+        {"source": model_source, "settings": flat_settings(probe.model.config)}
+    )
     description = {
         "format_version": FORMAT_VERSION,
         "head": asdict(probe.head.config),

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from open_clap.errors import InputError
+from open_clap.formats import parse_json
 from open_clap.huggingface import Location, fetching
 from open_clap.weights.laion_import import HTSAT_BY_WIDTH
 from open_clap.weights.laion_names import laion_name
@@ -65,9 +66,9 @@ def open_transformers(
     """
     from transformers import ClapConfig, ClapFeatureExtractor
 
-    with fetching("model and processor in", name):
+    with fetching("model and processor in", folder) as place:
         config: Any = ClapConfig.from_dict(description)
-        extractor = ClapFeatureExtractor.from_pretrained(folder)
+        extractor = ClapFeatureExtractor.from_pretrained(**place)
     audio = config.audio_config
     unusual = [key for key, value in FIXED_AUDIO_SETTINGS.items() if getattr(audio, key) != value]
     if audio.patch_embeds_hidden_size not in HTSAT_BY_WIDTH:
@@ -91,13 +92,29 @@ def open_transformers(
 
     def read() -> Mapping[str, Tensor]:
         for file in WEIGHTS_FILES:
-            with suppress(InputError):
-                if (path := fetch(file)).exists():
-                    break
-        else:
-            raise InputError(f"cannot find or download {' or '.join(WEIGHTS_FILES)} in {name}")
-        return read_tensor_file(path)
+            if path := _if_present(fetch, file):
+                return read_tensor_file(path)
+            if index := _if_present(fetch, f"{file}.index.json"):
+                parts = (read_tensor_file(fetch(part)) for part in _parts(index))
+                return {key: tensor for part in parts for key, tensor in part.items()}
+        raise InputError(f"cannot find or download {' or '.join(WEIGHTS_FILES)} in {name}")
 
     return Pretrained(
         name=name, settings=settings, layout=TRANSFORMERS_LAYOUT, read=read, text_files=folder
     )
+
+
+def _if_present(fetch: Callable[[str], Path], file: str) -> Path | None:
+    with suppress(InputError):
+        return path if (path := fetch(file)).exists() else None
+    return None
+
+
+def _parts(index: Path) -> list[str]:
+    """List the files of sharded weights, which lie beside their index."""
+    try:
+        return sorted(
+            {Path(one).name for one in parse_json(index.read_bytes())["weight_map"].values()}
+        )
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{index} does not list the files of the weights") from error

@@ -10,6 +10,7 @@ from open_clap.atomic import write_text
 from open_clap.credentials import redacted_settings
 from open_clap.errors import InputError, flag
 from open_clap.formats import parse_json, require_known_format
+from open_clap.huggingface import commit_of
 from training.settings.evaluation import EvaluationConfig
 from training.settings.schema import names_in
 from training.settings.sections import PRETRAINED, KeepingConfig, default_settings
@@ -30,11 +31,14 @@ MAY_CHANGE = {
     *("kernels", "cuda_graphs", "threads"),
     *("micro_batch_size", "grad_checkpointing", "hang_timeout", "join_timeout"),
 }
+SOUND_FOLDERS = ("noise_folder", "reverb_folder")
 # The data may move, so fingerprints stand in for its paths; the global batch does for --batch-size.
 COMPARED_OTHERWISE = {
     *("train_data", "val_data", "audio_root", "label_names", "exclude", "datasetpath"),
-    "batch_size",
+    *(*SOUND_FOLDERS, "batch_size"),
 }
+COMMITS = "hub_commits"
+"""The fingerprint that records, and never refuses: the tensors' own hashes do that."""
 CHANGES = {
     "train_audio": "the audio in --train-data has changed",
     "val_audio": "the audio in --val-data has changed",
@@ -87,6 +91,19 @@ class Identity:
         """Add the fingerprints that this run does not have yet."""
         return replace(self, fingerprints=now.fingerprints | self.fingerprints)
 
+    def with_commits(self) -> Self:
+        """Record the commit of each model that came from the Hub, once they are all fetched."""
+        given = self.settings
+        names = [given.get(name) for name in (*PRETRAINED, "teacher")]
+        for tower, part in (("amodel", "pretrained_audio"), ("tmodel", "pretrained_text")):
+            if "@" in given[tower] or not (given.get("pretrained") or given.get(part)):
+                names.append(given[tower])
+        found = {name: commit_of(name) for name in filter(None, names)}
+        commits = [f"{name.partition('@')[0]}@{one}" for name, one in found.items() if one]
+        return (
+            replace(self, fingerprints={COMMITS: commits} | self.fingerprints) if commits else self
+        )
+
     def require_same_run(self, now: Self, folder: Path) -> None:
         if now.command != self.command:
             raise InputError(
@@ -97,12 +114,13 @@ class Identity:
         changes = [
             f"{flag(name)} was {before[name]} and is now {value}"
             for name, value in now.settings.items()
-            if name not in MAY_CHANGE | COMPARED_OTHERWISE and value != before[name]
+            if (name not in MAY_CHANGE | COMPARED_OTHERWISE and value != before[name])
+            or (name in SOUND_FOLDERS and bool(value) != bool(before[name]))
         ]
         changes += [
             CHANGES.get(name, f"the data in {flag(name)} has changed")
             for name in now.fingerprints
-            if name != "model" and self.differs(now, name)
+            if name not in ("model", COMMITS) and self.differs(now, name)
         ]
         if changes:
             raise InputError(

@@ -8,6 +8,7 @@ from typing import Any
 
 from open_clap.errors import InputError
 from open_clap.plugins import pinned_plugin
+from open_clap.remote.urls import is_url
 from training.checkpoint.identity import Identity
 from training.data.spec import REMOTE, Spec
 from training.distributed.world import World
@@ -55,6 +56,11 @@ def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | 
             settings.evaluation,
             class_label_path=_absolute(settings.evaluation.class_label_path),
             class_descriptions=_absolute(settings.evaluation.class_descriptions),
+        ),
+        augment=replace(
+            settings.augment,
+            noise_folder=_absolute(settings.augment.noise_folder),
+            reverb_folder=_absolute(settings.augment.reverb_folder),
         ),
         data=_from_any_folder(settings.data),
         loop=replace(settings.loop, batch_size=None, global_batch_size=global_batch_size),
@@ -106,6 +112,8 @@ def pinned(source: str | None, before: str | None = None) -> str | None:
 
     What is not a path, and was not that path `before`, is a name on the Hub.
     """
+    if is_url(source):
+        return source
     path = _absolute(source)
     return path if path and (path == before or Path(path).exists()) else source
 

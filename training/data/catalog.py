@@ -10,19 +10,13 @@ from typing import Any, Self
 from open_clap.errors import InputError
 from open_clap.formats import parse_json
 from open_clap.remote.connections import can_list, list_files
-from open_clap.remote.files import file_name
+from open_clap.remote.urls import file_name, folder_of, is_folder, within
 from training.data.source import Source
 from training.data.sources.cache import IndexCache
 from training.data.sources.folder import index_folder, warn_of_splits
 from training.data.sources.index import IndexedSource
 from training.data.sources.locations import SHARD_SUFFIXES, expand, shards_in
-from training.data.sources.remote_shards import (
-    download_shards,
-    expand_remote,
-    folder_of,
-    is_folder,
-    within,
-)
+from training.data.sources.remote_shards import download_shards, expand_remote
 from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
 from training.data.sources.stream import Stream

@@ -1,6 +1,6 @@
 """From stored clips to the audio of a batch, for training and evaluation alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from open_clap.audio.decode import resample
+from open_clap.audio.decode import DECODER_VERSION, resample
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.fit import CENTRES, Clip, Empty, fit_clip, stack_clips
 from open_clap.audio.frames import Crop
@@ -84,14 +84,24 @@ class ClipReader:
         other: tuple[Item, Clip],
         weight: float,
         places: Sequence[float],
+        effect: Callable[[Tensor], Tensor] | None = None,
     ) -> Clip:
-        """Mix `weight` of one clip that was read with the rest of another."""
+        """Mix `weight` of one clip that was read with the rest of another, then apply `effect`."""
         if self.as_log_mels:
             length = max(one[1].length, other[1].length)
             return Clip(mix_log_mels(one[1].audio, other[1].audio, weight), length)
         # The views of two recordings do not line up, so they are cut anew from the mixture.
         mixed = mix_waveforms(self._whole(*one), self._whole(*other), weight)
+        mixed = effect(mixed) if effect else mixed
         return fit_clip(Recording.in_memory(mixed), self.front_end, places)
+
+    def changed(
+        self, item: Item, clip: Clip, places: Sequence[float], effect: Callable[[Tensor], Tensor]
+    ) -> Clip:
+        """Apply an effect to the samples that a clip stands for, and fit them again."""
+        return fit_clip(
+            Recording.in_memory(effect(self._whole(item, clip))), self.front_end, places
+        )
 
     def stack(self, clips: Sequence[Clip], empty: Empty = torch.empty) -> dict[str, Any]:
         """The fields of a `Batch` that hold its audio."""
@@ -116,7 +126,7 @@ class ClipReader:
         config, cache = self.front_end, self.cache
         # Only the user's files are read under the deadline: a slow cache must not lose a clip.
         in_time = partial(self.deadline.run, name=excerpt.name)
-        form = config.sample_rate, longest_uncropped(config)
+        form = DECODER_VERSION, config.sample_rate, longest_uncropped(config)
         entry = cache and in_time(partial(cache.entry, excerpt, form))
         if cache and entry and (kept := cache.read(entry)):
             return kept

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from open_clap.errors import InputError
+from open_clap.errors import InputError, flag
 from open_clap.model import CLAP
 from training.data.audio_cache import AudioCache, open_audio_cache
 from training.data.batch import Batch
 from training.data.catalog import Catalog
 from training.data.classes import Classes
 from training.data.clip_reader import ClipReader
+from training.data.effects import Effects
 from training.data.laion_layout import training_specs
 from training.data.loader import TRAINING_BYTES, Prefetch, count_workers, load_batches
 from training.data.order import Order
@@ -53,6 +54,7 @@ class Data:
         if not (specs := training_specs(config)):
             raise InputError("nothing to train on: give --train-data, or try --config demo")
 
+        self.effects = Effects.create(settings.augment)
         exclusions = Exclusions.read(config.exclude, catalog)
         self.sources: list[Source] = []
         self._notes: list[str] = []
@@ -116,8 +118,13 @@ class Data:
         if config.group_by_length and model.audio_tower.fixed_length:
             raise InputError(f"--group-by-length has no effect on {model.config.amodel}")
         augment = self._settings.augment
-        if self._listener(model).reader.as_log_mels and augment.noise_snr_db:
-            raise InputError("--noise-snr-db needs the audio, but a source holds log-mels")
+        on_audio = ["noise_snr_db"] * bool(augment.noise_snr_db) + augment.torchaudio_settings
+        if self._listener(model).reader.as_log_mels and on_audio:
+            raise InputError(f"{flag(on_audio[0])} needs the audio, but a source holds log-mels")
+        nyquist = model.config.front_end.sample_rate / 2
+        for name in ("lowpass_hz", "highpass_hz"):
+            if max(getattr(augment, name), default=0) >= nyquist:
+                raise InputError(f"{flag(name)} must be below {nyquist:g}, half the sample rate")
         for source in self.sources if augment.mixup else ():
             source.require_index("--mixup reads its partners by index, and so")
         if teacher:
@@ -127,7 +134,7 @@ class Data:
         for note in self._notes:
             log.info("%s", note)
         if self._settings.data.int16_audio and self._settings.augment.changes_level:
-            log.warning("--int16-audio is not used, since it would clip the gain and the noise")
+            log.warning("--int16-audio is not used, since it would clip the augmented audio")
         first: dict[object, str] = {}
         for name, source, place in zip(
             self.source_names, self.sources, self._locations, strict=True
@@ -155,6 +162,7 @@ class Data:
                 fixed_length=model.audio_tower.fixed_length,
                 spec_augment=settings.spec_augment,
                 augment=settings.augment,
+                effects=self.effects,
                 seed=settings.loop.seed,
                 int16_audio=config.int16_audio and not settings.augment.changes_level,
             )

@@ -50,7 +50,7 @@ def decode_short_flac(excerpt: Excerpt, config: FrontEndConfig) -> Decoded | Non
     rate, samples = short
     if (rate, samples.shape[1]) == (config.sample_rate, 1):
         return Decoded(samples[:, 0], rate)
-    waveform = resample(mix_down(from_16_bits(samples)), rate, config.sample_rate)
+    waveform = resample(mix_down(from_16_bits(samples), excerpt.name), rate, config.sample_rate)
     return Decoded(waveform, config.sample_rate) if len(waveform) else None
 
 
@@ -76,7 +76,7 @@ def _at_own_rate(excerpt: Excerpt, seconds: float) -> Decoded | None:
     rates, chunks = set(), []
     for rate, chunk in stream_channels(excerpt):
         rates.add(rate)
-        chunks.append(mix_down(chunk))
+        chunks.append(mix_down(chunk, excerpt.name))
         # A header can say too little.
         if sum(map(len, chunks)) > 2 * HELD_SECONDS * rate:
             return None

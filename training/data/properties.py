@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from open_clap.atomic import partial_path, publish
+from open_clap.audio.decode import DECODER_VERSION
 from open_clap.audio.frames import read_header
 from open_clap.audio.stored import read_log_mel
 from open_clap.config import FrontEndConfig
@@ -49,7 +50,7 @@ def lengths_of(
     They are read once, and kept.
     """
     source.require_index("--group-by-length")
-    path = cache.path(["lengths", source.fingerprint, front_end], ".npy")
+    path = cache.path(["lengths", DECODER_VERSION, source.fingerprint, front_end], ".npy")
     with cache.locked(path):
         if not path.exists():
             starts = range(0, len(source), CLIPS_AT_ONCE)

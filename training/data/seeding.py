@@ -24,6 +24,7 @@ class Use(IntEnum):
     AUGMENT = 10
     WEIGHT_NOISE = 11
     GRADIENT_NOISE = 12
+    EFFECTS = 13
 
 
 def random_for(seed: int, use: Use, *place: int) -> np.random.RandomState:

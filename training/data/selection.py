@@ -11,7 +11,7 @@ import numpy as np
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError
 from open_clap.formats import parse_json
-from open_clap.remote.files import file_name
+from open_clap.remote.urls import file_name
 from training.data.catalog import Catalog
 from training.data.source import Item, Source
 from training.data.sources.locations import id_in

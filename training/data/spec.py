@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from open_clap.credentials import redacted
 from open_clap.errors import InputError
-from open_clap.remote.connections import URL
+from open_clap.remote.urls import URL
 from training.settings.data import ReadingConfig
 from training.settings.schema import convert, takes_several
 

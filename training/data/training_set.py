@@ -3,24 +3,23 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import blake2b
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.fit import Clip, Empty
-from open_clap.audio.logmel import SILENCE_DB
 from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
 from open_clap.audio.views import CROPS
 from open_clap.errors import AudioError
 from open_clap.tokenizer import Tokenizer
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
+from training.data.effects import Effects, with_gain_and_noise
 from training.data.order import Slot
 from training.data.seeding import Use, random_for
 from training.data.source import Item, Source
@@ -67,6 +66,7 @@ class TrainingSet:
     """Whether the tower sees a short clip's padding, so that stripes fall there too."""
     spec_augment: SpecAugmentConfig
     augment: AugmentConfig = field(default_factory=AugmentConfig)
+    effects: Effects | None = None
     seed: int
     int16_audio: bool = False
 
@@ -115,16 +115,20 @@ class TrainingSet:
     ) -> Batch:
         """Make the batch as one of the listeners takes it.
 
-        A teacher hears the same crops and mixtures, but no gain, noise or stripes.
+        A teacher hears the same crops and mixtures, but no effects, gain, noise or stripes.
         """
         reader, tokenizer = self.listeners[number]
         clips = [sample.audio[number] for sample in samples]
-        for row, (one, other) in enumerate(zip(samples, partners, strict=False)):
-            both = (one.item, clips[row]), (other.item, other.audio[number])
-            clips[row] = reader.mix(*both, slots[row].weight, one.places)
+        for row, (slot, one) in enumerate(zip(slots, samples, strict=True)):
+            effect = self._effect(slot) if number == 0 else None
+            if partners:
+                both = (one.item, clips[row]), (partners[row].item, partners[row].audio[number])
+                clips[row] = reader.mix(*both, slot.weight, one.places, effect)
+            elif effect:
+                clips[row] = reader.changed(one.item, clips[row], one.places, effect)
         if number == 0 and self.augment.changes_level:
             randoms = (random_for(self.seed, Use.AUGMENT, one.epoch, one.position) for one in slots)
-            clips = [augmented(clip, self.augment, next(randoms)) for clip in clips]
+            clips = [with_gain_and_noise(clip, self.augment, next(randoms)) for clip in clips]
         if number == 0 and self.int16_audio:
             clips = [clip.in_16_bits() for clip in clips]
         batch = Batch(**reader.stack(clips, empty), clips=tuple(sample.clip for sample in samples))
@@ -133,6 +137,13 @@ class TrainingSet:
         ids, mask = tokenizer([sample.caption for sample in samples])
         lengths = tuple(mask.sum(1).tolist())
         return replace(batch, ids=ids, mask=mask, pad_id=tokenizer.pad_id, caption_lengths=lengths)
+
+    def _effect(self, slot: Slot) -> Callable[[Tensor], Tensor] | None:
+        if not self.effects or not self.effects.config.torchaudio_settings:
+            return None
+        random = random_for(self.seed, Use.EFFECTS, slot.epoch, slot.position)
+        rate = self.listeners[0].reader.front_end.sample_rate
+        return partial(self.effects.apply, rate=rate, random=random)
 
     def _answers(
         self, slots: Sequence[Slot], samples: list[TrainingSample], partners: list[TrainingSample]
@@ -192,23 +203,3 @@ def _identity(sample: TrainingSample) -> list[int]:
         clip = repr((where, audio.start, audio.end))
     digests = (blake2b(text.encode(), digest_size=8).digest() for text in (clip, sample.caption))
     return [int.from_bytes(digest, signed=True) for digest in digests]
-
-
-def augmented(clip: Clip, config: AugmentConfig, random: np.random.RandomState) -> Clip:
-    """Apply a random gain and noise to a clip. Log-mels take only the gain."""
-    gain_db = random.uniform(-config.gain_db, config.gain_db)
-    if clip.audio.ndim > 1:
-        louder = (clip.audio.float() + gain_db).clamp(min=SILENCE_DB)
-        return clip._replace(audio=louder.where(clip.audio > SILENCE_DB, SILENCE_DB).to(clip.audio))
-    clip = clip.in_floats()
-    samples = (clip.audio if clip.views is None else clip.views) * 10 ** (gain_db / 20)
-    if config.noise_snr_db and random.rand() < config.noise_chance:
-        snr_db = random.uniform(min(config.noise_snr_db), max(config.noise_snr_db))
-        samples += _noise(samples, random.randint(2**31)) * 10 ** (-snr_db / 20)
-    return clip._replace(**{"audio" if clip.views is None else "views": samples})  # type: ignore[arg-type]
-
-
-def _noise(samples: Tensor, seed: int) -> Tensor:
-    """Draw white noise that is as loud as the samples are on average."""
-    noise = torch.randn(samples.shape, generator=torch.Generator().manual_seed(seed))
-    return noise * samples.square().mean().sqrt()

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from open_clap.errors import InputError
+from open_clap.remote.urls import is_url
 from open_clap.weights.checkpoint import checkpoints_in
 from open_clap.weights.folder import CONFIG_FILE
 from open_clap.weights.loading import same_tower, tower_settings
@@ -17,6 +18,10 @@ def checkpoints_to_visit(pretrained: str | None, every_checkpoint: bool) -> list
 
     There are some if a folder of checkpoints is named or, with `every_checkpoint`, a run's.
     """
+    if is_url(pretrained):
+        if every_checkpoint:
+            raise InputError("--every-checkpoint needs a run folder on disk, not a URL")
+        return []
     folder = Path(pretrained or "").expanduser()
     if every_checkpoint and (folder / "checkpoints").is_dir():
         folder /= "checkpoints"

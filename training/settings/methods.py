@@ -117,22 +117,52 @@ class AugmentConfig:
     gain_db: float = 0.0
     """Make each training clip louder or quieter by up to this many dB."""
     noise_snr_db: tuple[float, ...] = ()
-    """Add white noise that is this many dB below the clip: one value, or the least and the most."""
+    """Add noise that is this many dB below the clip: one value, or the least and the most."""
     noise_chance: float = 0.5
     """The share of the clips that get noise."""
+    noise_folder: str | None = None
+    """Take that noise from the recordings in this folder; without one it is white."""
+    speed_factor: tuple[float, ...] = ()
+    """Play each training clip this many times as fast: one value, or the least and the most."""
+    reverb_folder: str | None = None
+    """Give clips the reverberation of one of the impulse responses in this folder."""
+    reverb_chance: float = 0.5
+    """The share of the clips that get it."""
+    lowpass_hz: tuple[float, ...] = ()
+    """Filter out what is above this frequency: one value, or the least and the most."""
+    highpass_hz: tuple[float, ...] = ()
+    """Filter out what is below this frequency, given in the same way."""
+    filter_chance: float = 0.5
+    """The share of the clips that get each of these filters."""
 
     def __post_init__(self) -> None:
         require_range(self, "gain_db")
-        if len(self.noise_snr_db) > 2:
-            raise InputError("--noise-snr-db takes one value or two")
-        if not 0 < self.noise_chance <= 1:
-            raise InputError(f"--noise-chance must be in (0, 1], got {self.noise_chance}")
+        for name in ("noise_snr_db", "speed_factor", "lowpass_hz", "highpass_hz"):
+            if len(getattr(self, name)) > 2:
+                raise InputError(f"{flag(name)} takes one value or two")
+        for name in ("noise_chance", "reverb_chance", "filter_chance"):
+            if not 0 < getattr(self, name) <= 1:
+                raise InputError(f"{flag(name)} must be in (0, 1], got {getattr(self, name)}")
+        if not all(0.25 <= factor <= 4 for factor in self.speed_factor):
+            raise InputError(f"--speed-factor must be from 0.25 to 4, got {self.speed_factor}")
+        if not all(hertz > 0 for hertz in (*self.lowpass_hz, *self.highpass_hz)):
+            raise InputError("--lowpass-hz and --highpass-hz must be positive")
         if not self.noise_snr_db:
-            require_unused(self, "needs --noise-snr-db", "noise_chance")
+            require_unused(self, "needs --noise-snr-db", "noise_chance", "noise_folder")
+        if not self.reverb_folder:
+            require_unused(self, "needs --reverb-folder", "reverb_chance")
+        if not (self.lowpass_hz or self.highpass_hz):
+            require_unused(self, "needs --lowpass-hz or --highpass-hz", "filter_chance")
+
+    @property
+    def torchaudio_settings(self) -> list[str]:
+        """Those that are given, of the settings whose effects torchaudio computes."""
+        names = ("speed_factor", "reverb_folder", "noise_folder", "lowpass_hz", "highpass_hz")
+        return [name for name in names if getattr(self, name)]
 
     @property
     def changes_level(self) -> bool:
-        return bool(self.gain_db or self.noise_snr_db)
+        return bool(self.gain_db or self.noise_snr_db or self.torchaudio_settings)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,8 @@ class Task(ABC):
     def fingerprints(self) -> dict[str, list[str]]:
         """Identify the data, by the setting that names it, so that a resume can notice a change."""
         sets = [f"{data.name}={data.source.fingerprint}" for data in self.validation]
-        return {"train_data": self.data.fingerprints(), "val_data": sets}
+        of_effects = self.data.effects.fingerprints()
+        return {"train_data": self.data.fingerprints(), "val_data": sets, **of_effects}
 
     def content_fingerprints(self, resuming: bool) -> dict[str, list[str]]:
         """Identify the audio, the weights and the user's code. Called on rank 0 alone.

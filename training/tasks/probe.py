@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from open_clap.config import ProbeLoss
+from open_clap.credentials import redacted, redacted_settings
 from open_clap.errors import InputError
 from open_clap.model import CLAP
 from open_clap.probe import Head, HeadConfig, Probe
@@ -142,7 +143,7 @@ class ProbeTask(Task):
         record["probe"] = {
             **flatten(settings.probe),
             **flatten(settings.augment),
-            "train_data": list(settings.data.train_data),
+            **redacted_settings({"train_data": list(settings.data.train_data)}),
             "where": list(settings.data.train_where),
             "num_samples": self.data.order.clips,
             "steps": step,
@@ -282,7 +283,9 @@ class FrozenProbeTask(ProbeTask):
 
     def export(self, model: Any, folder: Path, step: int) -> None:
         self._write_details(folder.parent, step)
-        source = None if self._copy_model else self.settings.run.pretrained
+        named = self.settings.run.pretrained or ""
+        # A URL without its token would be of no use.
+        source = None if self._copy_model or redacted(named) != named else named
         save_probe(Probe(self.probe.model, model), folder, source)
 
     def optimizers(self, total_steps: int) -> Optimizers:

@@ -6,7 +6,7 @@ from open_clap import FrontEndConfig
 from open_clap.audio.fit import Clip
 from open_clap.audio.logmel import LogMel
 from tests.support.runs import column, flags, prepare, train
-from training.data.training_set import augmented
+from training.data.effects import with_gain_and_noise
 from training.settings.methods import AugmentConfig
 
 
@@ -32,7 +32,7 @@ def test_gain_on_log_mels_is_gain_on_their_audio():
     log_mel, config = LogMel(FrontEndConfig()), AugmentConfig(gain_db=10)
     audio = torch.cat([torch.randn(4800), torch.zeros(4800)])
     first, second = (
-        augmented(Clip(one, 9600), config, np.random.RandomState(1)).audio
+        with_gain_and_noise(Clip(one, 9600), config, np.random.RandomState(1)).audio
         for one in (audio, log_mel(audio[None])[0])
     )
     torch.testing.assert_close(log_mel(first[None])[0], second, atol=1e-3, rtol=0)

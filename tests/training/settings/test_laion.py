@@ -117,7 +117,7 @@ def test_what_cannot_carry_over_is_refused(arguments, message):
 
 
 @pytest.fixture
-def bucket(tmp_path, monkeypatch, published):
+def bucket(s3, tmp_path, monkeypatch, published):
     """Shards in LAION's layout behind a stand-in `aws`, offline W&B, and a narrow RoBERTa."""
     published("roberta-base")
     # A folder of that name wins over the Hub.
@@ -136,9 +136,7 @@ def bucket(tmp_path, monkeypatch, published):
         write_files(
             tmp_path / "bucket" / dataset / split, {"sizes.json": json.dumps({"0.tar": count})}
         )
-    script = f'#!/bin/sh\nexec cat "{tmp_path}/bucket/${{3#s3://s-laion-audio/webdataset_tar/}}"\n'
-    (write_files(tmp_path / "bin", {"aws": script}) / "aws").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    s3(tmp_path / "bucket", "s3://s-laion-audio/webdataset_tar")
     monkeypatch.setenv("PYTHONPATH", str(Path(open_clap.__file__).parents[1]))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("WANDB_MODE", "offline")

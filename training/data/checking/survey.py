@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from open_clap.audio.decode import require_in_range, stream_channels
+from open_clap.audio.decode import mix_down, require_in_range, stream_channels
 from open_clap.audio.stored import read_log_mel
 from open_clap.errors import AudioError
 from training.data.deadline import Deadline
@@ -65,6 +65,7 @@ def _finding(item: Item, name: str) -> Finding:
     seconds, silent = 0.0, True
     for rate, chunk in chunks:
         require_in_range(chunk, f"{name}:")
+        mix_down(chunk, name)  # which warns of channels that cancel
         digest.update(chunk.tobytes())
         seconds, silent = seconds + len(chunk) / rate, silent and not chunk.any()
     if not seconds:

@@ -3,12 +3,12 @@
 import re
 import tarfile
 from pathlib import Path
-from urllib.parse import quote
 
 from open_clap.credentials import redacted
 from open_clap.errors import InputError
 from open_clap.remote.connections import RemoteError, can_list, list_files
-from open_clap.remote.files import AbsentError, fetch, file_name
+from open_clap.remote.files import AbsentError, fetch
+from open_clap.remote.urls import file_name, is_folder, within
 from training.data.sources.cache import IndexCache, counted
 from training.data.sources.locations import SHARD_SUFFIXES, expand_braces
 from training.data.sources.shards import SIZES_FILE, parse_sizes
@@ -34,24 +34,6 @@ def _require_tar(path: Path, is_whole: bool) -> None:
                     break
     except (EOFError, OSError, tarfile.TarError) as error:
         raise RemoteError(f"what came is not a whole tar file ({error})") from error
-
-
-def is_folder(location: str) -> bool:
-    return (location if location.startswith("pipe:") else location.partition("?")[0]).endswith("/")
-
-
-def within(folder: str, name: str) -> str:
-    """Spell the location of a file in a remote folder, whose query goes with it."""
-    if folder.startswith("pipe:"):
-        return folder + name
-    path, mark, query = folder.partition("?")
-    spelt = quote(name.removeprefix("./"), "/,+=@:") if folder.startswith("http") else name
-    return f"{path.removesuffix('/')}/{spelt}{mark}{query}"
-
-
-def folder_of(url: str) -> str:
-    path, mark, query = url.partition("?")
-    return f"{path.rpartition('/')[0]}/{mark}{query}"
 
 
 def expand_remote(location: str, timeout: float) -> list[str]:

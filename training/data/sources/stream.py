@@ -15,7 +15,8 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.credentials import redacted
 from open_clap.errors import AudioError, InputError
 from open_clap.remote.connections import RemoteError
-from open_clap.remote.files import CHUNK_BYTES, RemoteFile, file_name, wait_to_retry
+from open_clap.remote.files import CHUNK_BYTES, RemoteFile, wait_to_retry
+from open_clap.remote.urls import file_name
 from training.data.seeding import Use, random_for
 from training.data.source import LOG_MEL_SUFFIX, Item, Source, Suspects
 from training.data.sources.remote_shards import list_shards

@@ -9,8 +9,8 @@ from unicodedata import normalize
 
 from open_clap.errors import AudioError, InputError
 from open_clap.folders import walk
-from open_clap.remote.connections import is_url
 from open_clap.remote.files import AbsentError
+from open_clap.remote.urls import is_url, within
 from training.data.sources.cache import IndexCache, Watch
 from training.data.sources.index import Entry
 from training.data.sources.locations import (
@@ -20,7 +20,7 @@ from training.data.sources.locations import (
     split_suffix,
     without_clip_suffix,
 )
-from training.data.sources.remote_shards import download_shards, within
+from training.data.sources.remote_shards import download_shards
 from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
 

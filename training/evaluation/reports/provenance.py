@@ -9,6 +9,7 @@ import torch
 
 from open_clap.config import ModelConfig
 from open_clap.credentials import redacted_settings
+from open_clap.huggingface import commit_of
 from open_clap.model import CLAP
 from open_clap.prompts import DEFAULT_PROMPT
 from training.evaluation.validation_set import ValidationSet
@@ -56,4 +57,10 @@ def describe_weights(model: CLAP, source: str | None) -> dict[str, Any]:
         digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
     config = model.config
     towers = {"amodel": config.amodel, "tmodel": config.tmodel, "fusion": config.fusion}
-    return {**redacted_settings({"source": source}), "sha256": digest.hexdigest(), **towers}
+    origin = {"commit": commit} if source and (commit := commit_of(source)) else {}
+    return {
+        **redacted_settings({"source": source}),
+        **origin,
+        "sha256": digest.hexdigest(),
+        **towers,
+    }

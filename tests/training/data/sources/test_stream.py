@@ -2,11 +2,8 @@
 
 import json
 import shutil
-import threading
 import time
 from collections import Counter
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from signal import SIGTERM
 
@@ -14,35 +11,10 @@ import pytest
 import torch
 
 from open_clap import AudioError, InputError
-from open_clap.remote import files as remote
 from tests.support.ranks import Job, spawn
 from tests.support.runs import column, flags, prepare, records, saved_steps, steps_logged
 from tests.support.sources import numbers, open_source, write_shards
 from training.distributed.world import World
-
-
-class Handler(SimpleHTTPRequestHandler):
-    def copyfile(self, source, output):
-        """`faults` lists, for a path, what goes wrong with its next requests."""
-        fault = (self.server.faults.get(self.path) or [None]).pop(0)
-        output.write(source.read(12000) if fault else source.read())
-        if fault == "stall":
-            self.server.closing.wait()
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_AFTER_SECONDS", (0, 0))
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
-        server.faults, server.closing = {}, threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.closing.set()
-        server.shutdown()
 
 
 def drawn(stream, count):

@@ -1,0 +1,55 @@
+import pytest
+
+from open_clap.credentials import redacted, redacted_settings, without_credentials
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "https://example.org/{0..9}.tar?token=SECRET",
+        "https://example.org/get?token=SECRET&shard={0..9}.tar",
+        "https://example.org/0.tar?X-Amz-Date=SECRET&X-Amz-Signature=SECRET",
+        "https://example.org/0.tar?sv=2024&se=SECRET&sig=SECRET",
+        "https://name:SECRET@example.org/0.tar",
+        "pipe:curl -H 'Authorization: Bearer SECRET' https://example.org/0.tar",
+        'pipe:curl --header "X-Api-Key: SECRET" https://example.org/0.tar',
+        "pipe:wget --header=Authorization:SECRET -O- https://example.org/0.tar",
+        "pipe:curl -sLu name:SECRET https://example.org/0.tar",
+        "pipe:curl -b 'session=SECRET' https://example.org/0.tar",
+        "pipe:curl 'https://example.org/0.tar?a=1&access_token=SECRET' | cat",
+        "pipe:HF_TOKEN=SECRET fetch 0.tar",
+        "pipe:fetch --token SECRET --password=SECRET 0.tar",
+        "pipe:sshpass -p SECRET ssh host cat 0.tar",
+    ],
+)
+def test_a_secret_is_hidden_and_may_be_renewed(form):
+    assert "SECRET" not in redacted(form) and ".tar" in redacted(form)
+    assert redacted(redacted(form)) == redacted(form)
+    assert without_credentials(form) == without_credentials(form.replace("SECRET", "other"))
+    assert without_credentials(form) != without_credentials(form.replace(".tar", "1.tar"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "s3://bucket/train/",
+        "hf://datasets/example/set@v1/data/*.parquet",
+        "https://example.org/get?shard={0..9}.tar&download=true",
+        "pipe:ssh -p 22 name@host cat {0..9}.tar",
+        "pipe:curl -H \"Authorization: Bearer $TOKEN\" -H 'Accept: */*' https://example.org/0.tar",
+    ],
+)
+def test_what_holds_no_secret_stays_usable(text):
+    assert redacted(text) == text
+
+
+def test_an_unknown_parameter_is_hidden_but_still_tells_files_apart():
+    for one in ("https://example.org/a.tar?part=1", "https://example.org/get?token=1"):
+        assert "=1" not in redacted(one)
+        assert without_credentials(one) != without_credentials(one.replace("=1", "=2"))
+
+
+def test_settings_keep_their_options_and_their_prose():
+    given = {"train_data": ["https://a.org/0.tar?k=S::weight=2"], "prompt": ["a bearer of {}"]}
+    hidden = ["https://a.org/0.tar?k=REDACTED::weight=2"]
+    assert redacted_settings(given) == given | {"train_data": hidden}
