@@ -64,12 +64,11 @@ def without_credentials(location: str) -> str:
 
     def in_url(url: re.Match[str]) -> str:
         path, _, query = url[0].partition("?")
-        # In `/get?token=abc`, the token is all that names the file.
-        if not re.search(r"://.*/.*\.\w+$", path):
-            return url[0]
         signs = f"(?i).*({CREDENTIAL})|{SIGNING}"
-        kept = (one for one in query.split("&") if not re.match(signs, one.partition("=")[0]))
-        return f"{path}?{'&'.join(kept)}"
+        kept = [one for one in query.split("&") if not re.match(signs, one.partition("=")[0])]
+        # In `/get?token=abc`, the token is all that names the file.
+        names_file = any(re.search(r"\.\w+$", one) for one in [*path.split("/", 3)[3:], *kept])
+        return f"{path}?{'&'.join(kept)}" if names_file else url[0]
 
     location = URL.sub(in_url, location)
     for pattern in IN_TEXT:

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import subprocess
 from contextlib import suppress
 from functools import cache
@@ -158,6 +159,14 @@ def fused(published):
     """The published model. Tests must leave it as it is."""
     published(FUSED)
     return open_clap.load(FUSED)
+
+
+@pytest.fixture(scope="session")
+def ffmpeg():
+    """Run FFmpeg's command line, and return what it prints."""
+    if not shutil.which("ffmpeg"):
+        absent("needs the ffmpeg command")
+    return lambda *given: subprocess.check_output(["ffmpeg", "-v", "error", "-y", *map(str, given)])
 
 
 @pytest.fixture(scope="session")

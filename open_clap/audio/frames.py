@@ -77,7 +77,7 @@ def read_header(excerpt: Excerpt) -> Header:
 def open_frames(excerpt: Excerpt, crop: Crop | None) -> Iterator[Frames]:
     """Yield the frames of an excerpt or, if it is long, of a crop of it."""
     with _opened(excerpt) as container:
-        frames = decode_frames(container, excerpt.name)
+        frames = decode_frames(container, excerpt)
         if not (head := first_frames(container, frames)):
             yield Frames(frames, range(0))
             return
@@ -91,14 +91,14 @@ def open_frames(excerpt: Excerpt, crop: Crop | None) -> Iterator[Frames]:
         wanted = wanted_samples(excerpt, rate, seconds, crop)
         found: Landing | None = None if has_moved else Landing(chain(head, frames), 0, True)
         if _may_seek(container, excerpt, wanted.start / rate):
-            found = seek(container, head, wanted.start, excerpt.name)
+            found = seek(container, head, wanted.start, excerpt)
         # A crop of a whole file may lie anywhere, but a stretch has its place.
         if found and (found.is_certain or excerpt.is_whole):
             rest = range(wanted.start - found.position, wanted.stop - found.position)
             yield Frames(_up_to(found.frames, rest, excerpt), rest, crop is not None)
             return
     with _opened(excerpt) as container:
-        frames = decode_frames(container, excerpt.name)
+        frames = decode_frames(container, excerpt)
         yield Frames(_up_to(frames, wanted, excerpt), wanted, crop is not None)
 
 

@@ -8,9 +8,10 @@ from functools import lru_cache
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from statistics import median_low
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from open_clap.audio.excerpt import Excerpt
+from open_clap.errors import AudioError
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -26,8 +27,8 @@ TIMED = {
     **dict.fromkeys(("flac", "mp3", "aac", "wv", "mov", "matroska", "caf"), ""),
     "ogg": "vorbis|opus|libopus",
 }
-# After the run-up, these decode as they would have. Others, such as AAC, draw noise as they go.
-FORGETFUL = "pcm_|flac|mp3|alac|wavpack|vorbis|opus|libopus"
+# After the run-up, these decode as they would have. AAC and Opus only come close.
+FORGETFUL = "pcm_|flac|mp3|alac|wavpack|vorbis"
 # Here a jump in the timestamps is audio that the demuxer dropped as damaged.
 MARKS_GAPS = ("flac", "ogg")
 MIN_GAP_SAMPLES, MAX_GAP_SECONDS = 2049, 60
@@ -35,6 +36,13 @@ MIN_GAP_SAMPLES, MAX_GAP_SECONDS = 2049, 60
 VORBIS_FRAMES_COMPARED = 24
 ROUNDING_SECONDS = 0.002
 OGG_PAGE_BYTES = 65307
+# By container and tag, what libsndfile writes and FFmpeg takes for another codec.
+MISTAKEN_DECODERS = ("amrnb", "g726", "g726le")
+MISTAKEN = {
+    ("wav", "\x38"): "NMS ADPCM",
+    ("wav", "\x40"): "G.721 ADPCM",
+    ("au", "\x1a"): "G.723 ADPCM at 40 kbit/s",
+}
 
 Seeking = Literal["exact", "aligned", "rough"]
 
@@ -58,22 +66,24 @@ def seeking_of(container: "InputContainer") -> Seeking:
     return "exact" if re.match(FORGETFUL, codec) else "aligned"
 
 
-def decode_frames(container: "InputContainer", name: str) -> Iterator["AudioFrame"]:
+def decode_frames(container: "InputContainer", excerpt: Excerpt) -> Iterator["AudioFrame"]:
     """Yield the frames from here on. Silence stands for what is damaged, to keep the timing."""
     import av
 
     stream, by_time = container.streams.audio[0], format_of(container) in MARKS_GAPS
+    decoder, name = _decoder(container, excerpt), excerpt.name
     tick, lost, due = float(stream.time_base or 0), 0.0, None
     try:
         for packet in container.demux(stream):
             try:
-                frames = stream.codec_context.decode(packet)
+                frames = decoder.decode(packet)
             except av.FFmpegError:
                 # With no frame before it, there is no timing to keep.
                 lost += 0 if due is None else max((packet.duration or 0) * tick, 1e-9)
                 continue
             for frame in frames:
-                rate, time = frame.sample_rate, (frame.pts or 0) * tick
+                rate, pts = frame.sample_rate, frame.pts
+                time = (due or 0.0) if pts is None else pts * tick
                 if by_time and due is not None and (lost or (time - due) * rate > MIN_GAP_SAMPLES):
                     lost = time - due if 0 < time - due < MAX_GAP_SECONDS else 1e-9
                 if lost:
@@ -83,6 +93,34 @@ def decode_frames(container: "InputContainer", name: str) -> Iterator["AudioFram
                 yield frame
     except (av.InvalidDataError, av.EOFError):
         warn_once(f"{name}: is cut off or damaged, and only what comes before that is used")
+
+
+def _decoder(container: "InputContainer", excerpt: Excerpt) -> Any:
+    """Return the stream's decoder, unless FFmpeg has chosen one that would give noise."""
+    import av
+
+    chosen, kind = container.streams.audio[0].codec_context, format_of(container)
+    if chosen.name in MISTAKEN_DECODERS and (codec := MISTAKEN.get((kind, chosen.codec_tag[0]))):
+        raise AudioError(f"{excerpt.name}: is in {codec}, which is not read: convert it to PCM")
+    # FFmpeg reads the header of a big-endian WAV file, and then takes its samples for the usual.
+    if (
+        kind != "wav"
+        or not re.fullmatch(r"pcm_\w+le", chosen.name)
+        or _part(excerpt, 0, 4) != b"RIFX"
+    ):
+        return chosen
+    swapped: Any = av.CodecContext.create(chosen.name[:-2] + "be", "r")
+    swapped.sample_rate, swapped.layout = chosen.sample_rate, chosen.layout
+    return swapped
+
+
+def _part(excerpt: Excerpt, start: int, size: int) -> bytes:
+    """Read some of the audio file's bytes. A negative `start` counts from its end."""
+    if isinstance(excerpt.file, bytes):
+        return excerpt.file[start : start + size or None]
+    offset, whole = excerpt.place or (0, Path(excerpt.file).stat().st_size)
+    start = max(whole + start, 0) if start < 0 else start
+    return replace(excerpt, place=(offset + start, min(size, whole - start))).content()
 
 
 @lru_cache(maxsize=4096)
@@ -108,7 +146,7 @@ def first_frames(container: "InputContainer", frames: Iterator["AudioFrame"]) ->
 
 
 def seek(
-    container: "InputContainer", first: list["AudioFrame"], sample: int, name: str
+    container: "InputContainer", first: list["AudioFrame"], sample: int, excerpt: Excerpt
 ) -> Landing | None:
     """Go to a run-up before a sample, or return None if that fails. `first` begin the file."""
     import av
@@ -124,7 +162,7 @@ def seek(
         container.seek(int(target / stream.time_base), stream=stream)
     except av.FFmpegError:
         return None
-    frames = decode_frames(container, name)
+    frames = decode_frames(container, excerpt)
     landed = first_frames(container, frames)
     if (time := _start_time(landed)) is None or landed[0].sample_rate != rate:
         return None
@@ -163,14 +201,7 @@ def count_seconds(container: "InputContainer") -> float | None:
 
 def is_chained_ogg(excerpt: Excerpt) -> bool:
     """Whether an Ogg file is several, end to end, so that its timestamps start over."""
-    if isinstance(excerpt.file, bytes):
-        head, tail = excerpt.file[:OGG_PAGE_BYTES], excerpt.file[-OGG_PAGE_BYTES:]
-    else:
-        offset, size = excerpt.place or (0, Path(excerpt.file).stat().st_size)
-        part = min(size, OGG_PAGE_BYTES)
-        head, tail = (
-            replace(excerpt, place=(offset + at, part)).content() for at in (0, size - part)
-        )
+    head, tail = (_part(excerpt, start, OGG_PAGE_BYTES) for start in (0, -OGG_PAGE_BYTES))
     # A page's header has its flags, of which 2 begins a stream, a position and the stream's number.
     page = re.compile(rb"OggS\0([\0-\7]).{8}(.{4})", re.DOTALL)
     opening = takewhile(lambda found: found[0] == b"\2", page.findall(head))

@@ -41,7 +41,9 @@ class HuggingFaceAudio(AudioTower):
                 raise InputError(
                     f"{config.amodel} was trained with {flag(setting)} {value}, not {given}"
                 )
-        model = load_encoder("audio encoder", name, weights=not saved, **cls.overrides)
+        model = load_encoder(
+            "audio encoder", saved or config.amodel, weights=not saved, **cls.overrides
+        )
         return cls(config, model, extractor)  # type: ignore[arg-type]
 
     def save(self, folder: Path) -> None:

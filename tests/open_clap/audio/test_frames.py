@@ -33,8 +33,9 @@ def test_a_stretch_is_decoded_alone_from_a_file_from_bytes_and_within_an_archive
         file.mux([*stream.encode(frame), *stream.encode(None)])
     content, whole = path.read_bytes(), read_audio(path, RATE)
     (tmp_path / "a,b:c.tar").write_bytes(b"x" * 512 + content + b"y" * 512)
-    # WebM keeps time in milliseconds.
-    tolerance = {"webm": 0.1, "aac": 0.01, "m4a": 0.01}.get(suffix, 1e-4)
+    # Late in a long file, AAC and Opus are not decoded from the start, and only come close.
+    monkeypatch.setattr("open_clap.audio.frames.EXACT_SECONDS", 20)
+    tolerance = {"aac": 0.01, "m4a": 0.01}.get(suffix, 1e-4)
     for file, place in [
         (path, None),
         (content, None),

@@ -71,3 +71,15 @@ def test_size_and_front_end_are_inferred(unfused_base, recordings, monkeypatch):
 def test_an_encoder_is_not_taken_for_a_clap_model(published):
     with pytest.raises(InputError, match="is a roberta model, not a CLAP model"):
         open_clap.load(published("roberta-base"))
+
+
+def test_sharded_weights_on_disk_and_on_a_server(unfused_base, server):
+    expected = open_clap.load(unfused_base).state_dict()
+    ClapModel.from_pretrained(unfused_base).save_pretrained(unfused_base, max_shard_size="40MB")
+    (unfused_base / "pytorch_model.bin").unlink()
+    assert len(parts := sorted(unfused_base.glob("model-*.safetensors"))) > 2
+    assert_identical(open_clap.load(unfused_base).state_dict(), expected)
+    assert_identical(open_clap.load(f"{server.url}/").state_dict(), expected)
+    parts[1].unlink()
+    with pytest.raises(InputError, match=parts[1].name):
+        open_clap.load(unfused_base)

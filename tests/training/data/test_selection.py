@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from tests.support.sources import catalog, items, open_source, write_files, write_shards
 from training.data.selection import Exclusions
+from training.data.spec import Spec
 
 
 def left(source, *excluded):
@@ -53,3 +56,21 @@ def test_a_proportion_keeps_whole_shards_that_the_seed_chooses(tmp_path):
     assert choices[0] == choices[1] != choices[2]
     stream = open_source(f"pipe:cat {tmp_path}/{{0..9}}.tar", training=True).share(0.3, 0)
     assert len(stream) == len({stream.item(0).annotations.captions[0] for _ in range(40)}) == 12
+
+
+def test_a_number_is_excluded_only_from_the_part_that_lists_it(tmp_path):
+    table = json.dumps({"data": [{"id": one, "caption": one} for one in ("101", "102", "Ya")]})
+    for part in ("FreeSound", "SoundBible", "mine"):
+        write_files(tmp_path / part, {"t.json": table, "101.wav": "", "102.wav": "", "Ya.wav": ""})
+    write_files(tmp_path, {"list.json": '{"AudioSet": ["Ya.wav"], "FreeSound": ["101"]}'})
+    exclusions = Exclusions.read([str(tmp_path / "list.json")], catalog())
+    specs = [
+        Spec.parse(f"{tmp_path}/{part}/t.json") for part in ("FreeSound", "SoundBible", "mine")
+    ]
+
+    def kept(spec, others=()):
+        return [item.id for item in items(exclusions.apply(open_source(spec), spec, others))]
+
+    assert [kept(spec, specs) for spec in specs] == [["102"], ["101", "102"], ["101", "102"]]
+    # Alone, a source of no known part may be all of them packed together.
+    assert [*map(kept, specs)] == [["102"], ["101", "102"], ["102"]]

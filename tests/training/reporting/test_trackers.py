@@ -101,3 +101,15 @@ def test_trackers_that_fail_do_not_end_training(table, tmp_path, monkeypatch, ca
 def test_wandb_id_names_the_run_to_continue(table, tmp_path):
     spawn(flags(table, tmp_path, "--report-to wandb --wandb-id older --max-steps 1"), env=OFFLINE)
     assert [path.name for path in tmp_path.glob("wandb/offline-*/*.wandb")] == ["run-older.wandb"]
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_wandb_shows_a_crashed_run_as_failed(table, tmp_path, crashes):
+    code = f"class Mine:\n    def on_step(self, state, result):\n        assert not {crashes}\n"
+    (tmp_path / "mine.py").write_text(code)
+    (tmp_path / "c.yaml").write_text(f"callbacks:\n  - class: {tmp_path}/mine.py:Mine\n")
+    extra = f"--report-to wandb --max-steps 1 --config {tmp_path}/c.yaml"
+    result = spawn(flags(table, tmp_path / "run", extra), env=OFFLINE, status=None)
+    (file,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    codes = [record.exit.exit_code for record in wandb_records(file) if record.HasField("exit")]
+    assert codes == [int(crashes)] and bool(result.returncode) == crashes

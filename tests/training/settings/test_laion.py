@@ -118,7 +118,7 @@ def test_what_cannot_carry_over_is_refused(arguments, message):
 
 @pytest.fixture
 def bucket(s3, tmp_path, monkeypatch, published):
-    """Shards in LAION's layout behind a stand-in `aws`, offline W&B, and a narrow RoBERTa."""
+    """Shards in LAION's layout in a local S3 bucket, offline W&B, and a narrow RoBERTa."""
     published("roberta-base")
     # A folder of that name wins over the Hub.
     tiny_encoder(tmp_path / "roberta-base", "roberta")

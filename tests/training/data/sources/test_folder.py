@@ -57,3 +57,38 @@ def test_a_folder_with_a_metadata_table_is_that_table(tmp_path):
 def test_mistakes_are_named(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         open_source(write_files(tmp_path, files))
+
+
+def test_splits_are_never_labels(tmp_path, caplog):
+    clips = [f"{split}/{label}/1.wav" for split in ("train", "test") for label in ("dog", "rain")]
+    with pytest.raises(InputError, match=f"holds splits.*{tmp_path}/test or {tmp_path}/train"):
+        open_source(write_files(tmp_path, clips))
+    assert [labels for *_, labels in contents(open_source(tmp_path / "train"))] == [
+        ["dog"],
+        ["rain"],
+    ]
+    write_files(tmp_path, {clip.replace("wav", "txt"): "a caption" for clip in clips})
+    assert [labels for *_, labels in contents(open_source(tmp_path))] == [["dog"], ["rain"]] * 2
+    assert "holds the splits test, train" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("clips", "labels"),
+    [
+        (["audio/dog/1.wav", "audio/rain/1.wav"], ["dog", "rain"]),
+        (["train/dog/1.wav", "train/rain/1.wav"], ["dog", "rain"]),
+        (["dog/1.wav", "train/1.wav"], ["dog", "train"]),
+        (["dog/far/1.wav", "dog/near/1.wav"], ["dog", "dog"]),
+    ],
+)
+def test_a_folder_that_only_wraps_the_others_is_no_label(tmp_path, clips, labels):
+    assert [found[0] for *_, found in contents(open_source(write_files(tmp_path, clips)))] == labels
+
+
+def test_splits_with_a_table_each_ask_which_is_meant(tmp_path):
+    for split in ("train", "test"):
+        write_files(tmp_path / split, {"a.wav": split, "metadata.csv": "file_name,text\na.wav,x"})
+    with pytest.raises(InputError, match="holds splits"):
+        open_source(tmp_path)
+    assert contents(open_source(tmp_path / "test")) == [("test", ["x"], [])]
+    assert len(open_source(tmp_path / "{train,test}")) == 2

@@ -2,10 +2,10 @@
 
 import gzip
 import json
-import os
 import sys
 import time
 from email.utils import formatdate
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -93,9 +93,9 @@ def test_a_file_that_changes_between_two_connections_is_refused(server, tmp_path
 def test_a_copy_is_kept_for_a_new_token_or_offline_and_renewed_for_a_change(server, tmp_path):
     write_shards(tmp_path, [3])
     first = open_source(f"{server.url}/0.tar?token=old").item(0).audio.file
-    written = os.stat(first).st_mtime_ns  # noqa: PTH116
+    written = Path(first).stat().st_mtime_ns
     assert open_source(f"{server.url}/0.tar?token=new").item(0).audio.file == first
-    assert os.stat(first).st_mtime_ns == written  # noqa: PTH116
+    assert Path(first).stat().st_mtime_ns == written
     write_shards(tmp_path, [5])
     assert clips(f"{server.url}/0.tar") == [*range(5)]
     server.faults["/0.tar"] = ["busy"]
@@ -115,10 +115,9 @@ def test_a_token_reaches_no_file_and_may_be_renewed(server, tmp_path, form):
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     for server.token in ("SECRET-one", "SECRET-two"):
         location = form.format(server.token, url=f"{server.url}/data")
-        arguments = flags(
-            "unused", run, f"--report-to all --save-every 3 --index-folder {run}-index"
-        )
-        result = spawn([*arguments, "--train-data", location, "--val-data", location], env=env)
+        arguments = flags("DATA", run, f"--report-to all --save-every 3 --index-folder {run}-index")
+        arguments[arguments.index("DATA")] = location
+        result = spawn([*arguments, "--val-data", location], env=env)
         said += result.stdout + result.stderr
         written = [path for path in tmp_path.glob("run*/**/*") if path.is_file()]
         assert not [path for path in written if b"SECRET" in path.read_bytes()]
@@ -190,8 +189,6 @@ def test_google_storage_is_read_through_gcsfs(server, tmp_path, monkeypatch):
 
 
 def test_a_file_on_the_hub(published):
-    from pathlib import Path
-
     expected = Path(published("roberta-base"), "config.json").read_bytes()
     assert (
         files.fetch("hf://FacebookAI/roberta-base/config.json", 60, lambda file: file.readall())

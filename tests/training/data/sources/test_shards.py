@@ -1,10 +1,23 @@
+import bz2
+import gzip
+import lzma
 import pickle
 
+import numpy as np
 import pytest
+import webdataset
 
 from open_clap import InputError
 from tests.support.runs import snapshot
-from tests.support.sources import catalog, contents, items, open_source, write_shards, write_tar
+from tests.support.sources import (
+    catalog,
+    contents,
+    items,
+    open_source,
+    write_files,
+    write_shards,
+    write_tar,
+)
 from training.data.spec import Spec
 
 
@@ -130,3 +143,66 @@ def test_a_damaged_index_is_built_again(tmp_path):
         path.write_bytes(path.read_bytes().replace(b"a dog", b"a hog"))
     assert indexes
     assert contents(open_source(shard, "--index-folder", folder)) == [("A", ["a dog barks"], [])]
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_compressed_shards_are_as_plain_ones(tmp_path, suffix, module):
+    plain = write_shards(tmp_path / "plain", [2, 3], listed=False)
+    packed = {f"{one.name}.{suffix}": module.compress(one.read_bytes()) for one in plain.iterdir()}
+    folder, index = write_files(tmp_path / "packed", packed), tmp_path / "index"
+    for location in (folder / f"{{0..1}}.tar.{suffix}", folder):
+        source = open_source(location, "--index-folder", index)
+        assert source.fingerprint == open_source(plain).fingerprint
+        assert [i.audio.content() for i in items(source)] == [
+            i.audio.content() for i in items(open_source(plain))
+        ]
+        next(index.glob("*/0.tar")).unlink()
+
+
+def test_a_compressed_shard_that_is_cut_off_or_damaged_is_named(tmp_path):
+    noise = [np.random.RandomState(key).bytes(30000) for key in range(4)]
+    members = [
+        m for key in range(4) for m in [(f"{key}.wav", noise[key]), (f"{key}.txt", str(key))]
+    ]
+    whole = gzip.compress(write_tar(tmp_path / "plain", members).read_bytes())
+    changed = whole[:9000] + b"?" + whole[9001:]
+    source = open_source(write_files(tmp_path / "set", {"0.tgz": whole[:80000], "1.tgz": changed}))
+    assert captions(source) == [0, 1]
+    assert "0.tgz: is cut off" in source.omissions.bad[0]
+    assert "1.tgz is damaged" in source.omissions.bad[1]
+
+
+def test_an_archive_beside_a_folders_clips_is_no_shard(tmp_path):
+    write_files(tmp_path, {"dog/a.wav": "a", "sounds.tar.gz": gzip.compress(b"")})
+    assert contents(open_source(tmp_path)) == [("a", [], ["dog"])]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_webdatasets_conventions(tmp_path, streamed):
+    with webdataset.TarWriter(str(tmp_path / "0.tar")) as writer:
+        for key, fields in enumerate(
+            [
+                {"audio.wav": b"A", "caption.txt": "first"},
+                {"wav": b"B", "cls": 1},
+                {"wav": b"C", "json": {"speaker": 3}, "caption_1.txt": "x", "caption_2.txt": "y"},
+                {"speech.flac": b"D", "about.txt": "no", "text.txt": "yes", "label.txt": "0"},
+                {"left.wav": b"E", "left.txt": "e", "right.wav": b"F", "right.txt": "f"},
+            ]
+        ):
+            writer.write({"__key__": f"v1.0/{key}", **fields})
+    write_files(tmp_path, {"names.csv": "index,name\n0,dog\n1,rain\n"})
+    location = f"{'pipe:cat ' * streamed}{tmp_path}/0.tar::train-num-samples=6"
+    for names, (zero, one) in {
+        "": "01",
+        f"::label-names={tmp_path}/names.csv": ("dog", "rain"),
+    }.items():
+        source = open_source(location + names, training=streamed)
+        assert not source.omissions.dropped and sorted(contents(source)) == [
+            ("A", ["first"], []),
+            ("B", [], [one]),
+            ("C", ["x", "y"], []),
+            ("D", ["yes"], [zero]),
+            ("E", ["e"], []),
+            ("F", ["f"], []),
+        ]
+        assert sorted(item.id for item in items(source)) == [*"0123", "4.left", "4.right"]
