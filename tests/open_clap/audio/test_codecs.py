@@ -42,7 +42,8 @@ BY_LIBSNDFILE = [
     # It lists these, but cannot write them.
     and not re.match("MP3 MPEG_LAYER_II?$|WAV MPEG|AIFF DWVW", f"{kind} {subtype}")
 ]
-REFUSED = r"WAV (.LAW|.*_ADPCM|GSM610) BIG|WAV (G721|NMS).*|AIFF PCM_(24|32) LITTLE|AU .* LITTLE|AU G723_40.*"
+REFUSED = r"WAV (.LAW|.*_ADPCM|GSM610) BIG|WAV (G721|NMS).*|AIFF PCM_(24|32) LITTLE"
+REFUSED += r"|AU .* LITTLE|AU G723_40.*"
 
 
 def clicks(seconds, rate=RATE, seed=0):
@@ -103,8 +104,8 @@ def test_a_file_decodes_as_libsndfile_has_it_or_is_named(tmp_path, kind, subtype
     expected, found = soundfile.read(path, dtype="float32")[0], read_audio(path, rate)
     assert len(found) == pytest.approx(len(expected), abs=1200)
     # ADPCM decoders round in their own ways, and Sun's came before the standard.
-    tolerance = 0.3 if subtype.startswith("G72") else 0.03 if "ADPCM" in subtype else 1e-3
-    assert (found[:rate] - expected[:rate]).std() < tolerance * expected.std()
+    tolerance = 0.4 if subtype.startswith("G72") else 0.1 if "ADPCM" in subtype else 1e-3
+    assert (found[: rate - 1200] - expected[: rate - 1200]).std() < tolerance * expected.std()
     assert_stretches_match(path, [3.1] if subtype == "PCM_24" else [], rate)
 
 

@@ -77,7 +77,8 @@ def test_sharded_weights_on_disk_and_on_a_server(unfused_base, server):
     expected = open_clap.load(unfused_base).state_dict()
     ClapModel.from_pretrained(unfused_base).save_pretrained(unfused_base, max_shard_size="40MB")
     (unfused_base / "pytorch_model.bin").unlink()
-    assert len(parts := sorted(unfused_base.glob("model-*.safetensors"))) > 2
+    parts = sorted(unfused_base.glob("model-*.safetensors"))
+    assert len(parts) > 2
     assert_identical(open_clap.load(unfused_base).state_dict(), expected)
     assert_identical(open_clap.load(f"{server.url}/").state_dict(), expected)
     parts[1].unlink()
