@@ -90,10 +90,11 @@ class TableLayout:
         """Where the clip starts and ends within its file, in seconds."""
         start = seconds_in(row.get(self.start)) if self.start else None
         end = seconds_in(row.get(self.end)) if self.end else None
-        if end is None and start is not None and self.duration:
+        # A row with no start at all is a whole file, whose duration may be rounded.
+        if end is None and self.duration and self.start in row:
             # To NeMo, a duration of 0 is the rest of the file.
             duration = seconds_in(row.get(self.duration))
-            end = round(start + duration, 9) if duration else None
+            end = round((start or 0) + duration, 9) if duration else None
         if end is not None and end <= (start or 0):
             raise AudioError(f"ends at {end:g} s, not after its start at {start or 0:g} s")
         return start or 0.0, end

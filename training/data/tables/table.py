@@ -297,12 +297,16 @@ def read_label_names(path: Path) -> dict[str, str]:
                 f"{' or '.join(NAMES)}; its columns are {', '.join(columns)}"
             )
         name = next(name for name in NAMES if name in columns)
-        return {
-            cell_text(row[column]).strip(): cell_text(row.get(name))
+        names = {
+            # pandas writes the id 1 as `1.0` once its column has a gap.
+            spelling: cell_text(row.get(name)).strip()
             for _, row in rows
-            for column in IDS
-            if column in row
+            for given in (cell_text(row[column]).strip() for column in IDS if column in row)
+            for spelling in (given, re.sub(r"^(\d+)\.0+$", r"\1", given))
         }
+    if not (names := {key: name for key, name in names.items() if name}):
+        raise InputError(f"{path} names no label")
+    return names
 
 
 def _is_header(columns: Sequence[str]) -> bool:

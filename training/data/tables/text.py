@@ -51,7 +51,7 @@ def read_json(file: TextIO, path: Path, may_be_whole: bool) -> Rows:
     top = list(islice(filter(str.strip, _remembered(file, head)), 2))
     one_on_each_line = len(top) == 2 and top[0].rstrip().endswith("}") and "{" in top[1][:1]
     records: Iterator[tuple[int, Any]]
-    if one_on_each_line or not may_be_whole:
+    if one_on_each_line or not (may_be_whole or "".join(top).lstrip().startswith("[")):
         records, unit = _json_lines(chain(head, file), path), "line"
     else:
         content = _parsed("".join([*head, file.read()]), path, 1)

@@ -285,3 +285,16 @@ def test_a_copy_that_lacks_most_clips_is_scored_on_request(model_folder, tmp_pat
         run("retrieval", arguments)
     result = run("retrieval", f"{arguments} --allow-missing")
     assert (result["sounds/num_samples"], result["sounds/num_missing"]) == (4, 5)
+
+
+def test_a_blank_offset_is_the_start_and_an_array_may_be_called_jsonl(read):
+    rows = [{"audio_filepath": "a.wav", "offset": None, "duration": 2, "text": "x"}]
+    assert stretches(read("m.jsonl", json.dumps(rows, indent=1))) == [("a", 0, 2, "x")]
+
+
+def test_label_names_as_pandas_saves_them(read, tmp_path):
+    write_files(tmp_path, {"names.csv": "index,name\n1.0,dog \n", "none.csv": "index,name\n"})
+    table = "t.csv", "audio,label\na.wav,1", "--label-names"
+    assert contents(read(*table, tmp_path / "names.csv")) == [("a", [], ["dog"])]
+    with pytest.raises(InputError, match="names no label"):
+        read(*table, tmp_path / "none.csv")
