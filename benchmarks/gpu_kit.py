@@ -19,7 +19,7 @@ WHEELS = [
     *("av", "soxr", "braceexpand", "docstring-parser", "annotated-types", "typing-inspection"),
     # Each pydantic needs one very release of its core.
     *("pydantic==2.12.5", "pydantic-core==2.41.5"),
-    *(OPEN_CLIP, "ftfy", "wcwidth", "webdataset==0.2.86"),
+    *("webdataset==0.2.86", "openpyxl", "et-xmlfile", OPEN_CLIP, "ftfy", "wcwidth"),
     *(LAION_CLAP, "torchlibrosa", "librosa", "soundfile", "cffi", "pycparser", "pooch"),
     *("decorator", "platformdirs", "audioread"),
 ]

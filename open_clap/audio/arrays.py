@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from open_clap.audio.decode import require_in_range, resample
+from open_clap.audio.decode import CANCELLED, require_in_range, resample
 from open_clap.audio.excerpt import AudioFile
+from open_clap.audio.packets import warn_once
 from open_clap.audio.recording import Recording
 from open_clap.errors import AudioError, InputError
 
@@ -64,7 +65,11 @@ def as_mono(audio: np.ndarray | Tensor) -> Tensor:
         raise InputError(f"samples must be floats, int16 or int32, got {audio.dtype}")
     samples = samples.float()
     if samples.ndim == 2 and min(samples.shape) <= MAX_CHANNELS < max(samples.shape):
-        samples = samples.mean(0 if samples.shape[0] <= MAX_CHANNELS else 1)
+        axis = 0 if samples.shape[0] <= MAX_CHANNELS else 1
+        first, samples = samples.movedim(axis, 0)[:1].flatten(), samples.mean(axis)
+        if len(first) and samples.abs().max() < CANCELLED * first.abs().max():
+            warn_once("an array's channels cancel each other out, so the first is used alone")
+            samples = first.contiguous()
     if samples.ndim != 1:
         raise InputError(
             f"cannot tell samples from channels in an array of shape {tuple(audio.shape)}: "

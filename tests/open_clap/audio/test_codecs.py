@@ -7,6 +7,7 @@ import pytest
 import soundfile
 
 from open_clap import AudioError
+from open_clap.audio.arrays import as_mono
 from open_clap.audio.decode import read_audio, stream_audio, stream_channels
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.frames import Crop, read_header
@@ -174,3 +175,10 @@ def test_channels_that_cancel_are_not_mixed_to_silence(ffmpeg, tmp_path, caplog,
     ffmpeg("-i", source, path := tmp_path / f"a.{suffix}")
     assert read_audio(path, RATE).std() == pytest.approx(left.std(), rel=0.1)
     assert f"a.{suffix}: its channels cancel" in caplog.text
+
+
+def test_nor_are_those_of_an_array(caplog):
+    left = tone(440, 1, RATE)
+    for array in (np.stack([left, -left]), np.stack([left, -left], 1)):
+        np.testing.assert_array_equal(as_mono(array), left)
+    assert "channels cancel" in caplog.text
