@@ -18,6 +18,16 @@ import numpy as np
 
 FILES, RATE, SECONDS = 1000, 8000, 12
 WORKERS, STEPS = 2, 200
+TIME_INDEX = """
+import sys, time
+from training.data.catalog import Catalog
+from training.data.spec import Spec
+from training.settings.flags import parse_settings
+catalog = Catalog.create(parse_settings(["--index-folder", sys.argv[2]]).data)
+started = time.perf_counter()
+catalog.open(Spec.parse(sys.argv[1]))
+print(round(time.perf_counter() - started, 1))
+"""
 
 
 def write_table(folder: Path, rows: int) -> Path:
@@ -69,11 +79,25 @@ def measure(table: Path, run: Path, steps: int) -> dict[str, float]:
     return result
 
 
+def index_seconds(table: Path, checkout: Path) -> float:
+    with TemporaryDirectory() as folder:
+        command = [sys.executable, "-c", TIME_INDEX, str(table), folder]
+        return float(subprocess.check_output(command, cwd=checkout))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
-    results = {}
-    for rows in (10_000, parser.parse_args().rows):
+    parser.add_argument(
+        "--against", type=Path, help="time just the index, here and in this checkout"
+    )
+    given, results = parser.parse_args(), dict[str, object]()
+    if given.against:
+        with TemporaryDirectory() as name:
+            table = write_table(Path(name), given.rows)
+            checkouts = {"this": Path(__file__).parents[1], "other": given.against}
+            results = {key: index_seconds(table, path) for key, path in checkouts.items()}
+    for rows in () if given.against else (10_000, given.rows):
         with TemporaryDirectory() as name:
             table = write_table(Path(name), rows)
             results[f"{rows} rows, first run"] = measure(table, Path(name, "first"), 1)

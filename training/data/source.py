@@ -174,10 +174,10 @@ class Subset(Source):
 
 def tidy_texts(captions: Iterable[str], labels: Iterable[str]) -> tuple[list[str], list[str]]:
     """Do the work of `Annotations.checked`."""
-    kept = _tidy(captions), list(dict.fromkeys(_tidy(labels))) if labels else []
-    if not (kept[0] or kept[1]):
+    captions, labels = _tidy(captions), [*dict.fromkeys(_tidy(labels))] if labels else []
+    if not (captions or labels):
         raise AudioError("has no caption or label")
-    return kept
+    return captions, labels
 
 
 def _tidy(texts: Iterable[str]) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from open_clap.atomic import partial_path, publish
 from open_clap.errors import InputError
@@ -130,7 +130,7 @@ def _checksum(path: Path) -> str:
     return f"{checksum:08x}"
 
 
-def counted(items: Iterable, name: object, unit: str, total: int | None = None) -> Iterable:
+def counted(items: Iterable | None, name: object, unit: str, total: int | None = None) -> Any:
     """Show a count while something is indexed, once that takes a while."""
     from tqdm import tqdm
 

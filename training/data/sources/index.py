@@ -7,7 +7,7 @@ import gc
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 # Few enough to stay in the processor's cache.
 ROWS_AT_ONCE = 5_000
 SUFFIX_CHARACTERS = 5
+HASH_FACTOR = 0x9E3779B97F4A7C15
 
 
 class Entry(NamedTuple):
@@ -121,17 +122,24 @@ def read_index(path: Path, mapped: bool = True) -> Index:
     return Index(table, about["clips"], about["fingerprint"], path if mapped else None)
 
 
-def build_index(found: Iterable[Entry | Omitted]) -> Index:
-    """Build an index. Entries with the same audio become one clip, at the place of the first."""
+def build_index(found: Iterable[tuple], count: Callable[[int], object] | None = None) -> Index:
+    """Build an index. Entries with the same audio become one clip, at the place of the first.
+
+    Args:
+        found: each an `Omitted`, or an `Entry`'s fields. A plain tuple is much quicker to make.
+        count: is told how many more are done.
+    """
     import pyarrow as pa
 
     digest, batches, omitted = hashlib.sha256(), [], list[Omitted]()
     rest = iter(found)
     with _collector_paused():
         while entries := list(islice(rest, ROWS_AT_ONCE)):
+            if count:
+                count(len(entries))
             if Omitted in map(type, entries):
                 omitted += [one for one in entries if isinstance(one, Omitted)]
-                entries = [one for one in entries if isinstance(one, Entry)]
+                entries = [one for one in entries if not isinstance(one, Omitted)]
             digest.update(_identities(entries).encode(errors="replace"))
             batches.append(_as_arrow(entries))
     clips = _merged(pa.concat_tables([_as_arrow([]), *batches]))
@@ -204,11 +212,21 @@ def _as_arrow(entries: Sequence[Any]) -> Any:
     return pa.table(columns, pa.schema(schema))
 
 
+def _all_distinct(table: Any) -> bool:
+    """Whether no two rows have the same hash of their audio, which is quick to find out."""
+    hashes = np.array(table["file"].combine_chunks().dictionary_encode().indices, np.uint64)
+    for name in ("offset", "start", "end"):
+        bits = table[name].fill_null(-1).to_numpy().view(np.uint64)
+        hashes = (hashes ^ hashes >> np.uint64(31)) * np.uint64(HASH_FACTOR) + bits
+    hashes.sort()
+    return bool(np.diff(hashes).all())
+
+
 def _merged(table: Any) -> Any:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    if not len(table):
+    if not len(table) or _all_distinct(table):
         return table
     keys = [table[name] for name in ("file", "offset", "start", "end")]
     codes = [pc.dictionary_encode(key.combine_chunks(), "encode").indices for key in keys]

@@ -109,15 +109,17 @@ class Table:
             found = chain.from_iterable(
                 self._entries(file, cache, watch, embedded, by_id) for file in self._files
             )
-            index = build_index(counted(found, self._files[0], "rows"))
+            index = build_index(
+                found, stack.enter_context(counted(None, self._files[0], "rows")).update
+            )
         if embedded.used:
             watch(copies)
         return index
 
     def _entries(
         self, file: Path, cache: IndexCache, watch: Watch, embedded: Embedded, by_id: bool
-    ) -> Iterator[Entry | Omitted]:
-        """Yield what each row says. This loop is what the index of a large table costs."""
+    ) -> Iterator[tuple]:
+        """Yield each row for `build_index`. This loop is what the index of a large table costs."""
         rows = self._rows(file)
         if not (first := list(islice(rows, ROWS_THAT_FIND_THE_ROOT))):
             return
@@ -150,9 +152,7 @@ class Table:
                 name, path, size, offset, member, _, _, _, _, front_end = audio
                 name = (layout.id and id_in(layout.id_of(row))) or name
                 labels = [cell_text(row.get(column))] if column else labels
-                yield Entry(
-                    name, path, size, offset, member, start, end, captions, labels, front_end
-                )
+                yield name, path, size, offset, member, start, end, captions, labels, front_end
             except AudioError as error:
                 yield Omitted(f"{file}, {unit} {number}: {error}")
 
