@@ -78,7 +78,7 @@ def without_credentials(location: str) -> str:
 
 def require_secrets(location: str) -> None:
     """Refuse a location that was copied from a run's files, which lack its secrets."""
-    if HIDDEN in location and redacted(location) == location:
+    if HIDDEN in location and redacted(location.replace(HIDDEN, "secret")) == location:
         raise InputError(
             f"{location} is from a run's files, which keep no secrets: give it again in full"
         )

@@ -38,7 +38,7 @@ def wait_to_retry(error: Exception, failures: int) -> bool:
     attempts = ATTEMPTS_WHEN_ASKED if asked > 0 else len(RETRY_AFTER_SECONDS)
     if final or failures > attempts or asked > LONGEST_WAIT_SECONDS:
         return False
-    time.sleep(max(asked, RETRY_AFTER_SECONDS[:failures][-1]))
+    time.sleep(max(RETRY_AFTER_SECONDS[:failures][-1], asked))
     return True
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from open_clap.credentials import redacted, redacted_settings, without_credentials
+from open_clap import InputError
+from open_clap.credentials import redacted, redacted_settings, require_secrets, without_credentials
 
 
 @pytest.mark.parametrize(
@@ -53,3 +54,9 @@ def test_settings_keep_their_options_and_their_prose():
     given = {"train_data": ["https://a.org/0.tar?k=S::weight=2"], "prompt": ["a bearer of {}"]}
     hidden = ["https://a.org/0.tar?k=REDACTED::weight=2"]
     assert redacted_settings(given) == given | {"train_data": hidden}
+
+
+def test_only_a_hidden_secret_is_asked_for_again():
+    require_secrets("https://example.org/REDACTED/0.tar")
+    with pytest.raises(InputError, match="give it again"):
+        require_secrets("https://example.org/0.tar?token=REDACTED")

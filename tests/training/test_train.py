@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.runs import assert_identical, flags, prepare
 from training.reporting.meters import HealthMeter
+from training.settings.data import DataConfig
 from training.train import compute_gradient, train_step
 
 
@@ -100,11 +101,12 @@ def test_a_step_never_reads_a_value_on_the_host(table, published, monkeypatch, e
         published("roberta-base")
     extra += " --split-opt --grad-clip-norm 1 --global-batch-size 2 --no-kernels"
     state, batches, _ = prepare(flags(table, "unused", extra))
-    batch, health = next(batches), HealthMeter(state.world, 0.1)
+    batch, health = next(batches), HealthMeter(state.world, DataConfig())
     # Take a GPU's path: on a CPU, HTS-AT looks at which clips drop a branch.
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     with HostReads() as mode:
-        health.record(batch, train_step(state, batch).skipped)
+        health.record_batch(batch)
+        health.record_step(train_step(state, batch).skipped)
         assert mode.reads == []
         health.report(1)
         assert mode.reads, "the check must be able to see a read"

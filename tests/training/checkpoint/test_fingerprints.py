@@ -16,7 +16,8 @@ LOSS = """
 POWER = 2
 
 def distance(pairs):
-    return (pairs.audio - pairs.text)[pairs.rows].abs() ** POWER
+    audio, text = pairs.embeddings.audio, pairs.embeddings.text
+    return (audio - text)[pairs.rows].abs() ** POWER
 
 def closeness(pairs, config):
     return distance(pairs).sum(1)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from open_clap import InputError
+from open_clap.audio.decode import DECODER_VERSION
 from open_clap.audio.encode import encode_losslessly, to_16_bits
 from open_clap.audio.excerpt import Excerpt
 from tests.support.runs import assert_identical, train, weights
@@ -182,7 +183,7 @@ def test_ranks_share_the_entries_and_the_limit(tmp_path, cache_of, monkeypatch):
     with cache_of(entries=25.5) as cache:
         assert in_processes(*(lambda number=number: rank(number) for number in range(4))) == [0] * 4
         assert len(entries(cache.folder)) == 25
-        form = 16000, 1.5
+        form = DECODER_VERSION, 16000, 1.5
         assert sum(bool(cache.read(cache.entry(one.audio, form))) for one in clips) == 25
 
 

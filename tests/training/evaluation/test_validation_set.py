@@ -45,4 +45,5 @@ def test_metrics_match_a_plain_computation_that_leaves_out_the_bad_clip(table, t
 def test_nan_embeddings_earn_no_metrics(table, tmp_path):
     state, _, _ = prepare(flags(table, tmp_path, f"--val-data {table}"))
     state.task.model.audio_projection[2].bias.data.fill_(torch.nan)
-    assert evaluate(state, state.task.validation) == {"sounds/num_samples": 48, "sounds/num_bad": 0}
+    counts = {"sounds/num_samples": 48, "sounds/num_bad": 0, "sounds/num_missing": 0}
+    assert evaluate(state, state.task.validation) == counts

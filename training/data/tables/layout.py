@@ -60,7 +60,8 @@ class TableLayout:
         cell = row.get(self.audio or "")
         path = cell_text(cell.get("path") if isinstance(cell, dict) else cell)
         if path.strip() and path != WAVCAPS_PLACEHOLDER:
-            return Names([path], bool(split_suffix(path)[1]))
+            file = path.partition("?")[0] if "://" in path else path
+            return Names([path], bool(split_suffix(file)[1]))
         name = self.id_of(row)
         return Names(_youtube_names(name, row) if self.id in YOUTUBE_ID else [name], False)
 

@@ -130,7 +130,7 @@ def test_a_token_reaches_no_file_and_may_be_renewed(server, tmp_path, form):
 
 def test_a_table_and_its_audio_on_a_web_server(server, tmp_path):
     text = "audio,caption\nclips/a b#1.wav,x\nclips/gone.wav,y\n"
-    text += f"{server.url}/other/c.wav?token=abc,z\n"
+    text += f"{server.url}/other/c.wav?token=abc&path=/x,z\n"
     table = {"set/t.csv.gz": gzip.compress(text.encode())}
     write_files(tmp_path, table | {"set/clips/a b#1.wav": "a", "other/c.wav": "c"})
     server.token, expected = "abc", [("a", ["x"], []), ("c", ["z"], [])]
