@@ -36,10 +36,7 @@ VARIABLE = re.compile(r"\"?([\w-]+[ :])?\$(\w+|\{\w+\}|\(.*)\"?")
 
 def redacted(text: str) -> str:
     """Replace the secrets in a URL, a `pipe:` command, or a message that quotes one."""
-    text = URL.sub(lambda url: _in_query(url[0]), text)
-    for pattern in IN_TEXT:
-        text = pattern.sub(_hidden, text)
-    return text
+    return _outside_queries(URL.sub(lambda url: _in_query(url[0]), text))
 
 
 def redacted_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -70,10 +67,7 @@ def without_credentials(location: str) -> str:
         names_file = any(re.search(r"\.\w+$", one) for one in [*path.split("/", 3)[3:], *kept])
         return f"{path}?{'&'.join(kept)}" if names_file else url[0]
 
-    location = URL.sub(in_url, location)
-    for pattern in IN_TEXT:
-        location = pattern.sub(_hidden, location)
-    return location
+    return _outside_queries(URL.sub(in_url, location))
 
 
 def require_secrets(location: str) -> None:
@@ -82,6 +76,12 @@ def require_secrets(location: str) -> None:
         raise InputError(
             f"{location} is from a run's files, which keep no secrets: give it again in full"
         )
+
+
+def _outside_queries(text: str) -> str:
+    for pattern in IN_TEXT:
+        text = pattern.sub(_hidden, text)
+    return text
 
 
 def _in_query(url: str) -> str:

@@ -120,7 +120,7 @@ class Identity:
         changes += [
             CHANGES.get(name, f"the data in {flag(name)} has changed")
             for name in now.fingerprints
-            if name not in ("model", COMMITS) and self.differs(now, name)
+            if name != "model" and self.differs(now, name)
         ]
         if changes:
             raise InputError(

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from open_clap.commands.start import without_collecting
 from open_clap.errors import InputError
 from open_clap.towers.base import Tower, TowerOutput
 from training.distributed.parallel import Parallel
@@ -55,7 +56,8 @@ class Recorder:
     def record(self, work: Pass) -> tuple[Callable[[], None], Sequence[Tensor]]:
         """Return a function that does the work again, and the tensors that it overwrites."""
         graph = torch.cuda.CUDAGraph()
-        with self._on_own_stream(), _without_collecting():
+        # The collector might destroy an old graph, which CUDA forbids during a capture.
+        with self._on_own_stream(), without_collecting():
             torch.cuda.empty_cache()
             # NCCL's watchdog goes on asking about its events meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -89,18 +91,6 @@ class Recorder:
         with torch.cuda.stream(self._stream):
             yield
         torch.cuda.synchronize()
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """The collector might destroy an old graph, which CUDA forbids during a capture."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class Headroom:

@@ -114,8 +114,7 @@ def _if_readable(path: Path, mapped: bool) -> Index | None:
     """
     try:
         index, noted = read_index(path, mapped), path.with_suffix(CHECKSUM)
-        # The first release wrote none.
-        return index if not noted.exists() or noted.read_text() == _checksum(path) else None
+        return index if noted.read_text() == _checksum(path) else None
     except InputError as error:
         raise InputError(f"{error}, or choose another --index-folder") from error
     except (LookupError, OSError, TypeError, ValueError):

@@ -3,12 +3,10 @@
 Once written it is memory-mapped, so all ranks and workers on a node share one copy.
 """
 
-import gc
 import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -18,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from open_clap.audio.excerpt import Excerpt
+from open_clap.commands.start import without_collecting
 from open_clap.errors import InputError
 from open_clap.formats import require_known_format
 from training.data.source import LOG_MEL_SUFFIX, Annotations, Item, Omissions, Source
@@ -133,7 +132,8 @@ def build_index(found: Iterable[tuple], count: Callable[[int], object] | None = 
 
     digest, batches, omitted = hashlib.sha256(), [], list[Omitted]()
     rest = iter(found)
-    with _collector_paused():
+    # The rows have no cycles to search for.
+    with without_collecting():
         while entries := list(islice(rest, ROWS_AT_ONCE)):
             if count:
                 count(len(entries))
@@ -161,18 +161,6 @@ def joined(parts: Sequence[Index], more_omitted: Sequence[Omitted] = ()) -> Inde
     digest = hashlib.sha256("".join(part.fingerprint for part in parts).encode())
     whole = pa.concat_tables([table, rest], promote_options="default")
     return Index(whole, len(table), digest.hexdigest())
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keep Python from searching the rows for cycles, which they do not have."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _identities(entries: Sequence[Any]) -> str:

@@ -178,7 +178,7 @@ def _rows(
                     f"put text that contains {separator!r} in double quotes"
                 )
             cells = [*cells[: width - 1], cells[width - 1 :]]
-        yield first, dict(zip(names, cells))  # noqa: B905 (a keyword makes it a third slower)
+        yield first, dict(zip(names, cells))  # noqa: B905 (a row may be short)
 
 
 def _quoted(lines: Iterator[str], separator: str) -> list[str]:
