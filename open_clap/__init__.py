@@ -8,10 +8,12 @@ from open_clap.errors import AudioError, InputError
 from open_clap.presets import model_config
 
 if TYPE_CHECKING:
+    from open_clap.events import Event
     from open_clap.export.formats import export_model
     from open_clap.laion_api import CLAP_Module
     from open_clap.model import CLAP, create_model
     from open_clap.probe import Probe
+    from open_clap.search import SearchIndex
     from open_clap.weights.folder import save
     from open_clap.weights.interpolation import interpolate
     from open_clap.weights.loading import load
@@ -22,10 +24,12 @@ __all__ = [
     "CLAP",
     "AudioError",
     "CLAP_Module",
+    "Event",
     "FrontEndConfig",
     "InputError",
     "ModelConfig",
     "Probe",
+    "SearchIndex",
     "create_model",
     "export_model",
     "interpolate",
@@ -39,7 +43,9 @@ __all__ = [
 _LAZY = {
     "CLAP": "model",
     "CLAP_Module": "laion_api",
+    "Event": "events",
     "Probe": "probe",
+    "SearchIndex": "search",
     "create_model": "model",
     "export_model": "export.formats",
     "interpolate": "weights.interpolation",

@@ -146,6 +146,9 @@ class ModelConfig:
     clap_mlploss: bool = False
     """Give each side an MLP and a scale of its own, and compare it with the other side's MLP: four
     terms in the loss, and the mean of two matrices in evaluation."""
+    frame_head: bool = False
+    """Give the model a head that says when a sound is heard, ten times a second. The loss term
+    frames turns this on, and trains it."""
     front_end: FrontEndConfig = field(default_factory=FrontEndConfig)
 
     def __post_init__(self) -> None:

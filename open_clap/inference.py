@@ -18,7 +18,7 @@ from open_clap.audio.ahead import read_ahead
 from open_clap.audio.arrays import Audio, open_audio, split_audio
 from open_clap.audio.fit import Clip, covering_clips, filled, stack_clips
 from open_clap.audio.recording import Recording
-from open_clap.config import ModelConfig, TrainingNotes
+from open_clap.config import FrontEndConfig, ModelConfig, TrainingNotes
 from open_clap.errors import InputError
 from open_clap.progress import bar
 from open_clap.prompts import fill_prompts, require_slots
@@ -106,25 +106,32 @@ def embed_windows(
         hop_seconds: from one start to the next; by default a window.
     """
     framing = model.config.front_end
-    rate, longest = framing.sample_rate, framing.clip_seconds
-    window_seconds = longest if window_seconds is None else window_seconds
+    window_seconds = framing.clip_seconds if window_seconds is None else window_seconds
     hop_seconds = window_seconds if hop_seconds is None else hop_seconds
-    if not 1 <= window_seconds * rate <= longest * rate:
-        raise InputError(
-            f"a window must be above 0 and at most {longest:g} s, got {window_seconds}"
-        )
-    if not 1 <= hop_seconds * rate < torch.inf:
-        raise InputError(f"a hop must be above 0 s, got {hop_seconds}")
-    window, hop = round(window_seconds * rate), round(hop_seconds * rate)
+    rate, (window, hop) = framing.sample_rate, window_samples(framing, window_seconds, hop_seconds)
 
     with inferring(model, gradients=_needs_gradients([audio])):
         recording = open_audio(audio, sample_rate, rate)
         starts = range(0, min(max(recording.length - window, 0) + hop, recording.length), hop)
         spans = recording.spans((start, start + window) for start in bar(starts, "clip", progress))
         clips = enumerate(filled(span, framing) for span in spans)
-        encoded = _encode(model, model.encode_clips, clips, batch_size)
+        encoded = encode_in_batches(model, model.encode_clips, clips, batch_size)
         embeddings = stack_rows(model, (row for _, row in encoded))
     return Windows(torch.tensor(starts, dtype=torch.float64) / rate, embeddings)
+
+
+def window_samples(
+    framing: FrontEndConfig, window_seconds: float, hop_seconds: float
+) -> tuple[int, int]:
+    """Check a sliding window and its hop, and return them in samples."""
+    rate, longest = framing.sample_rate, framing.clip_seconds
+    if not 1 <= window_seconds * rate <= longest * rate:
+        raise InputError(
+            f"a window must be above 0 and at most {longest:g} s, got {window_seconds}"
+        )
+    if not 1 <= hop_seconds * rate < torch.inf:
+        raise InputError(f"a hop must be above 0 s, got {hop_seconds}")
+    return round(window_seconds * rate), round(hop_seconds * rate)
 
 
 def embed_text(
@@ -139,7 +146,7 @@ def embed_text(
     Returns:
         (texts, dim), also for a single one, each row of unit length.
     """
-    texts = _strings(texts, "text")
+    texts = strings(texts, "text")
     # By length, batches need little padding.
     distinct = sorted(set(texts), key=lambda text: (len(text), text))
     rows: dict[str, Tensor] = {}
@@ -184,7 +191,7 @@ def embed_labels(
     model: Encoder, labels: Iterable[str], prompt: str | Sequence[str]
 ) -> dict[str, Tensor]:
     """Embed each label as a (dim,) vector: the normalised mean over the prompts."""
-    names, prompts = list(dict.fromkeys(_strings(labels, "label"))), _strings(prompt, "prompt")
+    names, prompts = list(dict.fromkeys(strings(labels, "label"))), strings(prompt, "prompt")
     if not names:
         raise InputError("there are no labels to choose from")
     require_slots(prompts := prompts or [*model.notes.prompts])
@@ -243,7 +250,9 @@ def mean_over_clips(
         for number, (key, recording) in enumerate(recordings)
         for clip in covering_clips(recording, framing)
     )
-    for (_, key), rows in groupby(_encode(model, encode, clips, batch_size), key=itemgetter(0)):
+    for (_, key), rows in groupby(
+        encode_in_batches(model, encode, clips, batch_size), key=itemgetter(0)
+    ):
         yield key, torch.stack([row for _, row in rows]).mean(0)
 
 
@@ -286,9 +295,10 @@ def stack_rows(model: Encoder, rows: Iterable[Tensor]) -> Tensor:
     )
 
 
-def _encode(
+def encode_in_batches(
     model: Encoder, encode: Encode, clips: Iterable[tuple[Key, Clip]], batch_size: int | None
 ) -> Iterator[tuple[Key, Tensor]]:
+    """Yield each clip's key with its row of `encode`, in order."""
     default = CLIPS_ON_CPU if model.device.type == "cpu" else CLIPS_ON_GPU
     for some in _batches(clips, batch_size or default):
         waveform, lengths, views = stack_clips([clip for _, clip in some])
@@ -310,7 +320,7 @@ def _needs_gradients(items: Iterable[Audio]) -> bool:
     return wanted and torch.is_grad_enabled()
 
 
-def _strings(values: str | Iterable[str], what: str) -> list[str]:
+def strings(values: str | Iterable[str], what: str) -> list[str]:
     listed = [values] if isinstance(values, str) else list(values)
     for value in listed:
         if not isinstance(value, str):

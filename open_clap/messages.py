@@ -2,6 +2,9 @@
 
 import json
 from pathlib import Path
+from unicodedata import normalize
+
+FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
 def first_line(error: BaseException) -> str:
@@ -11,6 +14,11 @@ def first_line(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Spell a name or a label for the terminal, with no control characters to act on."""
     return text if text.isprintable() else repr(text)
+
+
+def not_a_formula(text: str) -> str:
+    """Spell a cell so that a spreadsheet shows it, and does not run it."""
+    return f"'{text}" if normalize("NFKC", text).lstrip().startswith(FORMULA_SIGNS) else text
 
 
 def strict_json(value: object, indent: int | None = None) -> str:

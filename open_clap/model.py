@@ -2,18 +2,20 @@
 
 import math
 import re
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from open_clap import inference
+from open_clap import detection, inference
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.stored import pad_with_silence
 from open_clap.audio.views import with_views
 from open_clap.config import ModelConfig, TrainingNotes
 from open_clap.errors import InputError
+from open_clap.frame_head import FrameHead, Frames
 from open_clap.huggingface import Location
 from open_clap.tokenizer import Tokenizer, create_tokenizer
 from open_clap.towers.base import AudioInput, AudioTower, Tower, TowerOutput
@@ -22,14 +24,26 @@ from open_clap.towers.registry import create_audio_tower, create_text_tower
 INITIAL_LOG_SCALE = math.log(1 / 0.07)
 MAX_LOG_SCALE = math.log(100)
 TRANSFORM_DROPOUT = 0.1
-FOR_A_LOSS = r"(audio|text)_transform\.|logit_bias"
+FOR_A_LOSS = r"(audio|text)_transform\.|logit_bias|frame_head\."
 """How the names of the tensors begin that only some losses add."""
+
+
+class MoreTexts(NamedTuple):
+    """The texts that some loss terms need besides a batch's captions. Each is listed once."""
+
+    ids: Tensor
+    """(texts, tokens), like `mask`."""
+    mask: Tensor
+    phrases: Tensor | None = None
+    """(batch, phrases): which of the texts each clip's frames are scored against."""
+    swapped: Tensor | None = None
+    """(batch,): which is each clip's caption with its events in another order."""
 
 
 class CLAP(nn.Module):
     """An audio tower and a text tower, each projected into one embedding space.
 
-    `embed_*` and `classify` take files and strings; `encode_*` take batches of tensors.
+    `embed_*`, `classify` and `detect` take files and strings; `encode_*` take batches of tensors.
     """
 
     notes = TrainingNotes()
@@ -39,6 +53,8 @@ class CLAP(nn.Module):
     embed_text = inference.embed_text
     classify = inference.classify
     similarities = inference.similarities
+    frame_scores = detection.frame_scores
+    detect = detection.detect
 
     def __init__(
         self, config: ModelConfig, audio_tower: AudioTower, text_tower: Tower, tokenizer: Tokenizer
@@ -58,6 +74,9 @@ class CLAP(nn.Module):
         self.logit_scale_a = nn.Parameter(torch.full((1,), INITIAL_LOG_SCALE))
         self.logit_scale_t = nn.Parameter(torch.full((1,), INITIAL_LOG_SCALE))
         self.logit_bias: nn.Parameter | None = None
+        self.frame_head: FrameHead | None = None
+        if config.frame_head:
+            self.add_frame_head()
 
     @property
     def device(self) -> torch.device:
@@ -75,6 +94,7 @@ class CLAP(nn.Module):
         *,
         return_dict: bool = False,
         output_tokens: bool = False,
+        more_texts: MoreTexts | None = None,
     ) -> Any:
         """Compute what a loss needs from a loader's batch.
 
@@ -86,8 +106,14 @@ class CLAP(nn.Module):
               `logit_bias` (batch, 1) that is being trained.
             - With `output_tokens`, `audio_tokens` (batch, tokens, the tower's dim) and `audio_mask`
               (batch, tokens), then `text_tokens` and `text_mask`.
+            - With `more_texts.phrases`, `frame_embeddings` (batch, frames, dim) and `frame_logits`
+              (batch, frames, phrases). With its `swapped`, `swapped_embeddings` (batch, dim).
         """
-        of_audio = self._run_audio_tower(audio, lengths, views, stripes)
+        given, frames = self._audio_input(audio, lengths, views, stripes), None
+        if more_texts is None or more_texts.phrases is None:
+            of_audio = self.audio_tower(given)
+        else:
+            of_audio, frames = self._run_with_frames(given)
         audio_embeddings = F.normalize(self.audio_projection(of_audio.pooled).float(), dim=1)
         of_text, rows = self._run_text_tower(ids, mask, layout), (len(ids), 1)
         text_embeddings = F.normalize(self.text_projection(of_text.pooled).float(), dim=1)
@@ -105,6 +131,13 @@ class CLAP(nn.Module):
         if output_tokens:
             outputs |= {"audio_tokens": of_audio.tokens.float(), "audio_mask": of_audio.mask}
             outputs |= {"text_tokens": of_text.tokens.float(), "text_mask": of_text.mask}
+        if more_texts is not None:
+            texts = self.encode_text(more_texts.ids, more_texts.mask)
+            if frames is not None:
+                outputs["frame_embeddings"] = frames.embeddings
+                outputs["frame_logits"] = frames.logits(texts[more_texts.phrases])
+            if more_texts.swapped is not None:
+                outputs["swapped_embeddings"] = texts[more_texts.swapped]
         return outputs if return_dict else tuple(outputs.values())
 
     def encode_clips(
@@ -117,7 +150,7 @@ class CLAP(nn.Module):
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
     ) -> Tensor:
         """Compute the embeddings (batch, dim) before they are normalised, as a probe reads them."""
-        pooled = self._run_audio_tower(audio, lengths, views, stripes).pooled
+        pooled = self.audio_tower(self._audio_input(audio, lengths, views, stripes)).pooled
         return self.audio_projection(pooled).float()
 
     def encode_audio(
@@ -153,12 +186,25 @@ class CLAP(nn.Module):
         """
         return self.encode_clips(log_mels, lengths, None, stripes)
 
-    def _run_audio_tower(
+    def encode_frames(self, audio: Tensor, lengths: Tensor) -> Frames:
+        """Run the frame head on waveforms (batch, samples) that are no longer than a clip."""
+        return self._run_with_frames(self._audio_input(audio, lengths, None, None))[1]
+
+    def _run_with_frames(self, audio: AudioInput) -> tuple[TowerOutput, Frames]:
+        tower, head = self.audio_tower, self.frame_head
+        if head is None:
+            raise InputError("this model has no frame head: --config detect trains one")
+        output, steps, mask = tower.with_steps(audio)
+        log_mels = audio.features[:, 0] if audio.features.ndim == 4 else audio.features
+        projected = self.audio_projection(steps)
+        return output, head(projected, mask, tower.step_seconds, log_mels, audio.lengths)
+
+    def _audio_input(
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None
-    ) -> TowerOutput:
+    ) -> AudioInput:
         if audio.ndim > 2:
-            return self.audio_tower(self._from_log_mels(audio, lengths, stripes))
-        return self.audio_tower(self._from_waveform(audio, lengths, views, stripes))
+            return self._from_log_mels(audio, lengths, stripes)
+        return self._from_waveform(audio, lengths, views, stripes)
 
     def _run_text_tower(self, ids: Tensor, mask: Tensor, layout: Tensor | None) -> TowerOutput:
         return self.text_tower(ids, mask, *([] if layout is None else [layout]))
@@ -223,6 +269,18 @@ class CLAP(nn.Module):
     def set_logit_bias(self, value: float) -> None:
         """Give the model SigLIP's learned bias, at this value."""
         self.logit_bias = nn.Parameter(torch.full((1,), float(value), device=self.device))
+
+    def add_frame_head(self) -> None:
+        """Give the model a new frame head, which changes no clip's embedding."""
+        config, tower = self.config, self.audio_tower
+        if not tower.step_seconds:
+            raise InputError(
+                f"a frame head needs an audio tower that keeps time, and {config.amodel} sets no "
+                "step_seconds (HTS-AT needs at least 32 --mels)"
+            )
+        head = FrameHead(config.embed_dim, config.front_end, tower.takes_log_mels)
+        self.frame_head = head.to(self.device).train(self.training)
+        self.config = replace(config, frame_head=True)
 
     @staticmethod
     def is_for_a_loss(name: str) -> bool:

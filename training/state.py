@@ -80,7 +80,7 @@ def create_state(task: Task, total_steps: int) -> TrainState:
     settings, world, loop = task.settings, task.data_parallel_group, task.settings.loop
     share = (loop.global_batch_size or 0) // world.size or 1
     passes = total_steps * -(-share // (loop.micro_batch_size or share))
-    parallel = parallelize(task.model, settings.hardware, world, passes)
+    parallel = parallelize(task.model, settings.hardware, world, passes, task.why_no_graphs)
     # Loss terms are small, so each rank keeps all of them, whatever it does with the model.
     world.copy_from_main([*task.loss_modules.to(world.device).state_dict().values()])
     optimizers, decay = task.optimizers(total_steps), settings.tuning.ema_decay

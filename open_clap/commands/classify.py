@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from open_clap.commands.files import embed_files, find_audio, open_files, require_some_usable
 from open_clap.devices import working_device
 from open_clap.errors import InputError
+from open_clap.files import embed_files, find_audio, open_files, require_some_usable
 from open_clap.inference import embed_labels, score_labels
 from open_clap.messages import printable
 from open_clap.weights.loading import load

@@ -1,16 +1,14 @@
 """`open-clap embed`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from open_clap.atomic import new_file, partial_path
-from open_clap.commands.files import each_usable, embed_files, find_audio, require_some_usable
+from open_clap.atomic import new_file, writable_file
 from open_clap.devices import working_device
-from open_clap.errors import InputError
+from open_clap.files import each_usable, embed_files, find_audio, require_some_usable
 from open_clap.weights.loading import load
 
 
@@ -26,7 +24,7 @@ def run(
     kernels: bool = False,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    paths, target = find_audio(files), _writable(Path(output))
+    paths, target = find_audio(files), writable_file(output, "--output", (".npz",))
     model = load(pretrained, device=working_device(device), kernels=kernels, trust_code=trust_code)
     skipped: list[str] = []
     arrays: dict[str, Any] = {}
@@ -49,17 +47,3 @@ def run(
         np.savez(file, **arrays)
     count, dim = arrays["embeddings"].shape
     return {"output": output, "num_embeddings": count, "dim": dim, "skipped": skipped}
-
-
-def _writable(target: Path) -> Path:
-    """Find out before the work, not after it."""
-    # The suffix also keeps a slip of the hand from overwriting a recording.
-    if target.suffix != ".npz" or target.is_dir():
-        raise InputError(f"--output must be a file whose name ends in .npz, got {target}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial_path(target).touch()
-        partial_path(target).unlink()
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror}") from error
-    return target

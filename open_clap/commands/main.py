@@ -51,6 +51,14 @@ def _parser() -> Parser:
             one.add_argument("--batch-size", type=_positive, help="clips to embed at once")
         return one
 
+    def prompts(one: Parser) -> None:
+        one.add_argument(
+            "--prompt",
+            action="append",
+            default=[],
+            help="a caption with {} for the label; repeat to average several [the model's own]",
+        )
+
     embed = command("embed", "Write the embeddings of audio files to a .npz file.")
     embed.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
     embed.add_argument("--output", required=True, help="gets the arrays `embeddings` and `paths`")
@@ -69,18 +77,28 @@ def _parser() -> Parser:
     classify = command("classify", "Score labels for audio files: any, or those of a probe.")
     classify.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
     classify.add_argument("--labels", nargs="+", metavar="LABEL", help="leave out for a probe")
-    classify.add_argument(
-        "--prompt",
-        action="append",
-        default=[],
-        help="a caption with {} for the label; repeat to average several [the model's own]",
-    )
+    prompts(classify)
     classify.add_argument("--cosines", action="store_true", help="in place of probabilities")
 
-    search = command("search", "Find the files in a folder that best match a text or a sound.")
+    detect = command("detect", "Find when sounds happen in recordings of any length.")
+    detect.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
+    detect.add_argument("--labels", nargs="+", metavar="LABEL", required=True, help="any phrases")
+    prompts(detect)
+    detect.add_argument("--threshold", type=float, default=0.5, help="the least score [0.5]")
+    detect.add_argument("--output", help="a .tsv or .csv table of the events")
+    detect.add_argument("--plot", help="a .png, .svg or .pdf picture of the scores over time")
+    detect.add_argument("--audacity", metavar="FOLDER", help="a new folder for label tracks")
+    detect.add_argument(
+        "--window", type=float, help="slide windows of these seconds, as with no frame head [1]"
+    )
+    detect.add_argument("--hop", type=float, help="seconds between their starts [half a window]")
+
+    search = command("search", "Find the files or moments in a folder that best match a query.")
     search.add_argument("folder")
     search.add_argument("query", help="a description, or the path of an audio file")
-    search.add_argument("--top", type=_positive, default=10, help="how many files to list [10]")
+    search.add_argument("--top", type=_positive, default=10, help="how many hits to list [10]")
+    search.add_argument("--moments", action="store_true", help="find stretches within the files")
+    prompts(search)
     search.add_argument("--cache", help="a folder for the embeddings [~/.cache/open_clap/search]")
 
     export = command("export", "Write a model in another format, with its card.", embeds=False)

@@ -1,16 +1,14 @@
 """`open-clap search`."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from open_clap.commands.embedding_cache import open_cache
-from open_clap.commands.files import embed_files, find_audio, has_audio_suffix, require_some_usable
 from open_clap.devices import working_device
+from open_clap.errors import InputError
+from open_clap.events import clock
+from open_clap.files import find_audio
 from open_clap.messages import printable
+from open_clap.search import SearchIndex
 from open_clap.weights.loading import load
 
 
@@ -23,27 +21,20 @@ def run(
     top: int,
     cache: str | None,
     trust_code: bool = False,
+    moments: bool = False,
+    prompt: list[str] | None = None,
 ) -> dict[str, Any]:
-    paths = find_audio([folder])
+    if prompt and not moments:
+        raise InputError("--prompt is for --moments: otherwise the query is used as it is")
+    # A mistyped folder is found before the model is loaded.
+    find_audio([folder])
     model = load(pretrained, device=working_device(device), trust_code=trust_code)
-    by_sound = has_audio_suffix(query)
-    wanted = model.embed_audio(query) if by_sound else model.embed_text(query)
-
-    skipped: list[str] = []
-    with open_cache(model, Path(cache) if cache else None, paths) as stored:
-        rows = {path: row for path in paths if (row := stored.get(path)) is not None}
-        cached, new = len(rows), [path for path in paths if path not in rows]
-        for path, embedding in embed_files(model, new, batch_size, skipped):
-            rows[path] = embedding.cpu().numpy()
-            stored.put(path, rows[path])
-    require_some_usable(paths, skipped)
-
-    usable = sorted(rows)
-    found = torch.from_numpy(np.stack([rows[path] for path in usable])).to(wanted)
-    matrix = found @ wanted.T if by_sound else model.similarities(found, wanted)
-    scores = matrix[:, 0].numpy(force=True)
-    best = [(usable[i], float(scores[i])) for i in np.argsort(-scores, kind="stable")[:top]]
-    for path, score in best:
-        print(f"{score:6.3f}  {printable(path)}", file=sys.stderr)
-    results = [{"path": path, "score": score} for path, score in best]
-    return {"results": results, "num_files": len(rows), "num_cached": cached, "skipped": skipped}
+    index = SearchIndex(model, folder, cache=cache, batch_size=batch_size)
+    hits = index.moments(query, top, prompt=prompt or ()) if moments else index.search(query, top)
+    results = [hit._asdict() for hit in hits]
+    for hit in results:
+        when = f"{clock(hit['onset'])} to {clock(hit['offset'])}  " if moments else ""
+        print(f"{hit['score']:6.3f}  {when}{printable(hit['path'])}", file=sys.stderr)
+    counts = {"num_files": index.num_files, "num_cached": index.num_cached}
+    method = index.scorer.method if moments else {}
+    return {"results": results, **counts, "skipped": index.skipped, **method}

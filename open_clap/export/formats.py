@@ -1,5 +1,6 @@
 """Export a model by the name of a format."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from open_clap.export.to_transformers import write_transformers
 from open_clap.inference import inferring
 from open_clap.model import CLAP
 from open_clap.weights.folder import write_folder
+
+log = logging.getLogger(__name__)
 
 
 def _write_own(model: CLAP, folder: Path) -> str:
@@ -38,6 +41,8 @@ def export_model(model: CLAP, folder: str | Path, format: str, source: str | Non
         raise InputError(f"--format must be one of {', '.join(WRITERS)}, got {format!r}")
     if model.config.clap_mlploss and format in ("transformers", "onnx"):
         raise InputError(f"the {format} format cannot hold the MLPs of --clap-mlploss")
+    if model.config.frame_head and format != "open_clap":
+        log.warning("the %s format has no place for the frame head, which is left out", format)
     with new_folder(Path(folder)) as partial, inferring(model, gradients=False):
         card = model_card(model, partial, WRITERS[format](model, partial), source)
         (partial / "README.md").write_text(card, encoding="utf-8")

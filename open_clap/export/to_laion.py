@@ -51,7 +51,7 @@ def write_laion(model: CLAP, folder: Path) -> str:
     tensors = {
         laion_name(name, config.amodel, tmodel): value.squeeze() if "logit_scale" in name else value
         for name, value in model.state_dict().items()
-        if name != "logit_bias"
+        if not name.startswith(("logit_bias", "frame_head."))
     }
     tensors = _front_end(config.front_end) | _unused_layers(model, tensors) | tensors
     if tmodel == "bart":

@@ -86,7 +86,8 @@ def _require_fit(model: CLAP) -> None:
 def _tensors(model: CLAP) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, value in model.state_dict().items():
-        tensors |= TRANSFORMERS_LAYOUT.split(name, value)
+        if not name.startswith("frame_head."):
+            tensors |= TRANSFORMERS_LAYOUT.split(name, value)
     for scale in ("logit_scale_a", "logit_scale_t"):
         tensors[scale] = tensors[scale].squeeze()
     # Constants that transformers counts among the weights.

@@ -9,7 +9,7 @@ from open_clap.audio.fbank import KaldiFbank
 from open_clap.audio.specaugment import blank_stripes
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
-from open_clap.towers.base import AudioInput, TowerOutput, length_mask, without_padding
+from open_clap.towers.base import AudioInput, TowerOutput, length_mask, unpadded, without_padding
 from open_clap.towers.huggingface_audio import HuggingFaceAudio
 
 
@@ -20,6 +20,8 @@ class AST(HuggingFaceAudio):
         seconds = self.frames * self.framing.hop_samples / self.framing.sample_rate
         if self.framing.clip_seconds > seconds:
             raise InputError(f"{config.amodel} takes --clip-seconds of at most {seconds:g}")
+        self.columns = (self.frames - model.config.patch_size) // model.config.time_stride + 1
+        self.step_seconds = seconds * model.config.time_stride / self.frames
 
     def features(self, waveform: Tensor, lengths: Tensor) -> Tensor:
         """Compute the features (batch, frames, mels).
@@ -37,3 +39,8 @@ class AST(HuggingFaceAudio):
     def forward(self, audio: AudioInput) -> TowerOutput:
         output = self.encoder(blank_stripes(audio.features, audio.stripes))
         return without_padding(output.last_hidden_state, output.pooler_output)
+
+    def with_steps(self, audio: AudioInput) -> tuple[TowerOutput, Tensor, Tensor]:
+        output = self(audio)
+        # Two class tokens come first, and then the patches, band by band.
+        return unpadded(output, output.tokens[:, 2:].unflatten(1, (-1, self.columns)).mean(1))

@@ -65,6 +65,8 @@ class AudioTower(Tower):
     """Whether it takes the four views of feature fusion."""
     reads_lengths: bool = True
     """If not, it hears a clip's padding as part of the clip."""
+    step_seconds: float | None = None
+    """The time from one of its steps to the next, if it keeps time. A frame head needs this."""
 
     def __init__(self, front_end: nn.Module) -> None:
         super().__init__()
@@ -82,6 +84,16 @@ class AudioTower(Tower):
     def features(self, waveform: Tensor, lengths: Tensor) -> Tensor:
         """Turn (batch, samples) into the tower's input, usually log-mels (batch, frames, mels)."""
         return self.front_end(waveform)
+
+    def with_steps(self, audio: AudioInput) -> tuple[TowerOutput, Tensor, Tensor]:
+        """Run the tower, and also describe each step in time as `pooled` does the whole clip.
+
+        Returns:
+            What `forward` does, the steps (batch, steps, dim), and their mask (batch, steps). By
+            default the steps are the tokens.
+        """
+        output = self(audio)
+        return output, output.tokens, output.mask
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
@@ -117,3 +129,8 @@ def without_padding(tokens: Tensor, pooled: Tensor) -> TowerOutput:
 
 def towers_of(model: nn.Module) -> list[Tower]:
     return [module for module in model.modules() if isinstance(module, Tower)]
+
+
+def unpadded(output: TowerOutput, steps: Tensor) -> tuple[TowerOutput, Tensor, Tensor]:
+    """Make the result of `with_steps` for steps that have no padding."""
+    return output, steps, steps.new_ones(steps.shape[:2], dtype=torch.bool)

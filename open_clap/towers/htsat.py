@@ -10,8 +10,8 @@ from open_clap.audio.logmel import LogMel
 from open_clap.audio.views import CROPS
 from open_clap.config import FrontEndConfig, ModelConfig
 from open_clap.errors import InputError
-from open_clap.kernels.windows import WINDOW
-from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, without_padding
+from open_clap.kernels.windows import MASKED, WINDOW
+from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, unpadded, without_padding
 from open_clap.towers.fusion import Fusion
 from open_clap.towers.mel_input import MelInput
 from open_clap.towers.swin import PatchMerging, SwinBlock
@@ -32,9 +32,9 @@ class Stage(nn.Module):
         )
         self.downsample = PatchMerging(width) if number < len(HEADS) - 1 else None
 
-    def forward(self, x: Tensor, branch_scales: Iterator[Tensor]) -> Tensor:
+    def forward(self, x: Tensor, branch_scales: Iterator[Tensor], *mask: Tensor) -> Tensor:
         for block in self.blocks:
-            x = block(x, next(branch_scales))
+            x = block(x, next(branch_scales), *mask)
         return self.downsample(x) if self.downsample else x
 
 
@@ -56,6 +56,10 @@ class HTSAT(AudioTower):
         self.layers = nn.ModuleList(Stage(n, width, depth) for n, depth in enumerate(depths))
         self.norm = nn.LayerNorm(self.dim)
         self.register_buffer("stretch", _stretch_matrix(config.front_end), persistent=False)
+        self.strips = IMAGE // config.front_end.mels
+        """The pieces of time that lie above each other in the image."""
+        if self.strips <= WINDOW:
+            self.step_seconds = config.front_end.clip_seconds / (self.strips * WINDOW)
         survival = 1 - torch.linspace(0, config.drop_path, sum(depths))
         self.register_buffer("survival", survival, persistent=False)
         for module in self.modules():
@@ -77,14 +81,34 @@ class HTSAT(AudioTower):
 
     def forward(self, audio: AudioInput) -> TowerOutput:
         """Encode full-length clips. The 64 tokens are the last 8 x 8 grid, row by row."""
+        return self._finish(*self._begin(audio))
+
+    def with_steps(self, audio: AudioInput) -> tuple[TowerOutput, Tensor, Tensor]:
+        """Run the last stage once more for the steps, with each hearing just its two neighbours.
+
+        Otherwise that stage spreads every sound over the whole clip.
+        """
+        x, branch_scales = self._begin(audio)
+        strips = torch.arange(WINDOW, device=x.device) // (WINDOW // self.strips)
+        steps = (WINDOW * strips[:, None] + torch.arange(WINDOW, device=x.device)).flatten()
+        mask = ((steps[:, None] - steps).abs() > 1) * MASKED
+        local = self._finish(x, branch_scales, mask).tokens.unflatten(1, (self.strips, -1, WINDOW))
+        return unpadded(self._finish(x, branch_scales), local.mean(2).flatten(1, 2))
+
+    def _begin(self, audio: AudioInput) -> tuple[Tensor, list[Tensor]]:
+        """Run all but the last stage. Return its input, and its blocks' branch scales."""
         images = self._fold(self.input(audio))
         patches = self.patch_embedding(images[:, : self.input.channels])
         if self.fusion and audio.longer is not None:
             patches = self.fusion(patches, images[:, 1:, None], audio.longer)
         x = self._as_tokens(patches)
         branch_scales = iter(self._drop_path(x.shape[0]))
-        for stage in self.layers:
+        for stage in self.layers[:-1]:
             x = stage(x, branch_scales)
+        return x, [*branch_scales]
+
+    def _finish(self, x: Tensor, branch_scales: list[Tensor], *mask: Tensor) -> TowerOutput:
+        x = self.layers[-1](x, iter(branch_scales), *mask)
         tokens = self.norm(x.float()).flatten(1, 2)
         return without_padding(tokens, tokens.mean(1))
 

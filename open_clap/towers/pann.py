@@ -2,14 +2,14 @@
 
 from itertools import pairwise
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.views import CROPS
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
-from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, without_padding
+from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, unpadded, without_padding
 from open_clap.towers.fusion import Fusion, MaskedBatchNorm
 from open_clap.towers.mel_input import MelInput
 
@@ -35,6 +35,7 @@ class PANN(AudioTower):
         self.input = MelInput(config)
         widths = [self.input.channels, *(WIDTH * 2**block for block in range(depth))]
         self.dim = widths[-1]
+        self.step_seconds = smallest * config.front_end.hop_samples / config.front_end.sample_rate
         self.layers = nn.ModuleList(
             _block(*sizes, kernels, pool=block < POOLED_BLOCKS)
             for block, sizes in enumerate(pairwise(widths))
@@ -65,6 +66,11 @@ class PANN(AudioTower):
         pooled = F.dropout(tokens.amax(1) + tokens.mean(1), HEAD_DROPOUT, self.training)
         pooled = F.dropout(self.head(pooled).relu(), HEAD_DROPOUT, self.training)
         return without_padding(tokens, pooled)
+
+    def with_steps(self, audio: AudioInput) -> tuple[TowerOutput, Tensor, Tensor]:
+        output = self(audio)
+        # One step is both its own maximum and its own mean.
+        return unpadded(output, self.head(2 * output.tokens).relu())
 
 
 def _block(channels: int, width: int, kernels: tuple[int, ...], pool: bool) -> nn.Sequential:

@@ -24,6 +24,7 @@ class SpectrogramTransformer(AudioTower):
         super().__init__(LogMel(config.front_end))
         self.framing = config.front_end
         self.dim = config.audio_width
+        self.step_seconds = 4 * self.framing.hop_samples / self.framing.sample_rate
         self.stem = nn.ModuleList(
             nn.Conv1d(channels, self.dim, kernel_size=5, stride=2, padding=2)
             for channels in (config.front_end.mels, self.dim)

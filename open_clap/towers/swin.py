@@ -29,13 +29,17 @@ class SwinBlock(nn.Module):
         self.mlp_norm = nn.LayerNorm(width)
         self.mlp = mlp(width)
 
-    def forward(self, x: Tensor, branch_scales: Tensor) -> Tensor:
-        """Apply both branches, each scaled per clip by its row of `branch_scales` (2, batch)."""
-        x = _add_branch(x, self._attend, branch_scales[0])
+    def forward(self, x: Tensor, branch_scales: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Apply both branches, each scaled per clip by its row of `branch_scales` (2, batch).
+
+        Args:
+            mask: (a window's tokens, a window's tokens), added to the scores of attention.
+        """
+        x = _add_branch(x, lambda rows: self._attend(rows, mask), branch_scales[0])
         return _add_branch(x, self._feed_forward, branch_scales[1])
 
-    def _attend(self, x: Tensor) -> Tensor:
-        return self.attention(self.attention_norm(x), self.kernels)
+    def _attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return self.attention(self.attention_norm(x), self.kernels, mask)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         x = self.mlp_norm(x)
@@ -67,10 +71,11 @@ class WindowAttention(nn.Module):
     def windows(self) -> Windows:
         return Windows(self.members, self.places, self.regions)
 
-    def forward(self, x: Tensor, fused: bool = False) -> Tensor:
+    def forward(self, x: Tensor, fused: bool = False, mask: Tensor | None = None) -> Tensor:
         qkv = self.qkv(x.flatten(1, 2)).unflatten(2, (3, self.heads, -1))
         bias = self.position_bias.float().T.index_select(1, self.offset_index.flatten())
         bias = bias.unflatten(1, self.offset_index.shape)
+        bias = bias if mask is None else bias + mask
         if fused:
             attended = attend_fused(qkv, bias, self.members, self.regions)
         else:

@@ -25,6 +25,7 @@ class Wav2Vec2(HuggingFaceAudio):
         for kernel, stride in zip(model.config.conv_kernel, model.config.conv_stride, strict=True):
             self.token_samples += (kernel - 1) * self.token_hop
             self.token_hop *= stride
+        self.step_seconds = self.token_hop / config.front_end.sample_rate
 
     def features(self, waveform: Tensor, lengths: Tensor) -> Tensor:
         """Give each row of (batch, samples) mean 0 and variance 1, if the encoder expects it."""

@@ -22,6 +22,7 @@ class Whisper(HuggingFaceAudio):
     def __init__(self, config: ModelConfig, model: Any, extractor: Any) -> None:
         super().__init__(LogMel(config.front_end), model.get_encoder(), extractor)
         self.token_samples = FRAMES_PER_TOKEN * config.front_end.hop_samples
+        self.step_seconds = self.token_samples / config.front_end.sample_rate
         self.tokens = config.front_end.clip_samples // self.token_samples
         if self.tokens > (most := model.config.max_source_positions):
             seconds = most * self.token_samples / config.front_end.sample_rate

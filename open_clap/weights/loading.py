@@ -73,6 +73,8 @@ def load_into(model: CLAP, source: Location) -> CLAP:
     tensors, model.notes = saved.read(), saved.notes
     if "logit_bias" in tensors:
         model.set_logit_bias(0)
+    if saved.settings.get("frame_head") and not model.frame_head:
+        model.add_frame_head()
     model.load_state_dict(tensors)
     return model
 
@@ -127,6 +129,7 @@ def assemble(
 
     # Every tensor will be overwritten, or else loading fails.
     replaced = whole and not (audio or swapped or skip_mismatch or config.clap_mlploss)
+    replaced = replaced and not _adds_frame_head(config, whole)
     with Undrawn() if replaced else nullcontext():
         model = create_model(
             config,
@@ -160,6 +163,10 @@ def assemble(
     return model
 
 
+def _adds_frame_head(config: ModelConfig, source: Pretrained | None) -> bool:
+    return config.frame_head and not (source and source.settings.get("frame_head"))
+
+
 def _other_text(config: ModelConfig, source: Pretrained) -> bool:
     return source.has_text and not same_tower(source.settings["tmodel"], config.tmodel)
 
@@ -189,7 +196,8 @@ def _copy(
     for our_name, whole in needed.items():
         for name, target in layout.split(our_name, whole).items():
             left.discard(name)
-            if name not in tensors and CLAP.is_for_a_loss(our_name):
+            is_promised = source.settings.get("frame_head") and our_name.startswith("frame_head.")
+            if name not in tensors and CLAP.is_for_a_loss(our_name) and not is_promised:
                 continue
             if name not in tensors:
                 problems.append(f"{name} is missing")

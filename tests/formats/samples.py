@@ -56,6 +56,11 @@ def embeddings(source, **options):
     return torch.cat(rows).flatten().tolist()
 
 
+def frame_logits(source):
+    scores = open_clap.load(source).frame_scores(tone(500, 1, 8000), "a hum", sample_rate=8000)[1]
+    return scores.logit().flatten().tolist()
+
+
 def probabilities(source):
     return open_clap.load_probe(source).classify(tone(500, 0.2, 8000), sample_rate=8000)
 

@@ -15,8 +15,10 @@ from tests.support.runs import snapshot
 from tests.support.sources import open_source, write_tar
 from training.data.sources import index
 
-RELEASED = sorted(Path(__file__).parent.glob("version_*"))
-NEWER = "format version 99, and this open_clap reads up to 1: upgrade open_clap"
+VERSIONS = sorted(Path(__file__).parent.glob("version_*"))
+# Version 2 is of the model folder alone.
+RELEASED = [folder for folder in VERSIONS if (folder / "run").is_dir()]
+NEWER = "format version 99, and this open_clap reads up to [12]: upgrade open_clap"
 
 
 @pytest.fixture(params=RELEASED, ids=lambda path: path.name)
@@ -27,7 +29,17 @@ def expected(request, tmp_path, monkeypatch):
 
 
 def test_there_are_samples_of_the_present_format():
-    assert RELEASED[-1].name == f"version_{open_clap.weights.folder.FORMAT_VERSION}"
+    assert VERSIONS[-1].name == f"version_{open_clap.weights.folder.FORMAT_VERSION}"
+
+
+def test_a_frame_head_gives_what_it_did():
+    expected = json.loads((VERSIONS[1] / "expected.json").read_text())
+    assert samples.frame_logits(VERSIONS[1] / "model") == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_model_with_no_frame_head_is_still_written_as_version_1(expected):
+    open_clap.save(open_clap.load("model"), "again")
+    assert Path("again/config.json").read_text() == Path("model/config.json").read_text()
 
 
 def test_models_checkpoints_and_probes_give_what_they_did(expected):

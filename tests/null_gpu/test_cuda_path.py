@@ -79,6 +79,17 @@ def test_users_terms_never_wait_either(on_null_gpu, gpu_flags, tmp_path, extra):
     assert run.after_warm_up("syncs") == run.after_warm_up("unpinned_bytes") == 0
 
 
+@pytest.mark.parametrize(("extra", "processes"), [("--precision amp", 1), ("--parallel fsdp", 2)])
+def test_frames_and_order_never_wait(on_null_gpu, gpu_flags, table, tmp_path, extra, processes):
+    (config := tmp_path / "terms.yaml").write_text("losses: [infonce, frames, order]")
+    scenes = f"scenes:{table}::where=label=low_hum"
+    extra += f" --config {config} --micro-batch-size 4 --max-steps 4 --val-data {scenes}"
+    run = on_null_gpu(gpu_flags(extra, f"scenes:{table}"), processes)
+    assert "Speed-ups: kernels; no compiling" in run.stderr and "no CUDA graphs" in run.stderr
+    assert run.after_warm_up("syncs") == run.after_warm_up("unpinned_bytes") == 0
+    assert json.loads(run.stdout)["sounds-scenes/num_samples"] == 16
+
+
 @pytest.mark.parametrize(
     ("extra", "processes"),
     [

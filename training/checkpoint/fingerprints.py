@@ -29,7 +29,7 @@ def of_audio(sources: Iterable[Source]) -> list[str]:
     """Hash the middle of some of each source's files, which costs the same for any corpus."""
     return [
         _of_middle(source.item(index).audio)
-        for source in sources
+        for source in (one.stored() for one in sources)
         if source.is_indexed
         for index in range(0, len(source), -(-len(source) // CLIPS_SAMPLED))
     ]

@@ -47,6 +47,14 @@ class Batch:
     """Each training clip's."""
     columns: tuple[Mapping[str, str], ...] = ()
     """Each training clip's cells in the columns that loss terms read."""
+    phrases: tuple[Sequence[str], ...] = ()
+    """For a loss term on frames: the texts that each clip's frames are scored against."""
+    frame_targets: Tensor | None = None
+    """(batch, frames, phrases), int8: 1 where a phrase is heard, 0 where not, -1 where unknown."""
+    swapped: tuple[str, ...] = ()
+    """For a loss term on order: each caption with its events reversed, or "" if it tells none."""
+    has_swapped: Tensor | None = None
+    """(batch,), the same for the device."""
     partner_offsets: Tensor | None = None
     """(batch,), under mixup: how many rows on in the global batch the other clip's caption is."""
     weights: Tensor | None = None
@@ -113,7 +121,7 @@ class Batch:
         if self.views is not None and any(has_views):
             views = self.views[first : first + sum(has_views)]
         part = replace(self, teacher=None)._map(lambda tensor: tensor[rows])
-        names = ("clips", "caption_lengths", "labels", "columns")
+        names = ("clips", "caption_lengths", "labels", "columns", "phrases", "swapped")
         on_host: dict = {name: getattr(self, name)[rows] for name in names}
         return replace(part, views=views, has_views=has_views, **on_host)
 

@@ -4,10 +4,12 @@ import glob
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 from open_clap.errors import InputError
+from open_clap.folders import walk
 from open_clap.formats import parse_json
 from open_clap.remote.connections import can_list, list_files
 from open_clap.remote.urls import file_name, folder_of, is_folder, within
@@ -22,15 +24,18 @@ from training.data.sources.sidecars import TextChoice
 from training.data.sources.stream import Stream
 from training.data.sources.synthetic import Synthetic
 from training.data.spec import SYNTHETIC, Spec
+from training.data.tables.events import EventSource, is_label_file
 from training.data.tables.rows import TABLE_SUFFIXES, table_suffix
 from training.data.tables.speech import KALDI_AUDIO
 from training.data.tables.table import Table, read_label_names
+from training.data.tables.text import open_text
 from training.settings.data import DataConfig, usable_cores
 
 # What Hugging Face and Kaldi call the table in a folder of audio.
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", KALDI_AUDIO)
 # Of Hugging Face's `save_to_disk`: the list of a data set's files, and that of several's splits.
 SAVED_FILES, SAVED_SPLITS = "state.json", "dataset_dict.json"
+TEXTS_LOOKED_AT = 100
 
 
 @dataclass(frozen=True)
@@ -50,15 +55,25 @@ class Catalog:
         where: Sequence[str] = (),
         training: bool = False,
         columns: Sequence[str] = (),
+        timed: bool = False,
     ) -> Source:
         """Open a source, whose items are to have their cells in `columns`.
 
-        Only for `training` are remote shards streamed, and augmented captions chosen.
+        Only for `training` are remote shards streamed, and augmented captions chosen. Only if
+        `timed` do the clips of an event table have their events; else they just have its labels.
         """
+        if clips := spec.clips_of_scenes:
+            # Only now, as this imports torch.
+            from training.data.scenes import Scenes
+
+            source = self.open(clips, where, columns=columns, timed=True)
+            return Scenes(spec.name, source, self.config.read_timeout)
         selection = self.config.text_augment_selection if training else None
         if table := self.table(spec, where):
+            table = table.with_events() if timed else table
             cells = {name: table.with_column(name).index(self.cache) for name in columns}
-            return IndexedSource(spec.name, table.index(self.cache), cells)
+            kind = EventSource if table.is_timed else IndexedSource
+            return kind(spec.name, table.index(self.cache), cells)
         if where or spec.values("where"):
             raise InputError(f"rows can be selected only in a table, which {spec.name} is not")
         if spec.is_in_python:
@@ -145,6 +160,27 @@ def _tables_in(folder: Path) -> list[Path]:
             raise InputError(f"{state} does not list the data set's files") from error
     if metadata := [folder / name for name in METADATA_FILES if (folder / name).is_file()]:
         return metadata[:1]
+    if _has_label_files(folder):
+        texts = (Path(parent, name) for parent, names in walk(folder) for name in names)
+        return [path for path in texts if path.suffix.lower() == ".txt" and _is_labels(path)]
     parquet = sorted(glob.glob("*.parquet", root_dir=folder))  # noqa: PTH207
     warn_of_splits(folder, (name.removesuffix(".parquet").partition("-")[0] for name in parquet))
     return [folder / name for name in parquet]
+
+
+def _has_label_files(folder: Path) -> bool:
+    """Whether the text files right in a folder are Audacity's or Raven's, and not captions."""
+    for path in islice(folder.glob("[!.]*.txt"), TEXTS_LOOKED_AT):
+        with suppress(InputError):
+            if is_label_file(_first_line(path)):
+                return True
+    return False
+
+
+def _is_labels(path: Path) -> bool:
+    return not (line := _first_line(path)) or is_label_file(line)
+
+
+def _first_line(path: Path) -> str:
+    with open_text(path) as file:
+        return next(filter(str.strip, file), "")

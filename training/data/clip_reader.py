@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -64,6 +64,11 @@ class ClipReader:
         if self.as_log_mels:
             return 4 * config.clip_frames * config.mels * (1 + CROPS * fusion)
         return 4 * (config.clip_samples + view_samples(config) * fusion)
+
+    def unfilled(self) -> Self:
+        """Return a reader of plain waveforms: one crop of a long clip, and a short one as it is."""
+        plain = replace(self.front_end, data_filling="pad", data_truncating="rand_trunc")
+        return replace(self, front_end=plain, as_log_mels=False)
 
     def read(self, item: Item, places: Sequence[float] = CENTRES) -> Clip:
         """Fit a clip to the model, or raise an `AudioError` that names it. See `fit_clip`."""

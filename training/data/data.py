@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from open_clap.credentials import redacted
 from open_clap.errors import InputError, flag
 from open_clap.model import CLAP
 from training.data.audio_cache import AudioCache, open_audio_cache
@@ -39,6 +40,7 @@ class Data:
         columns: Sequence[str] = (),
         streaming: bool = True,
         shrink_to: int | None = None,
+        reads: Collection[str] = (),
     ) -> None:
         """Open and check the sources. The settings must be resolved.
 
@@ -47,6 +49,7 @@ class Data:
             columns: those of the sources' own that each batch is to carry.
             streaming: whether remote training shards are streamed, and not downloaded.
             shrink_to: lets a batch that outnumbers the clips shrink, to a multiple of this.
+            reads: `frames` and `swapped`, if the loss terms need those of each batch.
         """
         config, loop = settings.data, settings.loop
         self._settings, self._world, self._shrink_to = settings, world, shrink_to
@@ -59,7 +62,7 @@ class Data:
         self.sources: list[Source] = []
         self._notes: list[str] = []
         for spec in specs:
-            whole = catalog.open(spec, config.train_where, streaming, columns)
+            whole = catalog.open(spec, config.train_where, streaming, columns, timed=bool(reads))
             require_few_bad(whole.name, len(whole), whole.omissions, config)
             source = exclusions.apply(whole, spec, specs)
             if config.exclude and not source.is_streamed:
@@ -71,6 +74,12 @@ class Data:
             if not len(source):
                 raise InputError(f"--exclude or --dataset-proportion leaves no clip of {spec.name}")
             self.sources.append(source)
+        self._reads = reads
+        if "frames" in reads and not any(source.has_events for source in self.sources):
+            raise InputError(
+                "a loss term reads frames, and the training data has no times: give a table of "
+                f"events, or mix scenes with --train-data scenes:{redacted(specs[0].location)}"
+            )
         self._weights = [spec.weight for spec in specs]
         self._locations = [spec.location for spec in specs]
         self.order = self._order()
@@ -121,6 +130,8 @@ class Data:
         on_audio = ["noise_snr_db"] * bool(augment.noise_snr_db) + augment.torchaudio_settings
         if self._listener(model).reader.as_log_mels and on_audio:
             raise InputError(f"{flag(on_audio[0])} needs the audio, but a source holds log-mels")
+        if self._listener(model).reader.as_log_mels and any(one.has_events for one in self.sources):
+            raise InputError("scenes and clips with times cannot share a run with stored log-mels")
         nyquist = model.config.front_end.sample_rate / 2
         for name in ("lowpass_hz", "highpass_hz"):
             if max(getattr(augment, name), default=0) >= nyquist:
@@ -163,6 +174,7 @@ class Data:
                 spec_augment=settings.spec_augment,
                 augment=settings.augment,
                 effects=self.effects,
+                reads=self._reads,
                 seed=settings.loop.seed,
                 int16_audio=config.int16_audio and not settings.augment.changes_level,
             )
@@ -181,6 +193,7 @@ class Data:
         order = self.order
         decodes = any(one.has_files and not one.has_log_mels for one in self.sources)
         recurs = steps.stop > order.steps_per_epoch or order.weights or order.classes or order.mixup
+        recurs = recurs or any(one.stored() is not one for one in self.sources)
         key = self._locations, [source.fingerprint for source in self.sources]
         return open_audio_cache(self._settings.data, key) if decodes and recurs else nullcontext()
 

@@ -25,6 +25,8 @@ class Use(IntEnum):
     WEIGHT_NOISE = 11
     GRADIENT_NOISE = 12
     EFFECTS = 13
+    SCENES = 14
+    PHRASES = 15
 
 
 def random_for(seed: int, use: Use, *place: int) -> np.random.RandomState:

@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from open_clap.audio.decode import Waveform
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError, InputError
+from open_clap.events import Event, merge_events
 from open_clap.prompts import fill_prompts
+from training.data.order_captions import tell_order
 from training.data.seeding import Use, random_for
 from training.settings.data import DataConfig
 
@@ -26,14 +28,22 @@ LOG_MEL_SUFFIX = ".npy"
 
 Suspects = Callable[["Source"], Sequence[int]]
 PROBLEMS_SHOWN = 20
+CLIPS_SAMPLED = 5000
 
 
 @dataclass(frozen=True)
 class Annotations:
-    """What is written about a clip: at least one caption or label."""
+    """What is written about a clip: at least one caption or label, or else its events."""
 
     captions: Sequence[str] = ()
     labels: Sequence[str] = ()
+    events: Sequence[Event] | None = None
+    """All that is heard in it, by onset; None for a clip with no times."""
+
+    @classmethod
+    def timed(cls, captions: Sequence[str], events: Iterable[Event]) -> Self:
+        merged = merge_events(events)
+        return cls(captions, [*dict.fromkeys(event.label for event in merged)], merged)
 
     @classmethod
     def checked(cls, captions: Iterable[str], labels: Iterable[str]) -> Self:
@@ -41,7 +51,9 @@ class Annotations:
         return cls(*tidy_texts(captions, labels))
 
     def texts(self, prompts: Sequence[str]) -> Sequence[str]:
-        """The captions or, for a clip that has none, its labels put into the prompts."""
+        """The captions or, for a clip that has none, its events or labels put into the prompts."""
+        if self.events is not None and not self.captions:
+            return fill_prompts(prompts, tell_order(self.events))
         return self.captions or [
             text for label in self.labels for text in fill_prompts(prompts, label)
         ]
@@ -106,6 +118,8 @@ class Source(ABC):
     """Whether its clips are read from files, and not made in memory."""
     has_log_mels = False
     """Whether any clip is stored as a spectrogram."""
+    has_events = False
+    """Whether its clips may say when their sounds are heard."""
     front_ends: Sequence[str] = ()
     """How those were made, as far as is known: each distinct description, as JSON."""
 
@@ -117,6 +131,22 @@ class Source(ABC):
 
     def annotations(self, index: int) -> Annotations:
         return self.item(index).annotations
+
+    def draw(self, index: int, random: np.random.RandomState, reader: Any) -> Item:
+        """Return a clip to train on. A source that makes its clips has the model's `ClipReader`."""
+        return self.item(index)
+
+    def stored(self) -> "Source":
+        """Return the source whose files are read: this one, unless it mixes another's clips."""
+        return self
+
+    def some_annotations(self) -> Iterable[Annotations]:
+        """Sample the clips' annotations evenly, at the same cost for any corpus."""
+        return map(self.annotations, range(0, len(self), -(-len(self) // CLIPS_SAMPLED)))
+
+    def phrases(self) -> list[str]:
+        """List the labels of its events, from some thousands of the clips."""
+        return sorted({one.label for clip in self.some_annotations() for one in clip.events or ()})
 
     def column(self, name: str) -> Any:
         """Return a field of `Entry` for all the clips as an Arrow array, if an index has it."""
@@ -158,6 +188,7 @@ class Subset(Source):
         self.whole, self.rows = whole, rows
         self.name, self.omissions = whole.name, whole.omissions
         self.has_files, self.is_indexed = whole.has_files, whole.is_indexed
+        self.has_events = whole.has_events
         self.has_log_mels, self.front_ends = whole.has_log_mels, whole.front_ends
         self.fingerprint = hashlib.sha256(whole.fingerprint.encode() + rows.tobytes()).hexdigest()
 

@@ -16,6 +16,8 @@ from training.settings.schema import convert, takes_several
 SYNTHETIC = {"synthetic:train": "train", "synthetic:test": "test"}
 IN_PYTHON = "python:"
 """How the location begins of a data set that a program has passed in."""
+SCENES = "scenes:"
+"""How the location begins of scenes that are mixed from the source which follows."""
 REMOTE = f"pipe:|{URL}"
 TABLE_FORMATS = "csv|tsv|jsonl?|ndjson|parquet|arrow|xlsx"
 VALIDATION_OPTIONS = (
@@ -50,6 +52,8 @@ class Spec:
         # A location can hold the sign too, as in `lang=en/train.csv`.
         if not name or not location or re.search("[/:]", name) or os.path.exists(head):  # noqa: PTH110
             name, location = default_name(head), head
+        if location == SCENES:
+            raise InputError("scenes: needs a source after it, as in scenes:clips.csv")
         return cls(name=name, location=location, options=options)
 
     def __str__(self) -> str:
@@ -62,7 +66,14 @@ class Spec:
 
     @property
     def is_path(self) -> bool:
-        return not (self.is_remote or self.location in SYNTHETIC or self.is_in_python)
+        is_made = self.location in SYNTHETIC or self.location.startswith((IN_PYTHON, SCENES))
+        return not (self.is_remote or is_made)
+
+    @property
+    def clips_of_scenes(self) -> Self | None:
+        """The source that `scenes:` mixes, which gets the options; None for any other source."""
+        location = self.location.removeprefix(SCENES)
+        return None if location == self.location else replace(self, location=location)
 
     @property
     def is_in_python(self) -> bool:
@@ -89,6 +100,8 @@ class Spec:
         """The same source, spelt so that it is found from any folder."""
         options = ((k, _absolute(v) if k in PATH_OPTIONS else v) for k, v in self.options)
         location = _absolute(self.location) if self.is_path else self.location
+        if clips := self.clips_of_scenes:
+            location = SCENES + clips.absolute().location
         return replace(self, location=location, options=tuple(options))
 
     def reading(self, shared: ReadingConfig) -> ReadingConfig:
@@ -111,6 +124,8 @@ def default_name(location: str) -> str:
     """Name a source by its file's stem or its folder; a pattern, by the last part that has none."""
     if location in SYNTHETIC:
         return SYNTHETIC[location]
+    if location.startswith(SCENES):
+        return f"{default_name(location.removeprefix(SCENES))}-scenes"
     if location.startswith(IN_PYTHON):
         return location.removeprefix(IN_PYTHON)
     if re.match(REMOTE, location):

@@ -1,28 +1,36 @@
 """Turn slots of the order into batches: read, augment and tokenise. This runs in the workers."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from hashlib import blake2b
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.fit import Clip, Empty
+from open_clap.audio.mixup import mix_waveforms
 from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
 from open_clap.audio.views import CROPS
 from open_clap.errors import AudioError
+from open_clap.events import Event
+from open_clap.frame_head import frames_in_a_clip
+from open_clap.prompts import fill_prompts
 from open_clap.tokenizer import Tokenizer
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
 from training.data.effects import Effects, with_gain_and_noise
 from training.data.order import Slot
+from training.data.order_captions import swap_order, tell_order
+from training.data.phrases import Phrases, frame_targets
 from training.data.seeding import Use, random_for
-from training.data.source import Item, Source
+from training.data.source import Annotations, Item, Samples, Source
+from training.data.timing import change_timed, fill_timed, read_timed
 from training.settings.methods import AugmentConfig
 
 MAX_ATTEMPTS = 100
@@ -46,6 +54,10 @@ class TrainingSample(NamedTuple):
     places: list[float]
     caption: str
     stripes: list[Stripe]
+    swapped: str
+    """The caption with its events reversed, if a loss term reads that and it tells any order."""
+    events: list[Event] | None
+    """In the first listener's clip, if it has times."""
 
 
 Targets = Callable[[Sequence[Sequence[str]]], Tensor]
@@ -67,6 +79,8 @@ class TrainingSet:
     spec_augment: SpecAugmentConfig
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     effects: Effects | None = None
+    reads: Collection[str] = ()
+    """`frames` and `swapped`, if the loss terms need those."""
     seed: int
     int16_audio: bool = False
 
@@ -118,10 +132,14 @@ class TrainingSet:
         A teacher hears the same crops and mixtures, but no effects, gain, noise or stripes.
         """
         reader, tokenizer = self.listeners[number]
-        clips = [sample.audio[number] for sample in samples]
+        clips, events = [one.audio[number] for one in samples], [one.events for one in samples]
         for row, (slot, one) in enumerate(zip(slots, samples, strict=True)):
             effect = self._effect(slot) if number == 0 else None
-            if partners:
+            mixed = [one, *partners[row : row + 1]]
+            if number == 0 and all(some.events is not None for some in mixed):
+                clips[row], events[row] = self._changed_with_events(mixed, slot.weight, effect)
+            elif partners:
+                events[row] = None
                 both = (one.item, clips[row]), (partners[row].item, partners[row].audio[number])
                 clips[row] = reader.mix(*both, slot.weight, one.places, effect)
             elif effect:
@@ -134,9 +152,45 @@ class TrainingSet:
         batch = Batch(**reader.stack(clips, empty), clips=tuple(sample.clip for sample in samples))
         if self.targets:
             return batch
+        if number == 0 and "frames" in self.reads:
+            batch = replace(batch, **self._frames(slots, samples, clips, events))
         ids, mask = tokenizer([sample.caption for sample in samples])
         lengths = tuple(mask.sum(1).tolist())
         return replace(batch, ids=ids, mask=mask, pad_id=tokenizer.pad_id, caption_lengths=lengths)
+
+    def _changed_with_events(
+        self, mixed: list[TrainingSample], weight: float, effect: Callable[[Tensor], Tensor] | None
+    ) -> tuple[Clip, list[Event]]:
+        """Mix a clip that has times with its partner, if it has one, and apply the effect."""
+        clip, events = mixed[0].audio[0], [event for one in mixed for event in one.events or ()]
+        if len(mixed) == 1 and not effect:
+            return clip, events
+        waveforms = [one.audio[0].audio for one in mixed]
+        waveform = mix_waveforms(waveforms[0], waveforms[1], weight) if mixed[1:] else waveforms[0]
+        front_end = self.listeners[0].reader.front_end
+        return change_timed(waveform, events, effect or torch.clone, front_end)
+
+    @cached_property
+    def _phrases(self) -> list[Phrases]:
+        return [Phrases(source.phrases() if source.has_events else []) for source in self.sources]
+
+    def _frames(
+        self,
+        slots: Sequence[Slot],
+        samples: list[TrainingSample],
+        clips: list[Clip],
+        events: list[list[Event] | None],
+    ) -> dict[str, Any]:
+        """The fields of a `Batch` that say which phrases are heard in which frames."""
+        front_end, texts, targets = self.listeners[0].reader.front_end, [], []
+        for slot, sample, clip, own in zip(slots, samples, clips, events, strict=True):
+            random = random_for(self.seed, Use.PHRASES, slot.epoch, slot.position)
+            phrases = [] if own is None else self._phrases[sample.source].for_clip(own, random)
+            seconds = clip.length / front_end.sample_rate
+            targets.append(frame_targets(own or (), phrases, seconds, frames_in_a_clip(front_end)))
+            prompt = [self.prompts[random.randint(len(self.prompts))]] if self.prompts else []
+            texts.append([fill_prompts(prompt, phrase)[0] for phrase in phrases])
+        return {"phrases": tuple(texts), "frame_targets": torch.from_numpy(np.stack(targets))}
 
     def _effect(self, slot: Slot) -> Callable[[Tensor], Tensor] | None:
         if not self.effects or not self.effects.config.torchaudio_settings:
@@ -155,7 +209,10 @@ class TrainingSet:
             mixed = (
                 {"partner_offsets": torch.tensor(offsets), "weights": weights} if offsets else {}
             )
+            swapped = tuple(sample.swapped for sample in samples)
+            order = {"swapped": swapped, "has_swapped": torch.tensor([*map(bool, swapped)])}
             return {
+                **(order if "swapped" in self.reads else {}),
                 "identities": torch.tensor([*map(_identity, samples)]),
                 "labels": tuple(sample.item.annotations.labels for sample in samples),
                 "columns": tuple(sample.item.columns for sample in samples),
@@ -182,17 +239,38 @@ class TrainingSet:
         which = bisect_right(self._starts, clip) - 1
         if 0 < attempt <= ATTEMPTS_IN_SOURCE:
             clip = random.randint(self._starts[which], self._starts[which + 1])
-        item = self.sources[which].item(clip - self._starts[which])
-        front_end = self.listeners[0].reader.front_end
+        reader, front_end = self.listeners[0].reader, self.listeners[0].reader.front_end
+        item = self.sources[which].draw(clip - self._starts[which], random, reader)
 
         fused = front_end.data_truncating == "fusion"
         places = random.rand(CROPS).tolist() if fused else [random.rand()] * CROPS
-        audio = [listener.reader.read(item, places) for listener in self.listeners]
-        captions = item.annotations.texts(self.prompts)
-        caption = captions[random.randint(len(captions))]
+        if item.annotations.events is None:
+            audio, events = [one.reader.read(item, places) for one in self.listeners], None
+        else:
+            item, audio, events = self._read_with_events(item, places[0])
+        about = item.annotations
+        captions = about.texts(self.prompts)
+        choice, swapped = random.randint(len(captions)), ""
+        if "swapped" in self.reads and about.captions:
+            swapped = swap_order(captions[choice])
+        elif "swapped" in self.reads and (told := swap_order(tell_order(about.events or ()))):
+            swapped = fill_prompts(self.prompts, told)[choice]
         frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio[0].length)
         stripes = draw_stripes(self.spec_augment, frames, front_end.mels, random)
-        return TrainingSample(which, clip, item, audio, places, caption, stripes)
+        caption = captions[choice]
+        return TrainingSample(which, clip, item, audio, places, caption, stripes, swapped, events)
+
+    def _read_with_events(self, item: Item, place: float) -> tuple[Item, list[Clip], list[Event]]:
+        """Crop a clip that has times. Return the crop as an item, as each listener's clip, and the
+        events in the first of those."""
+        reader, *others = (listener.reader for listener in self.listeners)
+        samples, heard = read_timed(reader, item, place)
+        clip, events = fill_timed(samples, heard, reader.front_end)
+        audio = Samples(samples.numpy(), reader.front_end.sample_rate)
+        crop = item._replace(
+            audio=audio, annotations=Annotations.timed(item.annotations.captions, heard)
+        )
+        return crop, [clip, *(other.read(crop) for other in others)], events
 
 
 def _identity(sample: TrainingSample) -> list[int]:

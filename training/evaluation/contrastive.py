@@ -1,4 +1,4 @@
-"""Score a CLAP model on sets: by retrieval and, where they have labels, zero-shot."""
+"""Score a CLAP model on sets: by retrieval, zero-shot where they have labels, and by detection."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from open_clap.config import ModelConfig
 from open_clap.model import CLAP
-from training.evaluation import retrieval, zero_shot
+from training.evaluation import event_metrics, retrieval, zero_shot
+from training.evaluation.detection import detect_in_set
 from training.evaluation.embed import Embedded
 from training.evaluation.outcome import Outcome, Retrieved, can_be_ranked
 from training.evaluation.retrieval import Retrieval
@@ -28,6 +30,11 @@ class EmbeddedSet(NamedTuple):
     """How many captions each clip has."""
 
 
+def protocols_for(config: ModelConfig) -> tuple[str, ...]:
+    """List the ways to score a model by default. Sliding windows are too slow for that."""
+    return (*PROTOCOLS, "detection") if config.frame_head else PROTOCOLS
+
+
 def score_sets(
     model: CLAP, sets: Sequence[ValidationSet], protocols: Sequence[str] = PROTOCOLS
 ) -> dict[str, Outcome]:
@@ -35,8 +42,27 @@ def score_sets(
 
     If these are all of several sets, retrieval also pools them.
     """
+    outcomes = _score_clips(model, sets, protocols) if {*protocols} & {*PROTOCOLS} else {}
+    for data in sets:
+        if "detection" in protocols and _can_detect(data):
+            found = detect_in_set(model, data)
+            outcome = outcomes.setdefault(data.name, found)
+            outcome.metrics, outcome.detected = found.metrics | outcome.metrics, found.detected
+    return outcomes
+
+
+def _can_detect(data: ValidationSet) -> bool:
+    return data.source.has_events and bool(data.class_texts)
+
+
+def _score_clips(
+    model: CLAP, sets: Sequence[ValidationSet], protocols: Sequence[str]
+) -> dict[str, Outcome]:
     audio = [data.embedder.clips(model, data.source) for data in sets]
-    outcomes = {data.name: Outcome(data.counts(one)) for data, one in zip(sets, audio, strict=True)}
+    outcomes = {
+        data.name: Outcome(data.counts(len(one.clips), one.problems))
+        for data, one in zip(sets, audio, strict=True)
+    }
     if "retrieval" in protocols:
         _retrieve(model, sets, audio, outcomes)
     for data, embedded in zip(sets, audio, strict=True):
@@ -45,10 +71,12 @@ def score_sets(
     return outcomes
 
 
-def metric_keys(sets: Sequence[ValidationSet]) -> list[str]:
+def metric_keys(sets: Sequence[ValidationSet], detects: bool = False) -> list[str]:
     """List what `score_sets` reports, besides counts and intervals."""
     names = [data.name for data in sets] + [pooled_name(sets)] * (len(sets) > 1)
     keys = [f"{name}/{metric}" for name in names for metric in retrieval.METRICS]
+    timed = (data.name for data in sets if detects and _can_detect(data))
+    keys += [f"{name}/{metric}" for name in timed for metric in event_metrics.METRICS]
     labelled = (data.name for data in sets if data.class_texts)
     return keys + [f"{name}/zero_shot_{one}" for name in labelled for one in zero_shot.METRICS]
 

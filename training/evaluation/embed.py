@@ -45,6 +45,10 @@ class Embedder:
     batch_size: int | None
     loading: DataConfig
 
+    @property
+    def clips_at_once(self) -> int:
+        return self.batch_size or (CLIPS_ON_CPU if self.world.device.type == "cpu" else AT_ONCE)
+
     def reader(self, model: CLAP, source: Source) -> ClipReader:
         return ClipReader.create(model, [source], self.loading.read_timeout)
 
@@ -52,7 +56,7 @@ class Embedder:
         """Run `encode`, by default the model's embedding, on each clip's centre."""
         reader, device = self.reader(model, source), self.world.device
         make_batch = partial(_centre_crops, source, reader)
-        size = self.batch_size or (CLIPS_ON_CPU if device.type == "cpu" else AT_ONCE)
+        size = self.clips_at_once
         plans, workers = self._own_batches(len(source), size), count_workers(self.loading, device)
         prefetch = Prefetch.within(
             EVALUATION_BYTES, size, reader.row_bytes, workers, self.loading.prefetch_factor
@@ -61,7 +65,7 @@ class Embedder:
         problems: list[str] = []
         with closing(load_batches(make_batch, plans, prefetch, device)) as batches:
             guarded = self.world.guarded(batches, self.world.agree)
-            for _ in self._turns(len(source), size):
+            for _ in self.turns(len(source), size):
                 batch = next(guarded)
                 problems += batch.problems
                 if batch.clips:
@@ -78,7 +82,7 @@ class Embedder:
         # By length, batches need little padding.
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
         parts = []
-        for indices in self._turns(len(distinct), self.batch_size or AT_ONCE):
+        for indices in self.turns(len(distinct), self.batch_size or AT_ONCE):
             tokens = model.tokenizer([distinct[index] for index in indices])
             rows = model.encode_text(*(tensor.to(self.world.device) for tensor in tokens))
             parts.append((indices, rows.cpu()))
@@ -89,7 +93,7 @@ class Embedder:
         starts = range(0, count, size)[self.world.rank :: self.world.size]
         return [range(start, min(start + size, count)) for start in starts]
 
-    def _turns(self, count: int, size: int) -> Iterator[range]:
+    def turns(self, count: int, size: int) -> Iterator[range]:
         """Yield this rank's batches.
 
         Around each round of them, all ranks act on an error or a request to stop.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from training.data.classes import Classes
 from training.evaluation.classification import Classification
+from training.evaluation.event_metrics import Timeline
 from training.evaluation.retrieval import Retrieval
 from training.evaluation.validation_set import ValidationSet
 
@@ -33,11 +34,20 @@ class Classified(NamedTuple):
     """(clips, classes)."""
 
 
+class Detected(NamedTuple):
+    timelines: dict[int, Timeline]
+    """By each clip's index in the source. Their scores are smoothed."""
+    classes: Sequence[str]
+    by_class: dict[str, dict[str, float]]
+    threshold: float
+
+
 @dataclass
 class Outcome:
     metrics: dict[str, float] = field(default_factory=dict)
     retrieved: Retrieved | None = None
     classified: Classified | None = None
+    detected: Detected | None = None
 
     def add_classes(
         self,

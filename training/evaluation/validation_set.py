@@ -13,9 +13,9 @@ from training.data.laion_layout import validation_specs
 from training.data.source import Annotations, Source
 from training.data.spec import VALIDATION_OPTIONS, Spec
 from training.distributed.world import World
-from training.evaluation.embed import Embedded, Embedder
+from training.evaluation.embed import Embedder
 from training.evaluation.zero_shot import class_texts
-from training.settings.evaluation import EvaluationConfig
+from training.settings.evaluation import DetectionConfig, EvaluationConfig
 from training.settings.sections import LoopConfig
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class ValidationSet:
     """The run's, with this set's own `val_every` or `val_frequency`."""
     embedder: Embedder
     resamples: int
+    detection: DetectionConfig
     sets_in_all: int
 
     @property
@@ -61,14 +62,19 @@ class ValidationSet:
             return {}
         return class_texts(self.classes, self.annotations, self.prompts, self.descriptions)
 
-    def counts(self, embedded: Embedded) -> dict[str, float]:
+    @property
+    def phrase_texts(self) -> dict[str, list[str]]:
+        """Each class's texts for detection, where a clip's caption cannot stand for one event."""
+        return class_texts(self.classes, [], self.prompts, self.descriptions)
+
+    def counts(self, usable: int, problems: Sequence[str]) -> dict[str, float]:
         """Count the clips that were embedded, and the unusable ones, which are never replaced."""
-        if problems := embedded.problems:
+        if problems:
             some = "; ".join(problems[:EXAMPLES_SHOWN])
             log.warning("%s: left out %d clips: %s", self.name, len(problems), some)
         omissions = self.source.omissions
         return {
-            "num_samples": len(embedded.clips),
+            "num_samples": usable,
             "num_bad": len(problems) + omissions.dropped,
             "num_missing": omissions.missing,
         }
@@ -80,6 +86,13 @@ class ValidationSet:
             raise InputError(
                 f"no label of {self.name}, such as {min(self.labels)!r}, is among the classes, "
                 f"such as {self.classes.names[0]!r}"
+            )
+
+    def require_events(self) -> None:
+        if not any(clip.events for clip in self.annotations):
+            raise InputError(
+                f"{self.name} has no events: give a table with the columns filename, onset, offset "
+                "and event_label, label tracks, or scenes:SOURCE"
             )
 
     def warn_of_strays(self) -> None:
@@ -111,9 +124,9 @@ class ValidationSet:
 
 
 def open_validation(
-    catalog: Catalog, config: EvaluationConfig, loop: LoopConfig, world: World
+    catalog: Catalog, config: EvaluationConfig, loop: LoopConfig, world: World, timed: bool = False
 ) -> list[ValidationSet]:
-    """Open the validation sets that the catalog's settings name."""
+    """Open the validation sets that the catalog's settings name; if `timed`, with their events."""
     data = catalog.config
     specs = validation_specs(data)
     embedder = Embedder(world, config.eval_batch_size, data)
@@ -129,7 +142,7 @@ def open_validation(
         sets.append(
             ValidationSet(
                 spec=spec,
-                source=catalog.open(spec, data.val_where),
+                source=catalog.open(spec, data.val_where, timed=timed),
                 where=data.val_where,
                 prompts=prompts,
                 listed_classes=Classes.read(classes) if classes else None,
@@ -137,6 +150,7 @@ def open_validation(
                 intervals=replace(loop, **unset | own),
                 embedder=embedder,
                 resamples=config.bootstrap,
+                detection=config.detection,
                 sets_in_all=len(specs),
             )
         )

@@ -1,11 +1,11 @@
-"""Score a model, or each of a run's checkpoints, by retrieval or zero-shot classification."""
+"""Score a model, or each of a run's checkpoints, by retrieval, zero-shot or detection."""
 
 import json
 import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from training.distributed.join import join_world
 from training.distributed.launcher import find_placement
 from training.distributed.stopping import STOPPED
 from training.distributed.world import World
-from training.evaluation.contrastive import PROTOCOLS, score_sets
+from training.evaluation.contrastive import protocols_for, score_sets
 from training.evaluation.outcome import flat_metrics
 from training.evaluation.reports.details import result_file, write_details
 from training.evaluation.reports.provenance import describe_weights, provenance
@@ -37,9 +37,11 @@ from training.evaluation.reports.tables import aligned, headlines, results_table
 from training.evaluation.validation_set import ValidationSet, open_validation
 from training.optim.precision import Precision, resolve_precision
 from training.reporting.trackers import Trackers
+from training.settings.evaluation import DetectionConfig
 from training.settings.evaluation_flags import CLASSES, DEFAULTS, SCORING, WRITING
 from training.settings.flags import settings_from_keywords
 from training.settings.from_weights import checkpoints_to_visit
+from training.settings.schema import names_in
 from training.settings.sections import Settings, public_settings
 from training.tuning.starting_model import starting_model
 
@@ -49,6 +51,7 @@ log = logging.getLogger(__name__)
 def evaluate_model(model: CLAP | Location, data: Any, **flags: Any) -> dict[str, Any]:
     """Score a model by retrieval and, where the data has labels, by zero-shot classification.
 
+    A model with a frame head is also scored by detection, where the data has events.
     Under `torchrun`, call it on every rank.
 
     Args:
@@ -62,19 +65,20 @@ def evaluate_model(model: CLAP | Location, data: Any, **flags: Any) -> dict[str,
     built = model if isinstance(model, CLAP) else None
     given, datasets = name_datasets({**flags, "val_data": data})
     given |= {} if built else {"pretrained": model}
-    names, rank = {*SCORING, *CLASSES} - WRITING, find_placement().rank
+    names, rank = {*SCORING, *CLASSES, *names_in(DetectionConfig)} - WRITING, find_placement().rank
     defaults = {**DEFAULTS, "prompt": built.notes.prompts} if built else DEFAULTS
     settings = settings_from_keywords(given, names, built.config if built else None, defaults, rank)
     with join_world(settings.hardware) as world, console(world.is_main), ExitStack() as stack:
         if built:
             stack.callback(built.to, built.device)
         settings = _with_precision(replace(settings, run=replace(settings.run, output=None)), world)
-        sets = world.together(lambda: _open(settings, PROTOCOLS, world, datasets))
-        return _evaluate(settings, PROTOCOLS, sets, world, built)
+        protocols = protocols_for(settings.model)
+        sets = world.together(lambda: _open(settings, protocols, world, datasets))
+        return _evaluate(settings, protocols, sets, world, built)
 
 
 def evaluate_weights(settings: Settings, protocol: str, every_checkpoint: bool) -> dict[str, Any]:
-    """Do the work of the command `protocol`, which is `zero_shot` or `retrieval`, on every rank."""
+    """Do the work of the command `protocol`, such as `zero_shot`, on every rank."""
     with join_world(settings.hardware) as world, console(world.is_main):
         settings = _with_precision(settings, world)
         if settings.run.name or settings.tracking.trackers:
@@ -118,15 +122,18 @@ def _open(
     datasets: Mapping[str, Any] | None = None,
 ) -> list[ValidationSet]:
     catalog = Catalog.create(settings.data, datasets)
-    if not (sets := open_validation(catalog, settings.evaluation, settings.loop, world)):
+    timed = "detection" in protocols
+    if not (sets := open_validation(catalog, settings.evaluation, settings.loop, world, timed)):
         raise InputError("nothing to evaluate on: give --val-data")
     for data in sets:
         warn_of_omissions(data.source)
         if "retrieval" in protocols:
             data.note_shared_captions()
         else:
+            if timed:
+                data.require_events()
             data.require_classes()
-        if "zero_shot" in protocols:
+        if "zero_shot" in protocols or timed:
             data.warn_of_strays()
     return sets
 
@@ -145,6 +152,9 @@ def _evaluate(
     record = provenance(
         weights, settings.model, settings.hardware.precision, sets, texts="zero_shot" in protocols
     )
+    if "detection" in protocols:
+        texts = {data.name: data.phrase_texts for data in sets}
+        record["detection"] = {**asdict(settings.evaluation.detection), "class_texts": texts}
     if folder:
         files = (path for data in sets for path in data.source.files())
         record["audio_stamp"] = world.on_main(lambda: stamp_of_files(files))
@@ -157,7 +167,8 @@ def _evaluate(
     with inferring(model.to(world.device), gradients=False), precision.autocast():
         outcomes = score_sets(model, sets, protocols)
     for data in sets:
-        if not (outcomes[data.name].retrieved or outcomes[data.name].classified):
+        outcome = outcomes[data.name]
+        if not (outcome.retrieved or outcome.classified or outcome.detected):
             raise InputError(
                 f"{data.name} cannot be scored: its usable clips have no class, or the embeddings "
                 f"are not finite in --precision {settings.hardware.precision}"

@@ -19,6 +19,7 @@ from training.distributed.world import World
 PLAIN = ("audio_embeddings", "text_embeddings", "logit_scale")
 TRANSFORMED = ("audio_mlp", "text_mlp", "logit_scale_mlp")
 TOKENS = ("audio_tokens", "audio_mask", "text_tokens", "text_mask")
+FRAMES = ("frame_embeddings", "frame_logits")
 
 
 class Embeddings(NamedTuple):
@@ -93,6 +94,16 @@ class Pairs:
     """(rows, tokens), False at padding."""
     text_tokens: Tensor | None = None
     text_mask: Tensor | None = None
+    frame_embeddings: Tensor | None = None
+    """(rows, frames, dim), of unit length, for a term whose `reads` has "frames"."""
+    frame_logits: Tensor | None = None
+    """(rows, frames, phrases): against each clip's own phrases, and negatives."""
+    frame_targets: Tensor | None = None
+    """(rows, frames, phrases), int8: 1 where a phrase is heard, 0 where not, -1 where unknown."""
+    swapped: Tensor | None = None
+    """(rows, dim), for a term whose `reads` has "swapped": the captions in the reverse order."""
+    has_swapped: Tensor | None = None
+    """(rows,), False where a caption tells no order."""
     annotations: Any = None
     """The `BatchAnnotations` behind the three properties below."""
 
@@ -178,11 +189,14 @@ def local_pairs(
     outputs: Mapping[str, Tensor], part: Batch, classes: Callable[[], Classes]
 ) -> Pairs:
     """Make what a per-clip term sees: one micro-batch with its tokens, and no other rank's."""
-    tokens: dict[str, Any] = {name: outputs[name] for name in TOKENS}
+    tokens: dict[str, Any] = {name: outputs.get(name) for name in (*TOKENS, *FRAMES)}
     return Pairs(
         embeddings=Embeddings(*(outputs[name] for name in PLAIN)),
         rows=range(len(part.clips)),
         annotations=BatchAnnotations(part, classes, World(device=part.audio.device)),
+        frame_targets=part.frame_targets,
+        swapped=outputs.get("swapped_embeddings"),
+        has_swapped=part.has_swapped,
         **tokens,
     )
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from open_clap.errors import InputError
 from open_clap.plugins import definition_of, load_plugin, require_arguments
+from training.losses.in_time import FramePhrase, Order
 from training.losses.pairs import Pairs
 from training.losses.sigmoid import sigmoid_loss
 from training.losses.softmax import distillation, infonce, mlp_infonce, multi_positive, supcon
@@ -25,12 +26,15 @@ LOSSES: dict[str, Loss] = {
     "supcon": supcon,
     "mlp": mlp_infonce,
     "teacher": distillation,
+    "frames": FramePhrase(),
+    "order": Order(),
 }
+READABLE = ("frames", "swapped")
 
 
 @dataclass(frozen=True)
 class Term:
-    """One entry of `losses`. Its function may have the attributes `per_clip` and `columns`."""
+    """One entry of `losses`. Its function may have `per_clip`, `columns` and `reads`."""
 
     name: str
     weight: float
@@ -39,6 +43,8 @@ class Term:
     """Whether it scores each clip alone, and so sees a micro-batch with its tokens."""
     columns: tuple[str, ...]
     """The table columns that it reads."""
+    reads: tuple[str, ...]
+    """Those of `READABLE` that it needs in `Pairs`. With any, it is a per-clip term."""
     module: nn.Module | None
     """What holds its parameters, if it has any."""
 
@@ -72,14 +78,19 @@ def create_terms(entries: Sequence[Mapping[str, Any]]) -> list[Term]:
         require_arguments(found, f"the loss term {name}", None, None, **arguments)
         names.append(name)
         parts = _parts(found)
-        columns = next((one.columns for one in parts if hasattr(one, "columns")), ())
+        reads = _names(parts, "reads")
+        if unknown := {*reads} - {*READABLE}:
+            raise InputError(
+                f"the loss term {name} reads {min(unknown)}, not {' or '.join(READABLE)}"
+            )
         terms.append(
             Term(
                 name=name if (count := names.count(name)) == 1 else f"{name}-{count}",
                 weight=float(entry.get("weight", 1)),
                 function=partial(found, **arguments) if arguments else found,
-                per_clip=any(getattr(one, "per_clip", False) for one in parts),
-                columns=(columns,) if isinstance(columns, str) else tuple(columns),
+                per_clip=bool(reads) or any(getattr(one, "per_clip", False) for one in parts),
+                columns=_names(parts, "columns"),
+                reads=reads,
                 module=_module([*parts, *arguments.values(), *_bound_arguments(parts)], name),
             )
         )
@@ -95,6 +106,12 @@ def _parts(term: Any) -> list[Any]:
     if isinstance(term, partial):
         return [term, *_parts(term.func)]
     return [term, term.__self__] if ismethod(term) else [term]
+
+
+def _names(parts: Sequence[Any], attribute: str) -> tuple[str, ...]:
+    """Read an attribute of a term that is one name or several."""
+    names = next((getattr(one, attribute) for one in parts if hasattr(one, attribute)), ())
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _bound_arguments(parts: Sequence[Any]) -> list[Any]:

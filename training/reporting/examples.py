@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,8 +58,7 @@ def showcase_of(data: ValidationSet, retrieved: Retrieved, front_end: FrontEndCo
     # The worst of equal ranks is the one that is surest of its wrong answer.
     order = sorted(range(len(ranks)), key=lambda row: (ranks[row], -scores[row]))
     worst = sorted(order[EACH_END:], key=lambda row: (-ranks[row], -scores[row]))
-    whole = replace(front_end, data_truncating="rand_trunc", data_filling="pad")
-    reader = ClipReader(whole, Deadline(data.embedder.loading.read_timeout))
+    reader = ClipReader(front_end, Deadline(data.embedder.loading.read_timeout)).unfilled()
     for end, rows in (("best", order), ("worst", worst)):
         for place, row in enumerate(rows[:EACH_END], start=1):
             clip = retrieved.clips[row]
@@ -72,7 +70,7 @@ def showcase_of(data: ValidationSet, retrieved: Retrieved, front_end: FrontEndCo
                         [*data.annotations[clip].texts(data.prompts)[:CAPTIONS_SHOWN]],
                         ranks[row],
                         retrieved.captions[int(figures["best"][row])],
-                        *_seen_and_heard(reader.read(data.source.item(clip)).audio, whole),
+                        *_seen_and_heard(reader.read(data.source.item(clip)).audio, front_end),
                     )
                 )
     low, high = retrieved.sample.min().item(), retrieved.sample.max().item()
@@ -80,7 +78,9 @@ def showcase_of(data: ValidationSet, retrieved: Retrieved, front_end: FrontEndCo
     return Showcase(examples, front_end.sample_rate, coloured(cells, low, high), (low, high))
 
 
-def store_showcases(path: Path, step: int, showcases: Mapping[str, Showcase]) -> None:
+def store_showcases(
+    path: Path, step: int, showcases: Mapping[str, Showcase], timelines: Mapping[str, Any]
+) -> None:
     """Keep each set's latest for the report, beside those of the sets that were not evaluated."""
     stored = read_showcases(path)
     for name, (examples, rate, heat_map, cosines) in showcases.items():
@@ -96,6 +96,7 @@ def store_showcases(path: Path, step: int, showcases: Mapping[str, Showcase]) ->
         ]
         picture = as_text(as_png(heat_map))
         stored[name] = {"step": step, "examples": shown, "heat_map": picture, "cosines": cosines}
+        stored[name]["timelines"] = timelines.get(name, [])
     write_text(path, json.dumps(stored))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from open_clap.atomic import write_text
 from open_clap.errors import flag
 from training.checkpoint.folder import RunFolder
+from training.evaluation import event_metrics
 from training.evaluation.reports.tables import HEADLINES
 from training.reporting import charts
 from training.reporting.charts import Chart, Series, lay_out_chart
@@ -29,6 +30,7 @@ OF_A_SET = [
     ("Text to audio", [f"text_to_audio_{name}" for name in ("R@1", "R@5", "R@10", "mAP@10")], True),
     ("Audio to text", [f"audio_to_text_{name}" for name in ("R@1", "R@5", "R@10", "mAP@10")], True),
     ("Classification", ["zero_shot_acc", "zero_shot_map", "acc", "map", "mauc"], True),
+    ("Detection", event_metrics.METRICS, True),
     ("Loss", ["loss"], False),
 ]
 

@@ -15,6 +15,7 @@ from training.evaluation.validation_set import ValidationSet
 from training.reporting.examples import showcase_of, store_showcases
 from training.reporting.guard import Guard
 from training.reporting.page import write_report
+from training.reporting.timelines import timelines_of
 from training.reporting.trackers import Trackers
 from training.settings.tracking import TrackingConfig
 
@@ -78,7 +79,12 @@ class Reporter:
         for name, showcase in showcases.items():
             self._trackers.show(step, name, showcase)
         if showcases:
-            store_showcases(self._folder.examples, step, showcases)
+            timelines = {
+                data.name: timelines_of(data, outcome.detected)
+                for data, outcome in scored
+                if outcome.detected
+            }
+            store_showcases(self._folder.examples, step, showcases, timelines)
 
     def refresh(self) -> None:
         if self._is_stale:

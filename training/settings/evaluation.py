@@ -1,11 +1,28 @@
 """The settings of evaluation, and of the linear probe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from open_clap.config import Activation, ProbeLoss
 from open_clap.errors import InputError, require_positive, require_range
 
 PROBE_METRICS = ("acc", "map", "mauc")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectionConfig:
+    """Evaluating detection"""
+
+    detection_threshold: float = 0.5
+    """A frame counts as detected above this score, for the two F1 scores. Choose it on other data
+    than the test set."""
+    detection_window: float | None = None
+    """Slide windows of these seconds in place of the frame head; with no head, by default 1."""
+    detection_hop: float | None = None
+    """The seconds between those windows' starts; by default half a window."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "detection_threshold", below=1)
+        require_positive(self, "detection_window", "detection_hop")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +37,7 @@ class EvaluationConfig:
     """More texts for zero-shot's classes: JSON from label to text, or a table with description."""
     bootstrap: int = 0
     """Resamples of the clips for 95% intervals; with 0 there are none."""
+    detection: DetectionConfig = field(default_factory=DetectionConfig)
 
     def __post_init__(self) -> None:
         require_positive(self, "eval_batch_size")

@@ -22,7 +22,8 @@ WRITING = {
 }
 SCORING = {
     *READING,
-    *names_in(LayoutConfig, ModelConfig) - {"datasetinfos", "full_train_dataset", "drop_path"},
+    *names_in(LayoutConfig, ModelConfig)
+    - {"datasetinfos", "full_train_dataset", "drop_path", "frame_head"},
     *("pretrained", "trust_code", "val_data", "val_where", "prompt"),
     *("device", "precision", "dist_backend", "parallel", "hang_timeout", "join_timeout"),
     *("eval_batch_size", "bootstrap", "prefetch_factor", "threads"),

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from open_clap.errors import InputError, flag, require_positive, require_range
 
-TERMS = ("infonce", "siglip", "multi-positive", "supcon", "mlp", "teacher")
+TERMS = ("infonce", "siglip", "multi-positive", "supcon", "mlp", "teacher", "frames", "order")
 """The names of the loss terms in `training.losses.registry`."""
 # The terms that read each setting. A user's own term may read any.
 READERS = {
@@ -35,8 +35,8 @@ class LossConfig:
     """Loss"""
 
     loss: str = "infonce"
-    """infonce, siglip, multi-positive, supcon, or a function or class of your own, as file.py:name
-    or package.module:name."""
+    """infonce, siglip, multi-positive, supcon, frames, or a function or class of your own, as
+    file.py:name or package.module:name."""
     losses: list[dict[str, Any]] = field(default_factory=list)
     """Only in YAML, in place of --loss: terms to add up. Each has a `name` or a `class`, and may
     have a `weight` and arguments."""
@@ -177,6 +177,8 @@ class TuningConfig:
     """Freeze it once this many epochs are done; with -1, never."""
     freeze_audio: bool = False
     """Leave the audio tower as it is, with the statistics of its batch norms."""
+    freeze_projections: bool = False
+    """Leave both projections and the logit scales as they are."""
     freeze_text_layers: int = 0
     """Freeze this many of the text tower's first layers, and all that comes before them."""
     freeze_audio_layers: int = 0

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Literal
 
 from open_clap.audio.specaugment import SpecAugmentConfig
@@ -201,6 +201,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._check_loss()
+        if "frames" in self.loss.names:
+            object.__setattr__(self, "model", replace(self.model, frame_head=True))
         if self.optim.on_non_finite == "stop" and self.hardware.precision in ("amp", "fp16"):
             raise InputError(
                 "float16 finds its loss scale by overflowing: use --on-non-finite skip"
@@ -217,7 +219,9 @@ class Settings:
             raise InputError("--clap-mlploss scores by MLPs that only the loss term mlp trains")
         if "mlp" in kinds and not has_mlps:
             raise InputError("the loss term mlp needs --clap-mlploss")
-        if self.augment.mixup and (unfit := self.loss.names & {"multi-positive", "supcon"}):
+        if self.augment.mixup and (
+            unfit := self.loss.names & {"multi-positive", "supcon", "order"}
+        ):
             raise InputError(f"the loss term {min(unfit)} has no targets for --mixup's mixtures")
 
     @property

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from open_clap.errors import InputError
 from open_clap.model import CLAP
 from open_clap.towers.base import Tower, towers_of
 from open_clap.towers.swin import SwinBlock, use_kernels, why_no_kernels
@@ -33,7 +34,12 @@ class SpeedUps:
     """
 
     def __init__(
-        self, model: nn.Module, config: HardwareConfig, precision: Precision, passes: int
+        self,
+        model: nn.Module,
+        config: HardwareConfig,
+        precision: Precision,
+        passes: int,
+        why_no_graphs: str | None = None,
     ) -> None:
         """Turn on all that goes inside the towers. The model must be on its device.
 
@@ -57,7 +63,9 @@ class SpeedUps:
         if config.grad_checkpointing:
             recompute_blocks(model)
         self._graphed: list[Tower] = []
-        if self._choose("CUDA graphs", config.cuda_graphs, self._why_no_graphs()):
+        if why_no_graphs and config.cuda_graphs:
+            raise InputError(f"--cuda-graphs cannot be used here: {why_no_graphs}")
+        if self._choose("CUDA graphs", config.cuda_graphs, self._why_no_graphs() or why_no_graphs):
             self._graphed = [one for one in towers_of(model) if not self._why_no_graph(one)]
 
     @property

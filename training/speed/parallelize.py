@@ -18,7 +18,11 @@ from training.speed.choice import SpeedUps
 
 
 def parallelize(
-    model: nn.Module, config: HardwareConfig, world: World, passes: int = 0
+    model: nn.Module,
+    config: HardwareConfig,
+    world: World,
+    passes: int = 0,
+    why_no_graphs: str | None = None,
 ) -> Parallel:
     """Move a model to its device, turn on its speed-ups, and wrap it in DDP, FSDP2 or Horovod.
 
@@ -26,6 +30,7 @@ def parallelize(
 
     Args:
         passes: how many the run has on this rank, which decides whether compiling pays.
+        why_no_graphs: the task's reason against CUDA graphs, if it has one.
     """
     several, precision = world.size > 1, Precision(config.precision, world.device)
     plain = deepcopy(model).cpu() if several and config.parallel == "fsdp" else None
@@ -34,7 +39,7 @@ def parallelize(
         mend_layer_norms(model)
     if several and config.use_bn_sync:
         share_batch_norms(model, world)
-    speed_ups = world.together(lambda: SpeedUps(model, config, precision, passes))
+    speed_ups = world.together(lambda: SpeedUps(model, config, precision, passes, why_no_graphs))
     if not several:
         parallel = Parallel(model)
     elif plain is not None:

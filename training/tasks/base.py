@@ -34,6 +34,8 @@ class Task(ABC):
     """Whether `export` needs the `outcomes` of the last evaluation."""
     saves_whole_model = True
     """Whether a checkpoint replaces all of the starting weights."""
+    why_no_graphs: str | None = None
+    """Why CUDA graphs cannot replay its towers, if they cannot."""
     model: nn.Module
     """The module that is trained, once `build_model` has been called."""
 
@@ -44,7 +46,7 @@ class Task(ABC):
         self.validation: list[ValidationSet] = []
         if settings.loop.eval:
             self.validation = open_validation(
-                data.catalog, settings.evaluation, settings.loop, world
+                data.catalog, settings.evaluation, settings.loop, world, self.detects(settings)
             )
         self.loss_modules = nn.ModuleDict()
         """The loss terms that have parameters or buffers, by name."""
@@ -52,6 +54,11 @@ class Task(ABC):
         """By name; a term that is not listed has a weight of 1."""
         self.outcomes: dict[str, Outcome] = {}
         """Of the latest evaluation, by set."""
+
+    @staticmethod
+    def detects(settings: Settings) -> bool:
+        """Whether sets with events are scored by detection too."""
+        return False
 
     def fingerprints(self) -> dict[str, list[str]]:
         """Identify the data, by the setting that names it, so that a resume can notice a change."""

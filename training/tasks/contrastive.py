@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from open_clap.config import TrainingNotes
 from open_clap.errors import InputError, flag
 from open_clap.messages import public_name
-from open_clap.model import CLAP
+from open_clap.model import CLAP, MoreTexts
+from open_clap.tokenizer import Tokenizer
 from open_clap.towers.packing import lay_out
 from open_clap.weights.folder import describe, save
 from open_clap.weights.loading import load
@@ -24,10 +25,12 @@ from training.checkpoint.jsonl import read_records
 from training.checkpoint.restore import LOSSES_PART
 from training.data.batch import Batch
 from training.data.data import Data
+from training.data.order_captions import NO_EVENT
+from training.data.phrases import PHRASES_PER_CLIP
 from training.data.seeding import Use, torch_seed_for
 from training.distributed.sharded import unsharded
 from training.distributed.world import World
-from training.evaluation.contrastive import metric_keys, score_sets
+from training.evaluation.contrastive import metric_keys, protocols_for, score_sets
 from training.evaluation.outcome import flat_metrics
 from training.evaluation.validation_set import ValidationSet
 from training.losses.pairs import global_pairs, local_pairs
@@ -71,13 +74,22 @@ class ContrastiveTask(Task):
         torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 3))
         terms = create_terms(settings.loss.terms(settings.model.clap_mlploss))
         columns = sorted({column for term in terms for column in term.columns})
-        super().__init__(settings, world, Data(settings, world, datasets, columns))
+        self._reads = reads = {one for term in terms for one in term.reads}
+        if "frames" in reads and not settings.model.frame_head:
+            raise InputError("a loss term reads frames: add --frame-head")
+        super().__init__(settings, world, Data(settings, world, datasets, columns, reads=reads))
+        if reads:
+            self.why_no_graphs = "a loss term runs the text tower a second time"
         self._start, self._classes = start, cache(self.data.classes)
         self._global_terms = [term for term in terms if not term.per_clip]
         self._per_clip_terms = [term for term in terms if term.per_clip]
         self.term_weights = {term.name: term.weight for term in terms}
         held = {term.name: term.module for term in terms if term.module is not None}
         self.loss_modules.update(held)
+
+    @staticmethod
+    def detects(settings: Settings) -> bool:
+        return settings.model.frame_head
 
     def build_model(self) -> None:
         """Build the model, and leave trainable just what the settings train and the loss uses."""
@@ -87,6 +99,9 @@ class ContrastiveTask(Task):
             self.model = starting_model(settings, saved_progress(vars(settings.run)), to_train=True)
         else:
             self.model = deepcopy(self._start).cpu().train()
+            if settings.model.frame_head and not self.model.frame_head:
+                torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS))
+                self.model.add_frame_head()
         self.model.notes = TrainingNotes(
             prompts=settings.data.prompt,
             base_model=public_name(base) if (base := settings.run.pretrained) else None,
@@ -105,9 +120,17 @@ class ContrastiveTask(Task):
         freeze(self.model, settings.tuning)
         torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 2))
         add_lora(self.model, settings.tuning)
+        if self.model.frame_head:
+            self.model.frame_head.requires_grad_("frames" in self._reads)
+        if not any(
+            one.requires_grad
+            for part in (self.model, self.loss_modules)
+            for one in part.parameters()
+        ):
+            raise InputError("everything is frozen, so there is nothing to train")
 
     def metric_keys(self) -> list[str]:
-        return metric_keys(self.validation)
+        return metric_keys(self.validation, self.detects(self.settings))
 
     def describe(self, folder: Path) -> None:
         describe(self.model, folder)
@@ -118,6 +141,8 @@ class ContrastiveTask(Task):
     def prepare(self) -> None:
         for data in self.validation:
             data.note_shared_captions()
+        if self.model.frame_head and "frames" not in self._reads:
+            log.warning("no loss term trains the frame head, so it will fit the towers less well")
         if self.model.config.clap_mlploss and not {"mlp", "teacher"} & self.term_weights.keys():
             log.warning(
                 "--clap-mlploss scores by MLPs, which stay random unless your own loss term reads "
@@ -152,7 +177,8 @@ class ContrastiveTask(Task):
 
     def forward(self, model: Callable[..., Any], batch: Batch, tokens: bool) -> dict[str, Tensor]:
         wanted = tokens and bool(self._per_clip_terms)
-        return model(*self.inputs(batch), return_dict=True, output_tokens=wanted)
+        more = more_texts(batch, self.model.tokenizer) if tokens and self._reads else None
+        return model(*self.inputs(batch), return_dict=True, output_tokens=wanted, more_texts=more)
 
     def global_terms(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
         if not self._global_terms:
@@ -188,7 +214,7 @@ class ContrastiveTask(Task):
         return self._flops.of_step(batch)
 
     def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
-        self.outcomes = score_sets(model, sets)
+        self.outcomes = score_sets(model, sets, protocols_for(model.config))
         return flat_metrics(self.outcomes)
 
     def export(self, model: Any, folder: Path, step: int) -> None:
@@ -227,3 +253,25 @@ class ContrastiveTask(Task):
         if layout is None or batch.audio.is_cpu:
             return layout
         return layout.pin_memory().to(batch.audio.device, non_blocking=True)
+
+
+def more_texts(batch: Batch, tokenizer: Tokenizer) -> MoreTexts:
+    """Tokenise a batch's phrases and swapped captions, each distinct one once.
+
+    A place with no text points at the first. There always is one, so that all ranks run the tower.
+    """
+    texts = [*(phrase for some in batch.phrases for phrase in some), *batch.swapped]
+    places = {text: at for at, text in enumerate(dict.fromkeys(filter(None, texts)))}
+    phrases = [
+        [places[one] for one in some] + [0] * (PHRASES_PER_CLIP - len(some))
+        for some in batch.phrases
+    ]
+    swapped = [places.get(text, 0) for text in batch.swapped]
+
+    def moved(tensor: Tensor) -> Tensor:
+        on_host = batch.audio.is_cpu
+        return tensor if on_host else tensor.pin_memory().to(batch.audio.device, non_blocking=True)
+
+    ids, mask = tokenizer([*places] or [NO_EVENT])
+    rows = (moved(torch.tensor(some)) if some else None for some in (phrases, swapped))
+    return MoreTexts(moved(ids), moved(mask), *rows)

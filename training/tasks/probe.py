@@ -157,7 +157,11 @@ class ProbeTask(Task):
         """Run the head on a set, with its outputs (clips, classes) as the rows."""
 
     def _score(self, outputs: Embedded, data: ValidationSet) -> Outcome:
-        outcome, config, head = Outcome(data.counts(outputs)), self.settings.probe, self.probe.head
+        outcome, config, head = (
+            Outcome(data.counts(len(outputs.clips), outputs.problems)),
+            self.settings.probe,
+            self.probe.head,
+        )
         if not can_be_ranked(data.name, outputs.rows):
             return outcome
         classes, chances = Classes(head.config.classes), head.probabilities(outputs.rows)

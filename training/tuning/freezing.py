@@ -1,5 +1,7 @@
 """Freeze a tower, or its first layers."""
 
+import re
+
 from torch import nn
 
 from open_clap.errors import InputError
@@ -9,6 +11,11 @@ from training.tuning.layers import count_layers, depths
 
 
 def freeze(model: CLAP, config: TuningConfig) -> None:
+    for name, parameter in model.named_parameters():
+        if config.freeze_projections and re.match(
+            r"\w+_(projection|transform)\.|logit_scale", name
+        ):
+            parameter.requires_grad_(False)
     for side in ("audio", "text"):
         tower, layers = getattr(model, f"{side}_tower"), getattr(config, f"freeze_{side}_layers")
         if layers > (count := count_layers(tower)):

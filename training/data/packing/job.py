@@ -3,6 +3,7 @@
 import filecmp
 import io
 import json
+import logging
 import sys
 import tarfile
 from collections.abc import Iterator
@@ -35,6 +36,8 @@ from training.data.spec import Spec
 from training.data.workers import in_workers
 from training.settings.data import DataConfig, usable_cores
 
+log = logging.getLogger(__name__)
+
 PROBLEMS_FILE = "left_out.txt"
 LOCK_FILE = ".lock"
 # Of every member, so that the same clips give the same bytes: the year 2000.
@@ -54,6 +57,8 @@ def pack(
     catalog = Catalog(config, IndexCache.create(config, workers))
     spec = Spec.parse(source)
     clips = Exclusions.read(config.exclude, catalog).apply(catalog.open(spec), spec)
+    if clips.has_events or ((table := catalog.table(spec)) and table.with_events().is_timed):
+        log.warning("%s has the times of its events, which shards do not keep", spec.name)
     members = _members(clips, form, config, front_end)
     plan = {
         "format_version": FORMAT_VERSION,

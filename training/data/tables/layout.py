@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from open_clap.errors import AudioError, InputError, flag
+from open_clap.formats import parse_json
 from training.data.sources.locations import split_suffix
 from training.data.tables.cells import Row, cell_text, cell_texts, seconds_in, unlisted
 from training.settings.data import ReadingConfig
@@ -16,9 +17,11 @@ AUDIO = (
     *("file_name", "filename", "slice_file_name"),
 )
 YOUTUBE_ID = ("youtube_id", "ytid")
-ID = ("id", "fname", *YOUTUBE_ID)
+# Of AudioSet's strong labels: the video's id, and the clip's start in milliseconds.
+SEGMENT_ID = "segment_id"
+ID = ("id", "fname", *YOUTUBE_ID, SEGMENT_ID)
 CAPTION = (r"captions?([ _]?\d+)?", "text")
-LABEL = ("label", "labels")
+LABEL = ("label", "labels", "event_label")
 # Beside captions these are just notes, as in WavCaps.
 LABEL_WITHOUT_CAPTIONS = ("category", "class", "positive_labels", "tags", "tag")
 SEVERAL_LABELS = ("labels", "positive_labels", "tags")
@@ -26,6 +29,8 @@ SEVERAL_LABELS = ("labels", "positive_labels", "tags")
 YOUTUBE_START = ("start_time", "start_s", "start_seconds")
 # Tables differ on whether such a column is a place within the file, so the user must say.
 UNCLEAR_START = r"(start|begin)[ _]?(time|s|secs?|seconds)|begin|onset|offset"
+EVENT_TIMES = (("onset", "offset"), ("start_time_seconds", "end_time_seconds"))
+PHRASES = "phrases"
 WAVCAPS_PLACEHOLDER = "wav_path"
 TIMES = ("start", "end", "duration")
 SLOT = r"\{([^{}]+)\}"
@@ -52,6 +57,10 @@ class TableLayout:
     """With a start, it gives the end."""
     ignored_start: str | None = None
     """A column that looks like a start, but is not taken for one."""
+    event_times: Sequence[str] = ()
+    """The columns that say when a row's labels begin and end to be heard."""
+    has_phrases: bool = False
+    """Whether each row lists its events, as phrases with their segments."""
 
     def names(self, row: Row) -> Names:
         if self.template:
@@ -63,6 +72,9 @@ class TableLayout:
             file = path.partition("?")[0] if "://" in path else path
             return Names([path], bool(split_suffix(file)[1]))
         name = self.id_of(row)
+        if self.id == SEGMENT_ID and (parts := re.fullmatch(r"(.+)_(\d+)", name)):
+            start = {YOUTUBE_START[0]: str(int(parts[2]) / 1000)}
+            return Names([name, f"Y{name}", *_youtube_names(parts[1], start)], False)
         return Names(_youtube_names(name, row) if self.id in YOUTUBE_ID else [name], False)
 
     def id_of(self, row: Row) -> str:
@@ -86,6 +98,18 @@ class TableLayout:
             several = separator and isinstance(cell, str)
             labels += cell.split(separator) if several else cell_texts(cell)
         return labels
+
+    def events_of(self, row: Row, labels: Sequence[str]) -> list[tuple[Any, Any, str]] | None:
+        """Return a row's events as cells of onset, offset and label; None if it gives no times."""
+        if self.has_phrases:
+            return _phrases(row.get(PHRASES))
+        onset, offset = (cell_text(row.get(column)).strip() for column in self.event_times)
+        labels = [label for label in labels if label.strip()]
+        if not labels and (onset or offset):
+            raise AudioError("has times, and no label")
+        return (
+            [(onset, offset, label) for label in labels] if onset or offset or not labels else None
+        )
 
     def stretch(self, row: Row) -> tuple[float, float | None]:
         """Where the clip starts and ends within its file, in seconds."""
@@ -132,13 +156,18 @@ def find_layout(columns: Sequence[str], config: ReadingConfig) -> TableLayout:
         labels=pick("label_column", LABEL if captions else (*LABEL, *LABEL_WITHOUT_CAPTIONS)),
         label_separator=config.label_separator,
     )
+    has_phrases = PHRASES in columns
     lacking = []
     if not (layout.audio or layout.template or layout.id):
         lacking.append("a column named audio (or --audio-column, --id-column or --audio-template)")
-    if not (layout.captions or layout.labels):
+    if not (layout.captions or layout.labels or has_phrases):
         lacking.append("a column named caption or label (or --caption-column or --label-column)")
     if lacking:
         raise InputError(f"needs {', and '.join(lacking)}; {_listed(columns)}")
+    # Named as a stretch's, those columns cut the clips.
+    cutting = (config.start_column or "").strip().lower()
+    times = next((pair for pair in EVENT_TIMES if {*pair} <= {*columns} and pair[0] != cutting), ())
+    layout = replace(layout, event_times=times if layout.labels else (), has_phrases=has_phrases)
     # UrbanSound8K's say where its slices were cut from.
     already_cut = layout.audio == "slice_file_name" or layout.id in YOUTUBE_ID
     if already_cut:
@@ -163,6 +192,21 @@ def require_column(name: str, columns: Sequence[str], wanted_by: str) -> None:
         raise InputError(f"has no column {name!r} for {wanted_by}; {_listed(columns)}")
     if columns.count(name) > 1:
         raise InputError(f"has more than one column named {name}")
+
+
+def _phrases(cell: Any) -> list[tuple[Any, Any, str]] | None:
+    if cell is None or cell == "":
+        return None
+    try:
+        phrases = parse_json(cell) if isinstance(cell, str) else cell
+        return [
+            (onset, offset, cell_text(one["phrase"]))
+            for one in phrases
+            for onset, offset in one["segments"]
+        ]
+    except (KeyError, TypeError, ValueError) as error:
+        example = '[{"phrase": "rain", "segments": [[0.5, 2.0]]}]'
+        raise AudioError(f"has phrases that are not like {example}") from error
 
 
 def _listed(columns: Sequence[str]) -> str:

@@ -5,15 +5,16 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from open_clap.errors import InputError
 from open_clap.formats import parse_json
 from open_clap.messages import first_line
 from training.data.sources.compressed import COMPRESSED_SUFFIXES, require_plausible
 from training.data.tables.cells import Row, Rows, cell_text
+from training.data.tables.events import is_audacity, is_raven, read_audacity, read_raven
 from training.data.tables.speech import KALDI_AUDIO, is_lhotse, kaldi_files, read_kaldi, read_lhotse
 from training.data.tables.text import (
     MAX_LINES_ABOVE_HEADER,
@@ -73,10 +74,21 @@ def open_rows(
     else:
         with open_text(path) as file:
             if suffix not in JSON:
-                yield read_csv(file, path, is_header, header)
+                yield _delimited(file, path, is_header, header)
                 return
             rows = read_json(file, path, may_be_whole=suffix == ".json")
             yield read_lhotse(rows, path) if is_lhotse(rows.columns) else rows
+
+
+def _delimited(file: TextIO, path: Path, is_header: IsHeader, header: str | None) -> Rows:
+    """Read CSV or TSV, which may be Audacity's label track or Raven's selection table."""
+    lines: Iterator[str] = file
+    if path.suffix.lower() == ".txt" and not header:
+        lines, copy = tee(file)
+        if not (first := next(filter(str.strip, copy), "")) or is_audacity(first):
+            return read_audacity(lines, path)
+    rows = read_csv(lines, path, lambda names: is_header(names) or is_raven(names), header)
+    return read_raven(rows, path) if is_raven(rows.columns) else rows
 
 
 @contextmanager

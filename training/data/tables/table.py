@@ -19,8 +19,16 @@ from training.data.sources.locations import id_in, local_or_remote
 from training.data.sources.sidecars import name_label
 from training.data.tables.cells import PROBLEM, Row, cell_text, cell_texts, unlisted
 from training.data.tables.embedded import Embedded
+from training.data.tables.events import NO_EVENTS, spell_event
 from training.data.tables.finder import Finder
-from training.data.tables.layout import TIMES, Names, TableLayout, find_layout, require_column
+from training.data.tables.layout import (
+    SEGMENT_ID,
+    TIMES,
+    Names,
+    TableLayout,
+    find_layout,
+    require_column,
+)
 from training.data.tables.rows import files_of, open_rows
 from training.data.tables.speech import KALDI_AUDIO, LHOTSE, Command
 from training.settings.data import ReadingConfig
@@ -32,6 +40,7 @@ NAMES_REMEMBERED = 1 << 16
 ROWS_THAT_FIND_THE_ROOT = 100
 VALUES_SHOWN = 20
 AUDIOSET_FILES = ("class_labels_indices.csv", "ontology.json")
+STRONG_NAMES, AUDIOSET_ID = "mid_to_display_name.tsv", r"\s*/[gmt]/\w+"
 IDS = ("mid", "id", "index", "label")
 NAMES = ("display_name", "name")
 
@@ -45,13 +54,16 @@ class Table:
         config: ReadingConfig,
         where: Sequence[str],
         column: str = "",
+        is_timed: bool = False,
     ) -> None:
         """Nothing is read yet.
 
         Args:
             files: each with the folder that it came from, which may be a URL.
             column: if given, the index has each row's cell there in place of its labels.
+            is_timed: whether the index has events in place of labels, for an `EventSource`.
         """
+        self.is_timed = is_timed
         self._column = column.strip().lower()
         self._homes, self._files, self._config, self._where = files, [*files], config, where
         self._conditions = [Condition.parse(text) for text in where]
@@ -60,7 +72,7 @@ class Table:
     def index(self, cache: IndexCache) -> Index:
         roots = [without_credentials(str(self._root or home)) for home in self._homes.values()]
         reading = asdict(self._config) | {"audio_root": roots}
-        key = ["table", self._files, reading, self._where, self._column]
+        key = ["table", self._files, reading, self._where, self._column, *["timed"] * self.is_timed]
         inputs = [path for file in self._files for path in files_of(file)]
         copies = cache.path([key, [*map(stamp, inputs)]], ".audio")
 
@@ -82,7 +94,18 @@ class Table:
         )
 
     def with_column(self, column: str) -> "Table":
-        return Table(self._homes, self._config, self._where, column)
+        return Table(self._homes, self._config, self._where, column, self.is_timed)
+
+    def with_events(self) -> "Table":
+        """Return the table with its times read, if its first file has any."""
+        with open_rows(
+            self._files[0], self._is_header, self._config.columns, self._config.sheet
+        ) as one:
+            layout = (
+                find_layout(one.columns, self._config) if self._is_header(one.columns) else None
+            )
+        is_timed = bool(layout and (layout.event_times or layout.has_phrases))
+        return Table(self._homes, self._config, self._where, self._column, is_timed)
 
     def ids(self) -> set[str] | None:
         """Every id that the rows' audio may have; None for a table that gives paths."""
@@ -106,8 +129,10 @@ class Table:
     def _build(self, cache: IndexCache, watch: Watch, copies: Path, by_id: bool) -> Index:
         with ExitStack() as stack:
             embedded = Embedded(copies, stack, self._config.run_commands, cache.timeout)
+            # Label tracks are a table for each recording, and share their folder.
+            finder = lru_cache(None)(lambda root: Finder(root, cache, watch))
             found = chain.from_iterable(
-                self._entries(file, cache, watch, embedded, by_id) for file in self._files
+                self._entries(file, cache, watch, embedded, finder, by_id) for file in self._files
             )
             index = build_index(
                 found, stack.enter_context(counted(None, self._files[0], "rows")).update
@@ -117,7 +142,13 @@ class Table:
         return index
 
     def _entries(
-        self, file: Path, cache: IndexCache, watch: Watch, embedded: Embedded, by_id: bool
+        self,
+        file: Path,
+        cache: IndexCache,
+        watch: Watch,
+        embedded: Embedded,
+        finder: Callable[[Path | str], Finder],
+        by_id: bool,
     ) -> Iterator[tuple]:
         """Yield each row for `build_index`. This loop is what the index of a large table costs."""
         rows = self._rows(file)
@@ -125,10 +156,11 @@ class Table:
             return
         layout = first[0][0]
         root = self._root or _root_of(file, self._homes[file], layout, [row for *_, row in first])
-        find = _finding(Finder(root, cache, watch), layout, by_id)
-        label_names = self._label_names(file, layout, root, cache, watch)
+        find = _finding(finder(root), layout, by_id)
+        label_names = self._label_names(file, layout, first[0][-1], root, cache, watch)
         audio_column, column = layout.audio or "", self._column
-        if layout.ignored_start and not by_id and not column:
+        says_events = "event_label" in layout.labels or self.is_timed
+        if layout.ignored_start and not (by_id or column or says_events):
             log.warning(
                 f"{file} has the column {layout.ignored_start}, but each clip is a whole file. If "
                 "they are stretches, give --start-column and --end-column; else --start-column ''"
@@ -140,7 +172,13 @@ class Table:
                 labels = layout.labels_of(row) if layout.labels else []
                 if label_names:
                     labels = [name_label(label, label_names) for label in labels]
-                captions, labels = tidy_texts(layout.captions_of(row), labels)
+                captions = layout.captions_of(row)
+                if not (layout.event_times or layout.has_phrases):
+                    captions, labels = tidy_texts(captions, labels)
+                elif texts := _texts_of_events(layout, row, captions, labels, self.is_timed):
+                    captions, labels = texts
+                else:
+                    continue
                 start, end = layout.stretch(row)
                 cell, audio = row.get(audio_column), None
                 if not isinstance(cell, str):
@@ -195,12 +233,21 @@ class Table:
         return False
 
     def _label_names(
-        self, file: Path, layout: TableLayout, root: Path | str, cache: IndexCache, watch: Watch
+        self,
+        file: Path,
+        layout: TableLayout,
+        row: Row,
+        root: Path | str,
+        cache: IndexCache,
+        watch: Watch,
     ) -> dict[str, str]:
+        has_ids = any(re.match(AUDIOSET_ID, label) for label in layout.labels_of(row))
         if self._config.label_names:
             path = cache.local(self._config.label_names)
         elif "positive_labels" in layout.labels:
             path = find_audioset_names(file, Path(root))
+        elif layout.id == SEGMENT_ID and has_ids:
+            path = find_audioset_names(file, Path(root), (STRONG_NAMES, *AUDIOSET_FILES))
         else:
             return {}
         watch(path)
@@ -216,6 +263,23 @@ class Table:
                 f"{root} ({omissions.absent[0]}); --audio-root says where they are"
                 + (", and --allow-missing goes on without them" if index.clips else "")
             )
+
+
+def _texts_of_events(
+    layout: TableLayout, row: Row, captions: list[str], labels: list[str], is_timed: bool
+) -> tuple[list[str], list[str]] | None:
+    """Tidy the captions and labels of a row with events. Return None if it says nothing."""
+    has_text = bool("".join([*captions, *labels]).strip())
+    if has_text and not is_timed:
+        return tidy_texts(captions, labels)
+    if (events := layout.events_of(row, labels)) is None:
+        return tidy_texts(captions, labels)
+    names = [tidy_texts([], [label])[1][0] for *_, label in events]
+    if not is_timed:
+        return tidy_texts([], names) if names else None
+    captions = tidy_texts(captions, [])[0] if "".join(captions).strip() else []
+    spelt = [spell_event(on, off, name) for (on, off, _), name in zip(events, names, strict=True)]
+    return captions, spelt or [NO_EVENTS]
 
 
 def _root_of(file: Path, home: Path | str, layout: TableLayout, rows: list[Row]) -> Path | str:
@@ -280,17 +344,16 @@ def _plain(value: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", value.strip().casefold())
 
 
-def find_audioset_names(table: Path, root: Path) -> Path:
-    for path in (folder / name for folder in (table.parent, root) for name in AUDIOSET_FILES):
+def find_audioset_names(table: Path, root: Path, names: Sequence[str] = AUDIOSET_FILES) -> Path:
+    for path in (folder / name for folder in (table.parent, root) for name in names):
         if path.is_file():
             return path
-    raise InputError(
-        f"{table} has label ids: put {AUDIOSET_FILES[0]} beside it, or give --label-names"
-    )
+    raise InputError(f"{table} has label ids: put {names[0]} beside it, or give --label-names")
 
 
 def read_label_names(path: Path) -> dict[str, str]:
-    with open_rows(path, _is_header) as (columns, rows, _):
+    header = "mid,display_name" if path.name.endswith(STRONG_NAMES) else None
+    with open_rows(path, _is_header, header) as (columns, rows, _):
         if not _is_header(columns):
             raise InputError(
                 f"{path} needs a column named one of {', '.join(IDS)}, and one named "

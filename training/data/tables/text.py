@@ -102,7 +102,7 @@ def _parsed(text: str, path: Path, first_line: int) -> Any:
         raise InputError(f"{path}, line {line}: is not JSON: {error.msg}") from error
 
 
-def read_csv(file: TextIO, path: Path, is_header: IsHeader, header: str | None) -> Rows:
+def read_csv(file: Iterator[str], path: Path, is_header: IsHeader, header: str | None) -> Rows:
     """Read the columns' names, and each row that is not blank after its line number.
 
     If no line passes for a header, the likeliest is returned, with no rows.

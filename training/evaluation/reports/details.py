@@ -6,9 +6,11 @@ from typing import Any
 
 from open_clap.atomic import write_text, writing_to
 from open_clap.audio.excerpt import Excerpt
+from open_clap.events import events_above
 from open_clap.messages import strict_json
 from training.data.source import Source
-from training.evaluation.outcome import Classified, Outcome, Retrieved
+from training.evaluation.event_metrics import METRICS
+from training.evaluation.outcome import Classified, Detected, Outcome, Retrieved
 from training.evaluation.reports.confusion import draw_confusion
 from training.evaluation.reports.spreadsheet import write_csv
 from training.evaluation.validation_set import ValidationSet
@@ -30,13 +32,25 @@ def write_details(
             outcome, stem = outcomes[data.name], f"{command}-{data.name}"
             predictions = folder / f"{stem}-predictions.csv"
             if retrieved := outcome.retrieved:
-                header = ("direction", "audio", "caption", "rank", "first", "first_cosine")
+                header: Sequence[str] = (
+                    "direction",
+                    "audio",
+                    "caption",
+                    "rank",
+                    "first",
+                    "first_cosine",
+                )
                 write_csv(predictions, header, _retrievals(retrieved, data.source))
             if classified := outcome.classified:
                 write_csv(predictions, *_predictions(classified, data.source))
                 write_csv(folder / f"{stem}-classes.csv", CLASS_COLUMNS, class_rows(classified))
                 counts, names = classified.classification.confusion(), classified.classes.names
                 draw_confusion(folder / f"{stem}-confusion.png", counts, names, data.name)
+            if detected := outcome.detected:
+                header = ("filename", "onset", "offset", "event_label", "score")
+                write_csv(predictions, header, _events(detected, data.source))
+                rows = ([name, *one.values()] for name, one in detected.by_class.items())
+                write_csv(folder / f"{stem}-classes.csv", ("class", "events", *METRICS), rows)
         write_text(result_file(folder, command), strict_json(result, indent=2) + "\n")
 
 
@@ -85,6 +99,17 @@ def _retrievals(retrieved: Retrieved, source: Source) -> Iterator[list[Any]]:
                 yield [way, clips[clip_of[query]], captions[query], rank, clips[best], cosine]
             else:
                 yield [way, clips[query], "", rank, captions[best], cosine]
+
+
+def _events(detected: Detected, source: Source) -> Iterator[list[Any]]:
+    for clip, (edges, scores, _) in detected.timelines.items():
+        events, name = (
+            events_above(detected.threshold, scores, detected.classes, edges),
+            name_of(source, clip),
+        )
+        yield from ([name, *event] for event in events)
+        if not events:
+            yield [name, "", "", "", ""]
 
 
 def name_of(source: Source, clip: int) -> str:

@@ -4,11 +4,9 @@ import csv
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from unicodedata import normalize
 
 from open_clap.atomic import partial_path, publish
-
-FORMULA_SIGNS = ("=", "+", "-", "@")
+from open_clap.messages import not_a_formula
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -24,6 +22,4 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return "" if math.isnan(value) else round(value, 6)
-    if isinstance(value, str) and normalize("NFKC", value).lstrip().startswith(FORMULA_SIGNS):
-        return f"'{value}"
-    return value
+    return not_a_formula(value) if isinstance(value, str) else value

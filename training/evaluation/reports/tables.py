@@ -5,12 +5,13 @@ from operator import itemgetter
 from typing import Any
 
 from open_clap.messages import printable
+from training.evaluation.event_metrics import METRICS
 from training.evaluation.outcome import Classified
 from training.evaluation.reports.details import CLASS_COLUMNS, class_rows
 
 HEADLINES = (
     *("text_to_audio_R@1", "audio_to_text_R@1", "text_to_audio_mAP@10", "audio_to_text_mAP@10"),
-    *("zero_shot_acc", "zero_shot_map", "acc", "map", "mauc"),
+    *("zero_shot_acc", "zero_shot_map", "acc", "map", "mauc", "frame_map", "psds1"),
 )
 OF_CLASSES = ("zero_shot_acc", "zero_shot_top5", "zero_shot_map", "acc", "map", "mauc")
 CLASSES_SHOWN = 12
@@ -30,7 +31,9 @@ def results_table(results: Mapping[str, Any]) -> str:
             k.removeprefix(f"{name}/"): v for k, v in results.items() if k.startswith(f"{name}/")
         }
         rows = _retrieval_rows(own, clips) if "text_to_audio_R@1" in own else []
-        rows += [[metric, _shown(own, metric)] for metric in OF_CLASSES if metric in own]
+        rows += [
+            [metric, _shown(own, metric)] for metric in (*OF_CLASSES, *METRICS) if metric in own
+        ]
         lines += ["", f"{printable(name)} ({clips} clips)", *(f"  {row}" for row in aligned(rows))]
     return "".join(f"{line}\n" for line in lines)
 

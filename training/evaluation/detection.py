@@ -1,0 +1,72 @@
+"""Score a model's detection on a set with events. Recordings are heard whole, however long."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from open_clap.audio.ahead import read_ahead
+from open_clap.audio.decode import resample
+from open_clap.audio.recording import Recording
+from open_clap.detection import FrameScorer
+from open_clap.errors import AudioError
+from open_clap.events import smoothed
+from open_clap.model import CLAP
+from training.data.source import Item, Samples
+from training.data.timing import within
+from training.evaluation import zero_shot
+from training.evaluation.event_metrics import Timeline, detection_metrics
+from training.evaluation.outcome import Detected, Outcome, can_be_ranked
+from training.evaluation.validation_set import ValidationSet
+
+
+def detect_in_set(model: CLAP, data: ValidationSet) -> Outcome:
+    """Score the frames of each clip that has times. Called on every rank."""
+    config, embedder, classes = data.detection, data.embedder, data.classes
+    batch_size, rate = embedder.clips_at_once, model.config.front_end.sample_rate
+    scorer = FrameScorer.create(model, config.detection_window, config.detection_hop, batch_size)
+    texts = [*data.phrase_texts.values()]
+    rows = embedder.texts(model, [text for some in texts for text in some])
+    columns = scorer.columns(zero_shot.class_means(rows, [*map(len, texts)]))
+    timed = [clip for clip, about in enumerate(data.annotations) if about.events is not None]
+
+    def usable(clips: Sequence[int], problems: list[str]) -> Iterator[tuple[int, Recording]]:
+        reads = read_ahead(
+            lambda clip: recording_of(data.source.item(clip), rate), clips, model.device
+        )
+        for clip, read in zip(clips, reads, strict=True):
+            try:
+                yield clip, read()
+            except AudioError as error:
+                problems.append(str(error))
+
+    own: dict[int, Timeline] = {}
+    problems: list[str] = []
+    for turn in embedder.turns(len(timed), batch_size):
+        recordings = usable([timed[at] for at in turn], problems)
+        for clip, edges, scores in scorer.scores(recordings, columns):
+            events = [
+                event._replace(label=classes.names[number])
+                for event in within(data.annotations[clip].events or (), 0, edges[-1])
+                for number in classes.numbers([event.label])
+            ]
+            own[clip] = Timeline(edges, smoothed(scores), events)
+    gathered = embedder.world.gather_objects((own, problems))
+    timelines = dict(sorted(pair for some, _ in gathered for pair in some.items()))
+    problems = sorted(one for _, some in gathered for one in some)
+
+    outcome = Outcome(data.counts(len(timelines), problems))
+    every_score = (torch.from_numpy(one.scores) for one in timelines.values())
+    if timelines and can_be_ranked(data.name, *every_score):
+        threshold = config.detection_threshold
+        metrics, by_class = detection_metrics([*timelines.values()], classes.names, threshold)
+        if by_class:
+            count = sum(one["events"] for one in by_class.values())
+            outcome.metrics |= {"num_events": count, **metrics, "threshold": threshold}
+            outcome.detected = Detected(timelines, classes.names, by_class, threshold)
+    return outcome
+
+
+def recording_of(item: Item, rate: int) -> Recording:
+    if isinstance(item.audio, Samples):
+        return Recording.in_memory(resample(*item.audio, rate))
+    return Recording.open(item.audio, rate)
