@@ -13,8 +13,10 @@ import torch
 
 import open_clap
 from open_clap.commands.start import collect_less
+from tests.support.events import write_events
 from tests.support.models import FUSED, tiny_model, tiny_roberta
 from tests.support.ranks import Server, free_port
+from tests.support.runs import train
 from tests.support.servers import s3_server, web_server
 from tests.support.sounds import write_sounds
 from training.distributed.allocator import keep_freed_memory
@@ -193,6 +195,16 @@ def model_folder(tmp_path_factory):
     torch.manual_seed(0)
     open_clap.save(tiny_model(), folder := tmp_path_factory.mktemp("tiny") / "model")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tone_finder(tmp_path_factory):
+    """The run folder of a tiny model that has learned to say when the tests' tones sound."""
+    folder = tmp_path_factory.mktemp("finder")
+    extra = "--loss frames --prompt {} --hop-samples 160 --time-masks 0 --mel-masks 0 --lr 3e-3"
+    extra += " --global-batch-size 6 --max-steps 150 --log-every 50 --save-frequency 0"
+    train(write_events(folder / "events", files=48), folder / "run", extra)
+    return folder / "run"
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,6 @@ from open_clap.audio.recording import Recording
 from open_clap.commands.main import main
 from tests.support.events import RATE, with_tones
 from tests.support.models import tiny_model
-from tests.support.runs import train
 from tests.support.sounds import write_wav
 from tests.support.sources import catalog, items
 from training.data.spec import Spec
@@ -27,14 +26,8 @@ LABELS = ["--labels", "low_hum", "middle_tone", "high_whistle"]
 
 
 @pytest.fixture(scope="module")
-def trained(table, tmp_path_factory):
+def field(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tones")
-    labelled = f"scenes:{table}::caption-column="
-    train(
-        labelled,
-        folder / "run",
-        "--loss frames --max-steps 80 --lr 1e-2 --time-masks 0 --mel-masks 0",
-    )
     for name, events in TRUTH.items():
         (folder / name).parent.mkdir(exist_ok=True)
         write_wav(folder / name, with_tones(70 if "long" in name else 4, events), RATE)
@@ -42,12 +35,12 @@ def trained(table, tmp_path_factory):
 
 
 @pytest.fixture
-def run(trained, tmp_path, monkeypatch, capsys):
-    shutil.copytree(trained / "field", tmp_path / "field")
+def run(field, tone_finder, tmp_path, monkeypatch, capsys):
+    shutil.copytree(field / "field", tmp_path / "field")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
-    def command(name, *arguments, model=trained / "run"):
+    def command(name, *arguments, model=tone_finder):
         main([name, "--pretrained", str(model), "--batch-size=32", *arguments])
         return json.loads(capsys.readouterr().out)
 
@@ -112,7 +105,7 @@ def test_mistakes_get_a_message(run, arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_a_second_query_decodes_nothing_until_a_file_changes(run, trained, monkeypatch):
+def test_a_second_query_decodes_nothing_until_a_file_changes(run, tone_finder, monkeypatch):
     first = run("search", "field", "middle_tone", "--moments", "--top=3")
     best = first["results"][0]
     assert (best["path"], len(first["results"]), first["num_cached"]) == (
@@ -121,7 +114,7 @@ def test_a_second_query_decodes_nothing_until_a_file_changes(run, trained, monke
         0,
     )
     assert (best["onset"], best["offset"]) == pytest.approx((61.3, 61.9), abs=0.15)
-    model = open_clap.load(trained / "run")
+    model = open_clap.load(tone_finder)
     assert best["score"] == pytest.approx(
         model.detect(best["path"], "middle_tone")[0].score, abs=2e-3
     )
@@ -137,8 +130,8 @@ def test_a_second_query_decodes_nothing_until_a_file_changes(run, trained, monke
     assert index.search(Path("field/quiet.wav"), 1) == [("field/quiet.wav", pytest.approx(1))]
 
 
-def test_an_interrupted_file_is_not_taken_for_whole(run, trained, monkeypatch):
-    model = open_clap.load(trained / "run")
+def test_an_interrupted_file_is_not_taken_for_whole(run, tone_finder, monkeypatch):
+    model = open_clap.load(tone_finder)
     expected = SearchIndex(model, "field/far", cache="other").moments("middle_tone")
     real, calls = model.encode_frames, iter(range(15))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

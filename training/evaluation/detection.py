@@ -1,6 +1,7 @@
 """Score a model's detection on a set with events. Recordings are heard whole, however long."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -30,9 +31,9 @@ def detect_in_set(model: CLAP, data: ValidationSet) -> Outcome:
     timed = [clip for clip, about in enumerate(data.annotations) if about.events is not None]
 
     def usable(clips: Sequence[int], problems: list[str]) -> Iterator[tuple[int, Recording]]:
-        reads = read_ahead(
-            lambda clip: recording_of(data.source.item(clip), rate), clips, model.device
-        )
+        # Sources are not thread-safe, so only the decoding runs ahead.
+        items = map(data.source.item, clips)
+        reads = read_ahead(partial(recording_of, rate=rate), items, model.device)
         for clip, read in zip(clips, reads, strict=True):
             try:
                 yield clip, read()

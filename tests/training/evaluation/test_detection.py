@@ -15,7 +15,6 @@ from open_clap.events import frame_edges, smoothed
 from tests.support.evaluations import figures, read_csv, run
 from tests.support.events import CLASSES, for_the_peer, random_case, write_events
 from tests.support.models import tiny_model, unsettle
-from tests.support.runs import train
 from tests.support.sounds import PITCHES
 from tests.support.sources import catalog, items
 from training import evaluate_model
@@ -88,11 +87,8 @@ def test_a_class_with_no_event_is_left_out():
 
 
 @pytest.fixture(scope="module")
-def given(table, tmp_path_factory):
-    """A model that was briefly trained to find the tones, and a table of them."""
-    folder = tmp_path_factory.mktemp("detection")
-    train(f"scenes:{table}", folder / "run", "--loss frames --max-steps 25 --lr 1e-2")
-    return folder / "run", write_events(folder / "events", files=20)
+def given(tone_finder, tmp_path_factory):
+    return tone_finder, write_events(tmp_path_factory.mktemp("events"), files=20)
 
 
 def timelines_of(model, events, **options):

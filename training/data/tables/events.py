@@ -13,7 +13,8 @@ from training.data.tables.cells import PROBLEM, Row, Rows, cell_text, seconds_in
 
 UNNAMED = "sound"
 """The label of a stretch that was marked and given no text."""
-AUDACITY_LINE = r"(-?\d+[.,]?\d*) *\t *(-?\d+[.,]?\d*) *(?:\t(.*))?"
+NUMBER = r"-?\d+[.,]?\d*(?:[eE][-+]?\d+)?"
+AUDACITY_LINE = rf"({NUMBER}) *\t *({NUMBER}) *(?:\t(.*))?"
 RAVEN_BEGIN, RAVEN_END, RAVEN_OFFSET = "begin time (s)", "end time (s)", "file offset (s)"
 RAVEN_FILES = ("begin file", "begin path")
 RAVEN_LABELS = ("annotation", "species", "common name", "call type", "class")

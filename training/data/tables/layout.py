@@ -19,11 +19,12 @@ AUDIO = (
 YOUTUBE_ID = ("youtube_id", "ytid")
 # Of AudioSet's strong labels: the video's id, and the clip's start in milliseconds.
 SEGMENT_ID = "segment_id"
-ID = ("id", "fname", *YOUTUBE_ID, SEGMENT_ID)
+ID = ("id", "fname", *YOUTUBE_ID)
 CAPTION = (r"captions?([ _]?\d+)?", "text")
-LABEL = ("label", "labels", "event_label")
+LABEL = ("label", "labels")
+EVENT_LABEL = "event_label"
 # Beside captions these are just notes, as in WavCaps.
-LABEL_WITHOUT_CAPTIONS = ("category", "class", "positive_labels", "tags", "tag")
+LABEL_WITHOUT_CAPTIONS = ("category", "class", "positive_labels", "tags", "tag", EVENT_LABEL)
 SEVERAL_LABELS = ("labels", "positive_labels", "tags")
 # Where in a video a clip was cut from: part of its file's name, not a place within that file.
 YOUTUBE_START = ("start_time", "start_s", "start_seconds")
@@ -156,6 +157,8 @@ def find_layout(columns: Sequence[str], config: ReadingConfig) -> TableLayout:
         labels=pick("label_column", LABEL if captions else (*LABEL, *LABEL_WITHOUT_CAPTIONS)),
         label_separator=config.label_separator,
     )
+    if not (layout.audio or layout.template or layout.id):
+        layout = replace(layout, id=one("id_column", [SEGMENT_ID]))
     has_phrases = PHRASES in columns
     lacking = []
     if not (layout.audio or layout.template or layout.id):

@@ -22,6 +22,7 @@ from training.data.tables.embedded import Embedded
 from training.data.tables.events import NO_EVENTS, spell_event
 from training.data.tables.finder import Finder
 from training.data.tables.layout import (
+    EVENT_LABEL,
     SEGMENT_ID,
     TIMES,
     Names,
@@ -98,14 +99,16 @@ class Table:
 
     def with_events(self) -> "Table":
         """Return the table with its times read, if its first file has any."""
-        with open_rows(
-            self._files[0], self._is_header, self._config.columns, self._config.sheet
-        ) as one:
-            layout = (
-                find_layout(one.columns, self._config) if self._is_header(one.columns) else None
-            )
-        is_timed = bool(layout and (layout.event_times or layout.has_phrases))
-        return Table(self._homes, self._config, self._where, self._column, is_timed)
+        config = self._config
+        with open_rows(self._files[0], self._is_header, config.columns, config.sheet) as table:
+            if not self._is_header(columns := table.columns):
+                return self
+        if EVENT_LABEL in columns and not config.label_column:
+            config = replace(config, label_column=(EVENT_LABEL,))
+        layout = find_layout(columns, config)
+        if not (layout.event_times or layout.has_phrases):
+            return self
+        return Table(self._homes, config, self._where, self._column, is_timed=True)
 
     def ids(self) -> set[str] | None:
         """Every id that the rows' audio may have; None for a table that gives paths."""
@@ -159,7 +162,7 @@ class Table:
         find = _finding(finder(root), layout, by_id)
         label_names = self._label_names(file, layout, first[0][-1], root, cache, watch)
         audio_column, column = layout.audio or "", self._column
-        says_events = "event_label" in layout.labels or self.is_timed
+        says_events = EVENT_LABEL in layout.labels or self.is_timed
         if layout.ignored_start and not (by_id or column or says_events):
             log.warning(
                 f"{file} has the column {layout.ignored_start}, but each clip is a whole file. If "

@@ -72,7 +72,7 @@ def test_audioset_strong(tmp_path):
 
 @pytest.mark.parametrize("location", [".", "*.txt"])
 def test_audacity(tmp_path, location):
-    track = "0.500000\t2.000000\tdog\n\\\t200.0\t900.0\n"
+    track = "5e-1\t2.000000\tdog\n\\\t200.0\t900.0\n"
     track += '1,000000\t9,250000\train, heavy\n3\t3\t"a\n4\t5\n'
     expected = {"a.wav": [DOG, RAIN, Event(3, 3.1, '"a'), Event(4, 5, "sound")], "b.wav": []}
     assert events(tmp_path, {"a.txt": track, "b.wav.txt": ""}, location) == expected
@@ -151,3 +151,11 @@ def test_bad_rows_are_named(tmp_path, cells, reason):
 def test_a_line_that_is_no_label_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"a\.txt, line 2: is not a start, an end and a label"):
         opened(tmp_path, {"a.txt": "1\t2\tdog\nthe end"}, "a.txt")
+
+
+def test_the_columns_of_events_do_not_displace_a_tables_others(tmp_path):
+    header = "audio,caption,segment_id,onset,offset,event_label"
+    table = {"t.csv": f"{header}\na.wav,A storm,s_1,5e-1,2,dog"}
+    assert events(tmp_path, table, "t.csv") == {"a.wav": [DOG]}
+    (item,) = items(open_source(tmp_path / "t.csv"))
+    assert (item.id, item.annotations.labels) == ("a", [])
