@@ -65,8 +65,9 @@ class ClipReader:
             return 4 * config.clip_frames * config.mels * (1 + CROPS * fusion)
         return 4 * (config.clip_samples + view_samples(config) * fusion)
 
+    @cached_property
     def unfilled(self) -> Self:
-        """Return a reader of plain waveforms: one crop of a long clip, and a short one as it is."""
+        """A reader of plain waveforms: one crop of a long clip, and a short one as it is."""
         plain = replace(self.front_end, data_filling="pad", data_truncating="rand_trunc")
         return replace(self, front_end=plain, as_log_mels=False)
 

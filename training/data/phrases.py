@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -73,6 +74,7 @@ def frame_targets(
     return targets
 
 
+@lru_cache(1 << 14)
 def _stems(phrase: str) -> set[str]:
     """Cut words to what their forms share: "barks" and "barking", "sneeze" and "sneezing"."""
     words = (word for word in re.findall(r"[^\W_]+", phrase.casefold()) if word not in FILLERS)

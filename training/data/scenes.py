@@ -1,7 +1,6 @@
 """`scenes:SOURCE`: scenes that are mixed from another source's clips as they are read."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -72,7 +71,7 @@ class Scenes(Source):
         self, index: int, random: np.random.RandomState, reader: ClipReader, strict: bool
     ) -> Item:
         """Mix a scene. If `strict`, its own clip must be readable; others are just left out."""
-        config, reader = reader.front_end, replace(reader, as_log_mels=False)
+        config = reader.front_end
         # The last of them is the background, if it is a steady sound.
         others = random.randint(len(self), size=1 + random.randint(MOST_EVENTS)).tolist()
         found: list[Sound | None] = []
@@ -97,7 +96,7 @@ class Scenes(Source):
         """Read a clip, and find what is heard in it: by its events, or else by its energy."""
         rate, about = reader.front_end.sample_rate, item.annotations
         if about.events is None:
-            samples = reader.unfilled().read(item, [random.rand()]).in_floats().audio.numpy()
+            samples = reader.unfilled.read(item, [random.rand()]).in_floats().audio.numpy()
             labels = about.labels or [
                 as_phrase(about.captions[random.randint(len(about.captions))])
             ]

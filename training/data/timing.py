@@ -35,7 +35,7 @@ def read_timed(reader: ClipReader, item: Item, place: float) -> tuple[Tensor, li
             replace(audio, start=audio.start + start, end=end),
             replace(reader, cache=None),
         )
-    samples = reader.unfilled().read(item._replace(audio=audio), [0]).in_floats().audio
+    samples = reader.unfilled.read(item._replace(audio=audio), [0]).in_floats().audio
     events = item.annotations.events or ()
     return samples, within(events, start, len(samples) / config.sample_rate)
 

@@ -58,7 +58,7 @@ def showcase_of(data: ValidationSet, retrieved: Retrieved, front_end: FrontEndCo
     # The worst of equal ranks is the one that is surest of its wrong answer.
     order = sorted(range(len(ranks)), key=lambda row: (ranks[row], -scores[row]))
     worst = sorted(order[EACH_END:], key=lambda row: (-ranks[row], -scores[row]))
-    reader = ClipReader(front_end, Deadline(data.embedder.loading.read_timeout)).unfilled()
+    reader = ClipReader(front_end, Deadline(data.embedder.loading.read_timeout)).unfilled
     for end, rows in (("best", order), ("worst", worst)):
         for place, row in enumerate(rows[:EACH_END], start=1):
             clip = retrieved.clips[row]
