@@ -30,11 +30,18 @@ tar --extract --strip-components=1 --file "horovod-$version.tar.gz"
 sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 20/' CMakeLists.txt horovod/torch/CMakeLists.txt
 # Its own code only hands buffers on, so a quicker build costs no speed that matters.
 sed -i '/^project(horovod/a set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O1 -DNDEBUG")' CMakeLists.txt
+# A rank that waits would spin, and take a core from the thread that it waits for.
+sed -i 's/std::this_thread::yield()/std::this_thread::sleep_for(std::chrono::microseconds(100))/' \
+    horovod/torch/mpi_ops_v2.cc
 if [[ $collectives == nccl ]]; then
     export HOROVOD_GPU_OPERATIONS=NCCL
 else
     # Or a CUDA build of torch would make it look for a CUDA toolkit.
     sed -i 's/^string(TOUPPER "${Pytorch_CUDA}".*/set(Pytorch_CUDA FALSE)/' cmake/Modules/FindPytorch.cmake
+    # Compiled in a few large units, its files parse their headers once.
+    sed -i '/^project(horovod/a set(CMAKE_UNITY_BUILD ON)\nset(CMAKE_UNITY_BUILD_BATCH_SIZE 16)' CMakeLists.txt
+    echo 'set_source_files_properties(allreduce.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)' \
+        >>third_party/gloo/gloo/CMakeLists.txt
 fi
 
 export HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1
