@@ -23,6 +23,7 @@ from training.distributed.allocator import keep_freed_memory
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 NOT_QUICK, SLOW_FIXTURES = "left to `make test`", {"published", "recordings", "page"}
+STARTS_A_PROGRAM = {"spawn", "launch", "Job", "Popen"}
 PROCESSOR_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"),
     "preprocessor_config.json",
@@ -48,13 +49,14 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     is_slow = item.get_closest_marker("big") or SLOW_FIXTURES.intersection(item.fixturenames)
+    is_slow = is_slow or STARTS_A_PROGRAM.intersection(item.function.__code__.co_names)
     if item.config.getoption("quick") and is_slow:
         pytest.skip(NOT_QUICK)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def no_programs_if_quick(request):
-    """A test is skipped when it comes to start one, so none has to be marked."""
+    """A test that does not name one is skipped when it comes to start it, so none is marked."""
     real_start = subprocess.Popen.__init__
 
     def start(self, command, *given, **options):

@@ -138,7 +138,11 @@ def _with_gradient_caching(
 def _forward(state: TrainState, part: Batch, number: int, tokens: bool = True) -> dict[str, Tensor]:
     """Run the model, seeded by the place in the run so that a replay drops the same units."""
     state.world.milestones += 1
-    torch.manual_seed(torch_seed_for(state.seed, Use.DROPOUT, state.step, state.world.rank, number))
+    seed = torch_seed_for(state.seed, Use.DROPOUT, state.step, state.world.rank, number)
+    # `torch.manual_seed` would also take a stack trace for each kind of device that is not in use.
+    torch.default_generator.manual_seed(seed)
+    if state.world.device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
     with state.precision.autocast():
         outputs = state.task.forward(state.parallel, part, tokens)
     return dict(zip(outputs, _Tied.apply(*outputs.values()), strict=True))

@@ -144,14 +144,14 @@ def test_a_terminal_gets_a_bar_with_the_time_left(table, tmp_path):
 def test_a_few_bad_clips_are_named_and_too_many_stop_the_run(tmp_path):
     table = write_sounds(tmp_path, clips=24)
     (tmp_path / "0.wav").write_text("not audio")
-    train(table, tmp_path / "few", "--max-steps 20 --workers 1")
+    train(table, tmp_path / "few", "--max-steps 20 --workers 1 --save-frequency 0")
     assert (tmp_path / "few" / "out.log").read_text().count("/0.wav") == 1
     assert sum(column(tmp_path / "few", "bad_clips")) >= 10
 
     for index in range(12):
         (tmp_path / f"{index}.wav").write_text("not audio")
     with pytest.raises(InputError, match="--max-bad-fraction"):
-        train(table, tmp_path / "many", "--max-steps 20")
+        train(table, tmp_path / "many", "--max-steps 20 --save-frequency 0")
 
     for index in range(24):
         (tmp_path / f"{index}.wav").write_text("not audio")

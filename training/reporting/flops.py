@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -49,6 +50,7 @@ class ModelFlops:
         return audio + self._per_token * sum(batch.caption_lengths) * _passes(model.text_tower)
 
 
+@cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Measure a device's FLOP/s in a large matrix product: what it reaches, not what is claimed."""
     # A CPU only emulates float16.

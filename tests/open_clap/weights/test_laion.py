@@ -28,6 +28,7 @@ def config_of(case, **more):
     return model_config(amodel=amodel, tmodel=tmodel, **fusing, **more)
 
 
+@pytest.mark.big
 @pytest.mark.parametrize("case", laion_peer.AUDIO_CASES)
 @torch.no_grad()
 def test_audio_towers_compute_what_its_towers_do(case, tmp_path):

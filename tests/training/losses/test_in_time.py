@@ -106,7 +106,8 @@ def test_order_is_learned(table, tmp_path):
             ("high_whistle", "low_hum", "z, then a"),
         )
     ]
-    Trainer(**keywords(clips, tmp_path, model=model, losses=["order"], max_steps=60, lr=3e-3)).fit()
+    steps = {"max_steps": 60, "lr": 3e-3, "save_frequency": 0}
+    Trainer(**keywords(clips, tmp_path, model=model, losses=["order"], **steps)).fit()
     first, *_, last = records(tmp_path)
     assert first["loss"] > 0.6 and last["loss"] < 0.1
 

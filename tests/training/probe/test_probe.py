@@ -107,6 +107,7 @@ def test_fine_tuning_moves_the_audio_side_alone_at_its_own_rate(arguments, model
     start.logit_scale_a.data.fill_(6)
     open_clap.save(start, tmp_path / "start")
     extra = "--epochs 15 --warmup 2 --lr 1e-3 --lp-lr 1e-2 --log-every 1 --val-frequency 0 --mixup"
+    extra += " --save-frequency 0"
     result = run("linear_probe", f"{arguments} {extra} --lp-loss ce --pretrained {tmp_path}/start")
     before, after, folder = start.state_dict(), weights(tmp_path / "run"), tmp_path / "run"
     moved = {name for name in before if not torch.equal(before[name], after[name])}

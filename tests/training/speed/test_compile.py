@@ -43,6 +43,8 @@ def test_a_replayed_micro_batch_drops_the_units_that_its_first_pass_did(
         return outputs
 
     monkeypatch.setattr(train, "_forward", forward)
+    # Code without vector instructions compiles much sooner.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     monkeypatch.setattr(SpectrogramTransformer, "methods_to_compile", lambda _: [])
     gradients = []
     for switch in ("--no-compile", "--compile"):
