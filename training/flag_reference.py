@@ -6,7 +6,7 @@ from dataclasses import Field, fields
 from typing import Any
 
 from open_clap.errors import choices_of, flag
-from training import check, linear_probe, pack, zero_shot
+from training import check, detection, linear_probe, pack, zero_shot
 from training.settings.evaluation_flags import SCORING
 from training.settings.flags import PRETRAINING
 from training.settings.schema import NESTED, TYPES, descriptions, is_switch, sections, takes_several
@@ -16,6 +16,7 @@ COMMANDS: dict[str, Container[str]] = {
     "probe": linear_probe.SETTINGS,
     "zero-shot": zero_shot.SETTINGS,
     "retrieval": SCORING,
+    "detection": detection.SETTINGS,
     "pack": pack.SETTINGS,
     "check": check.SETTINGS,
 }

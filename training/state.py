@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from open_clap.weights.base_weights import read_base
 from open_clap.weights.checkpoint import fill_from_checkpoint, read_state, stored_tensors
 from training.distributed.parallel import Parallel
+from training.distributed.sharded import own_shard, shard_like
 from training.distributed.world import World
 from training.optim.batch_norm import RunningStatistics
 from training.optim.ema import MovingAverage
@@ -55,6 +57,10 @@ class TrainState:
         if fresh := [name for name in lacking if name.startswith("optimizer.")]:
             log.warning("%s has no %s or its like, which start from zero", checkpoint, fresh[0])
         fill_from_checkpoint({n: one for n, one in tensors.items() if n in stored}, checkpoint)
+        for name, whole in (
+            read_base(checkpoint, notes["base"]) if "base" in notes else {}
+        ).items():
+            own_shard(tensors[name]).copy_(shard_like(whole.to(self.world.device), tensors[name]))
         if self.ema and any(name.startswith("ema.") for name in lacking):
             self.ema.restart()
         if notes["scaler"]:

@@ -17,11 +17,12 @@ import torch
 from open_clap.atomic import naming_write_errors, writing_to
 from open_clap.errors import InputError
 from open_clap.model import CLAP
+from open_clap.weights.base_weights import fingerprint
 from open_clap.weights.checkpoint import checkpoints_in, read_state
 from open_clap.weights.folder import EMA_FOLDER
 from open_clap.weights.loading import load, load_into
 from training import train
-from training.checkpoint.fingerprints import of_tensors
+from training.checkpoint.base_weights import store_base
 from training.checkpoint.folder import RunFolder
 from training.checkpoint.identity import Identity
 from training.checkpoint.jsonl import read_records
@@ -408,7 +409,7 @@ class Trainer:
         if self._starting_model is None:
             return found
         # Taken once, since `fit` writes into the model.
-        self._start = self._start or of_tensors(self._starting_model.state_dict())
+        self._start = self._start or fingerprint(self._starting_model.state_dict())
         return found | {"model": [self._start]}
 
     def _lock(self, stack: ExitStack) -> None:
@@ -467,6 +468,9 @@ class Trainer:
 
     def _open_checkpoints(self, run_id: str, stack: ExitStack) -> None:
         folder, keeping = self.folder.checkpoints, self.settings.keeping
+        weights, base = self.task.weights(), None
+        if frozen := {name: weights[name] for name in self.task.base_names}:
+            base = store_base(frozen, self.folder.path, self.settings.run, self.world)
         self.checkpoints = CheckpointManager(
             folder,
             Retention(folder, keeping, self._score),
@@ -475,6 +479,7 @@ class Trainer:
             self.world,
             sharded=isinstance(self.state.parallel, Sharded),
             on_save=partial(self._callbacks.call, "on_save"),
+            base=base,
         )
         stack.callback(self.checkpoints.close)
         self._saved_at = monotonic()

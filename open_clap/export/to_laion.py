@@ -98,7 +98,7 @@ def _laion_amodel(model: CLAP, tmodel: str) -> str:
 def _differences(config: ModelConfig, amodel: str) -> list[str]:
     fusion = {"enable_fusion": config.enable_fusion, "fusion_type": config.fusion_type}
     theirs = flat_settings(model_config(amodel=amodel, tmodel=config.tmodel, **fusion))
-    free = {*KEPT_SETTINGS, *OTHER_SETTINGS}
+    free = {*KEPT_SETTINGS, *OTHER_SETTINGS, "frame_head"}
     if config.tmodel != CLIP_TEXT:
         free |= {"text_width", "text_depth", "text_heads"}
     return [

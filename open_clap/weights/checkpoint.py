@@ -14,8 +14,10 @@ from torch import Tensor
 from open_clap.errors import InputError
 from open_clap.formats import parse_json, require_known_format
 from open_clap.pickles import read_pickle
+from open_clap.weights.base_weights import read_base
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 leaves out a `base` of frozen weights. Any other checkpoint is written as version 1."""
 STATE_FILE = "state.json"
 INDEX_FILE = ".metadata"
 # All that the index, a pickle, may name. None of them runs anything.
@@ -63,6 +65,10 @@ def read_state(folder: Path, verify: bool = False) -> dict[str, Any]:
         require_known_format(state["format_version"], FORMAT_VERSION, folder)
         if lacking := {"step", "scaler", "results"} - state.keys():
             raise KeyError(min(lacking))
+        if state["format_version"] > 1 and not {"fingerprint", "sources", "shapes"} <= {
+            *state["base"]
+        }:
+            raise ValueError(f"its {STATE_FILE} does not describe its base")
         named = re.fullmatch(r"step_(\d{9})", folder.resolve().name)
         if named and int(named[1]) != state["step"]:
             raise ValueError(f"its {STATE_FILE} says that it is step {state['step']}")
@@ -101,11 +107,13 @@ def fill_from_checkpoint(tensors: Mapping[str, Tensor], folder: Path) -> None:
 
 def read_checkpoint(folder: Path, part: str) -> dict[str, Tensor]:
     """The tensors whose names begin with `<part>.`, without that."""
-    read_state(folder, verify=True)
+    base = read_state(folder, verify=True).get("base")
     stored = stored_tensors(folder).items()
     tensors = {n: torch.empty_like(t, device="cpu") for n, t in stored if n.startswith(f"{part}.")}
     if tensors:
         fill_from_checkpoint(tensors, folder)
+    if base and part == "model":
+        tensors |= read_base(folder, base)
     return {name.removeprefix(f"{part}."): tensor for name, tensor in tensors.items()}
 
 

@@ -50,6 +50,12 @@ def train():
     return column(Path("run"), "loss")
 
 
+def train_lora():
+    lora = "--lora-rank 2 --optimizer adamw --ema-decay none --output lora-run"
+    pretrain(parse_settings([*FRONT_END_FLAGS, *RUN.split(), *lora.split()]))
+    return column(Path("lora-run"), "loss")
+
+
 def embeddings(source, **options):
     model, sounds = open_clap.load(source, **options), [tone(500, s, 8000) for s in (0.2, 1)]
     rows = model.embed_audio(sounds, sample_rate=8000), model.embed_text("a low hum")

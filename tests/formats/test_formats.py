@@ -16,7 +16,7 @@ from tests.support.sources import open_source, write_tar
 from training.data.sources import index
 
 VERSIONS = sorted(Path(__file__).parent.glob("version_*"))
-# Version 2 is of the model folder alone.
+# Version 2 is of a model with a frame head, and of a LoRA checkpoint.
 RELEASED = [folder for folder in VERSIONS if (folder / "run").is_dir()]
 NEWER = "format version 99, and this open_clap reads up to [12]: upgrade open_clap"
 
@@ -30,6 +30,18 @@ def expected(request, tmp_path, monkeypatch):
 
 def test_there_are_samples_of_the_present_format():
     assert VERSIONS[-1].name == f"version_{open_clap.weights.folder.FORMAT_VERSION}"
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_a_lora_run_loads_and_resumes(expected, version):
+    shutil.rmtree("lora-run")
+    shutil.copytree(version / "lora-run", "lora-run")
+    then = json.loads((version / "lora-run" / "expected.json").read_text())
+    assert samples.embeddings("lora-run/checkpoints/step_000000003") == pytest.approx(
+        then["at_3"], abs=1e-5
+    )
+    assert samples.train_lora() == pytest.approx(then["losses"], rel=1e-4)
+    assert "Resuming from step 3" in Path("lora-run/out.log").read_text()
 
 
 def test_a_frame_head_gives_what_it_did():

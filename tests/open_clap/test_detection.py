@@ -77,6 +77,15 @@ def test_training_and_the_kernels_see_the_same_frames_and_embeddings():
     torch.testing.assert_close(model.encode_frames(audio, lengths), plain, atol=1e-4, rtol=0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 0.5])
+def test_a_gpu_gives_the_cpus_scores(window):
+    model = framed(amodel="HTSAT-nano")
+    expected = scores_of(model, window_seconds=window)
+    found = scores_of(model.cuda(), window_seconds=window)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("hop_samples", [160, 480])
 def test_a_short_clips_frames_do_not_depend_on_its_batch(hop_samples):
     model = framed(clip_seconds=3, hop_samples=hop_samples)

@@ -7,17 +7,15 @@ import ast
 import hashlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import InputError
 from open_clap.plugins import definition_of, is_plugin, source_file
+from open_clap.weights.base_weights import fingerprint
 from open_clap.weights.locate import open_pretrained
 from training.data.source import Source
 
@@ -38,17 +36,8 @@ def of_audio(sources: Iterable[Source]) -> list[str]:
 def of_weights(source: str | None) -> str:
     """Hash the tensors of anything that `--pretrained` takes, unless that is gone."""
     with suppress(InputError):
-        return of_tensors(open_pretrained(source).read()) if source else UNKNOWN
+        return fingerprint(open_pretrained(source).read()) if source else UNKNOWN
     return UNKNOWN
-
-
-def of_tensors(tensors: Mapping[str, Any]) -> str:
-    digest = hashlib.sha1(usedforsecurity=False)
-    for name in sorted(tensors):
-        if isinstance(tensor := tensors[name], Tensor):
-            digest.update(name.encode())
-            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def of_code(given: Any) -> str:

@@ -41,8 +41,15 @@ class CheckpointManager:
         world: World,
         sharded: bool,
         on_save: Callable[[int, Path], None] = lambda *_: None,
+        base: Mapping[str, Any] | None = None,
     ) -> None:
-        """`files` go into every checkpoint, and make it a model that can be loaded or forked."""
+        """Nothing is written yet.
+
+        Args:
+            files: go into every checkpoint, and make it a model that can be loaded or forked.
+            base: from `store_base`, for the tensors that checkpoints leave out.
+        """
+        self._base = base
         self._folder, self._retention, self._files = folder, retention, files
         self._run_id, self._world = run_id, world
         self._on_save = on_save
@@ -75,14 +82,17 @@ class CheckpointManager:
         if world.on_main(path.exists):
             world.on_main(lambda: self._add_results(path, results))
             return
+        if base := self._base:
+            tensors = {name: one for name, one in tensors.items() if name not in base["shapes"]}
         self._require_finite(tensors, step)
         notes = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if base else 1,
             "step": step,
             "scaler": scaler,
             "run_id": self._run_id,
             "results": results,
             "lasting": lasting,
+            **({"base": base} if base else {}),
         }
         if world.is_main or self._group:
             self._writing = self._writer.submit(self._write, path, copy_to_host(tensors), notes)

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from open_clap.atomic import partial_path
 from open_clap.errors import InputError
@@ -54,6 +54,8 @@ def fork_point(source: str, weights: Mapping[str, Tensor]) -> Path:
 def _require_same_model(path: Path, weights: Mapping[str, Tensor]) -> None:
     """Compare a checkpoint's tensors with a task's, since an encoder's code may have changed."""
     stored = {name: tensor.shape for name, tensor in stored_tensors(path).items()}
+    left_out = read_state(path).get("base", {}).get("shapes", {})
+    stored |= {name: Size(shape) for name, shape in left_out.items()}
     # A fork may add loss terms, or drop them.
     parts = {name.split(".")[0] for name in weights} - {LOSSES_PART}
     names = {n for n in (*stored, *weights) if n.split(".")[0] in parts} | (stored.keys() & weights)

@@ -52,6 +52,8 @@ class Task(ABC):
         """The loss terms that have parameters or buffers, by name."""
         self.term_weights: dict[str, float] = {}
         """By name; a term that is not listed has a weight of 1."""
+        self.base_names: list[str] = []
+        """Those of the `weights` that never change, and that checkpoints are to leave out."""
         self.outcomes: dict[str, Outcome] = {}
         """Of the latest evaluation, by set."""
 

@@ -120,6 +120,9 @@ class ContrastiveTask(Task):
         freeze(self.model, settings.tuning)
         torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 2))
         add_lora(self.model, settings.tuning)
+        if settings.tuning.lora_rank:
+            frozen = (n for n, one in self.model.named_parameters("model") if not one.requires_grad)
+            self.base_names = [name for name in frozen if name.split(".")[1].endswith("_tower")]
         if self.model.frame_head:
             self.model.frame_head.requires_grad_("frames" in self._reads)
         if not any(

@@ -31,6 +31,20 @@ def test_an_unfused_model_from_scratch_goes_to_transformers_and_back(
     assert_identical(back.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("format", ["transformers", "laion"])
+def test_a_frame_head_is_left_out_with_a_warning(published, tmp_path, monkeypatch, caplog, format):
+    published("roberta-base")
+    # A folder of that name wins over the Hub.
+    monkeypatch.chdir(tmp_path)
+    tiny_encoder(tmp_path / "roberta-base", "roberta")
+    model = create_model(model_config(frame_head=True))
+    export_model(model, tmp_path / "out", format)
+    assert "no place for the frame head" in caplog.text
+    back = open_clap.load(next(tmp_path.glob("out/*.pt"), tmp_path / "out"))
+    whole = model.state_dict().items()
+    assert_identical(back.state_dict(), {n: one for n, one in whole if "frame_head" not in n})
+
+
 @pytest.mark.parametrize(
     "changes",
     [
