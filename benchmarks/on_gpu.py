@@ -33,7 +33,7 @@ class Part(NamedTuple):
 # Named, since other files import packages that a GPU machine may lack.
 TESTS = (
     "tests/training/test_gpu.py tests/training/speed tests/open_clap/kernels "
-    "tests/training/checkpoint/test_host_copy.py"
+    "tests/training/checkpoint/test_host_copy.py tests/open_clap/test_detection.py"
 )
 PARTS = {
     "tests": Part(
