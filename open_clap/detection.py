@@ -37,6 +37,7 @@ from open_clap.inference import (
     inferring,
     strings,
     window_samples,
+    window_starts,
 )
 from open_clap.progress import bar
 from open_clap.prompts import DEFAULT_PROMPT
@@ -223,7 +224,7 @@ class FrameScorer:
         """
         assert self.windows
         (window, hop), framing = self.windows, self.model.config.front_end
-        starts = range(0, min(max(recording.length - window, 0) + hop, recording.length), hop)
+        starts = window_starts(recording.length, window, hop)
         centres = [(at + min(at + window, recording.length)) / 2 for at in starts]
         times = frame_centres(self.edges(recording)) * framing.sample_rate
         places = np.interp(times, centres, range(len(centres)))

@@ -112,7 +112,7 @@ def embed_windows(
 
     with inferring(model, gradients=_needs_gradients([audio])):
         recording = open_audio(audio, sample_rate, rate)
-        starts = range(0, min(max(recording.length - window, 0) + hop, recording.length), hop)
+        starts = window_starts(recording.length, window, hop)
         spans = recording.spans((start, start + window) for start in bar(starts, "clip", progress))
         clips = enumerate(filled(span, framing) for span in spans)
         encoded = encode_in_batches(model, model.encode_clips, clips, batch_size)
@@ -132,6 +132,11 @@ def window_samples(
     if not 1 <= hop_seconds * rate < torch.inf:
         raise InputError(f"a hop must be above 0 s, got {hop_seconds}")
     return round(window_seconds * rate), round(hop_seconds * rate)
+
+
+def window_starts(length: int, window: int, hop: int) -> range:
+    """Place windows from sample 0 on, until one reaches the end."""
+    return range(0, min(max(length - window, 0) + hop, length), hop)
 
 
 def embed_text(

@@ -128,9 +128,10 @@ class Data:
             raise InputError(f"--group-by-length has no effect on {model.config.amodel}")
         augment = self._settings.augment
         on_audio = ["noise_snr_db"] * bool(augment.noise_snr_db) + augment.torchaudio_settings
-        if self._listener(model).reader.as_log_mels and on_audio:
+        as_log_mels = self._listener(model).reader.as_log_mels
+        if as_log_mels and on_audio:
             raise InputError(f"{flag(on_audio[0])} needs the audio, but a source holds log-mels")
-        if self._listener(model).reader.as_log_mels and any(one.has_events for one in self.sources):
+        if as_log_mels and any(one.has_events for one in self.sources):
             raise InputError("scenes and clips with times cannot share a run with stored log-mels")
         nyquist = model.config.front_end.sample_rate / 2
         for name in ("lowpass_hz", "highpass_hz"):

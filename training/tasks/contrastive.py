@@ -253,9 +253,7 @@ class ContrastiveTask(Task):
             return None
         most, width = model.config.text_max_length, model.text_tower.row_width
         layout = lay_out(batch.caption_lengths, most, width)
-        if layout is None or batch.audio.is_cpu:
-            return layout
-        return layout.pin_memory().to(batch.audio.device, non_blocking=True)
+        return None if layout is None else _beside(batch, layout)
 
 
 def more_texts(batch: Batch, tokenizer: Tokenizer) -> MoreTexts:
@@ -270,11 +268,13 @@ def more_texts(batch: Batch, tokenizer: Tokenizer) -> MoreTexts:
         for some in batch.phrases
     ]
     swapped = [places.get(text, 0) for text in batch.swapped]
-
-    def moved(tensor: Tensor) -> Tensor:
-        on_host = batch.audio.is_cpu
-        return tensor if on_host else tensor.pin_memory().to(batch.audio.device, non_blocking=True)
-
     ids, mask = tokenizer([*places] or [NO_EVENT])
-    rows = (moved(torch.tensor(some)) if some else None for some in (phrases, swapped))
-    return MoreTexts(moved(ids), moved(mask), *rows)
+    rows = (_beside(batch, torch.tensor(some)) if some else None for some in (phrases, swapped))
+    return MoreTexts(_beside(batch, ids), _beside(batch, mask), *rows)
+
+
+def _beside(batch: Batch, tensor: Tensor) -> Tensor:
+    """Move a tensor from the host to a batch's device, without waiting."""
+    if batch.audio.is_cpu:
+        return tensor
+    return tensor.pin_memory().to(batch.audio.device, non_blocking=True)
