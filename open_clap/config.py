@@ -14,6 +14,7 @@ FusionType = Literal["daf_1d", "aff_1d", "iaff_1d", "daf_2d", "aff_2d", "iaff_2d
 Activation = Literal["relu", "elu", "prelu", "softmax", "sigmoid"]
 ProbeLoss = Literal["bce", "ce", "mse"]
 
+PATCH_TRANSFORMER = "patch-transformer"
 TEXT_TRANSFORMER = "text-transformer"
 CLIP_TEXT = "transformer"
 BYTES = "bytes"
@@ -107,18 +108,20 @@ class ModelConfig:
 
     amodel: str = "HTSAT-tiny"
     """Audio tower: HTSAT-tiny, HTSAT-base, HTSAT-large, PANN-6, PANN-10, PANN-14, a variant such as
-    PANN-14-fmax-18k, spectrogram-transformer, the Hugging Face name or folder of a Whisper,
-    wav2vec2 or AST model, or your own, as file.py:Class."""
+    PANN-14-fmax-18k, spectrogram-transformer, patch-transformer, the Hugging Face name or folder
+    of a Whisper, wav2vec2 or AST model, or your own, as file.py:Class."""
     enable_fusion: bool = False
     """Let HTS-AT or PANN hear all of a long clip, by fusing three crops into an overview of it."""
     fusion_type: FusionType | None = None
     """How and where the crops are fused; by default aff_2d."""
     audio_width: int = 256
-    """Channels of spectrogram-transformer."""
+    """Channels of spectrogram-transformer or patch-transformer."""
     audio_depth: int = 6
-    """Layers of spectrogram-transformer."""
+    """Layers of spectrogram-transformer or patch-transformer."""
     audio_heads: int = 4
-    """Attention heads of spectrogram-transformer."""
+    """Attention heads of spectrogram-transformer or patch-transformer."""
+    patch_frames: int = 8
+    """Spectrogram frames in each token of patch-transformer."""
     drop_path: float = 0.1
     """Chance that HTS-AT's last block drops a branch in training; it rises from 0 at the first."""
     tmodel: str = "roberta"
@@ -153,7 +156,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         require_choices(self)
-        require_positive(self, "embed_dim")
+        require_positive(self, "embed_dim", "patch_frames")
         require_range(self, "drop_path", below=1)
         require_range(self, "text_max_length", low=3)
         for side in ("audio", "text"):

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,8 @@ TRANSFORM_DROPOUT = 0.1
 FOR_A_LOSS = r"(audio|text)_transform\.|logit_bias|frame_head\."
 """How the names of the tensors begin that only some losses add."""
 
+Side = Literal["audio", "text"]
+
 
 class MoreTexts(NamedTuple):
     """The texts that some loss terms need besides a batch's captions. Each is listed once."""
@@ -47,6 +49,8 @@ class CLAP(nn.Module):
     """
 
     notes = TrainingNotes()
+    is_truncated = False
+    """If so, its projections are wider inside than its config says, and it cannot be saved."""
 
     embed_audio = inference.embed_audio
     embed_windows = inference.embed_windows
@@ -95,8 +99,15 @@ class CLAP(nn.Module):
         return_dict: bool = False,
         output_tokens: bool = False,
         more_texts: MoreTexts | None = None,
+        patches: tuple[Tensor, Tensor | None] | None = None,
+        audio_pooled: Tensor | None = None,
+        text_pooled: Tensor | None = None,
     ) -> Any:
         """Compute what a loss needs from a loader's batch.
+
+        Args:
+            patches: the `kept` and `layout` of the `AudioInput`, for a tower that takes them.
+            audio_pooled, text_pooled: a tower's stored outputs (batch, its dim). It is not run.
 
         Returns:
             With `return_dict`, these by name, and otherwise a tuple in this order:
@@ -109,14 +120,19 @@ class CLAP(nn.Module):
             - With `more_texts.phrases`, `frame_embeddings` (batch, frames, dim) and `frame_logits`
               (batch, frames, phrases). With its `swapped`, `swapped_embeddings` (batch, dim).
         """
-        given, frames = self._audio_input(audio, lengths, views, stripes), None
-        if more_texts is None or more_texts.phrases is None:
-            of_audio = self.audio_tower(given)
-        else:
-            of_audio, frames = self._run_with_frames(given)
-        audio_embeddings = F.normalize(self.audio_projection(of_audio.pooled).float(), dim=1)
-        of_text, rows = self._run_text_tower(ids, mask, layout), (len(ids), 1)
-        text_embeddings = F.normalize(self.text_projection(of_text.pooled).float(), dim=1)
+        frames, rows = None, (len(ids), 1)
+        if audio_pooled is None:
+            given = self.audio_input(audio, lengths, views, stripes)
+            given = given._replace(kept=patches[0], layout=patches[1]) if patches else given
+            if more_texts is None or more_texts.phrases is None:
+                of_audio = self.audio_tower(given)
+            else:
+                of_audio, frames = self._run_with_frames(given)
+            audio_pooled = of_audio.pooled
+        audio_embeddings = self.embed_pooled("audio", audio_pooled)
+        if text_pooled is None:
+            text_pooled = (of_text := self._run_text_tower(ids, mask, layout)).pooled
+        text_embeddings = self.embed_pooled("text", text_pooled)
         outputs = {
             "audio_embeddings": audio_embeddings,
             "text_embeddings": text_embeddings,
@@ -150,8 +166,21 @@ class CLAP(nn.Module):
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
     ) -> Tensor:
         """Compute the embeddings (batch, dim) before they are normalised, as a probe reads them."""
-        pooled = self.audio_tower(self._audio_input(audio, lengths, views, stripes)).pooled
-        return self.audio_projection(pooled).float()
+        return self.audio_projection(self.pool_clips(audio, lengths, views, stripes)).float()
+
+    def pool_clips(
+        self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
+    ) -> Tensor:
+        """Run the audio tower alone, for its pooled outputs (batch, its dim) in float32."""
+        return self.audio_tower(self.audio_input(audio, lengths, views, stripes)).pooled.float()
+
+    def pool_text(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """Run the text tower alone, like `pool_clips`."""
+        return self.text_tower(ids, mask).pooled.float()
+
+    def embed_pooled(self, side: Side, pooled: Tensor) -> Tensor:
+        """Project a tower's pooled outputs to embeddings (batch, dim) of unit length."""
+        return F.normalize(getattr(self, f"{side}_projection")(pooled).float(), dim=1)
 
     def encode_audio(
         self,
@@ -188,7 +217,7 @@ class CLAP(nn.Module):
 
     def encode_frames(self, audio: Tensor, lengths: Tensor) -> Frames:
         """Run the frame head on waveforms (batch, samples) that are no longer than a clip."""
-        return self._run_with_frames(self._audio_input(audio, lengths, None, None))[1]
+        return self._run_with_frames(self.audio_input(audio, lengths, None, None))[1]
 
     def _run_with_frames(self, audio: AudioInput) -> tuple[TowerOutput, Frames]:
         tower, head = self.audio_tower, self.frame_head
@@ -199,9 +228,10 @@ class CLAP(nn.Module):
         projected = self.audio_projection(steps)
         return output, head(projected, mask, tower.step_seconds, log_mels, audio.lengths)
 
-    def _audio_input(
+    def audio_input(
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None
     ) -> AudioInput:
+        """Run the front end on a loader's batch, for what the audio tower takes."""
         if audio.ndim > 2:
             return self._from_log_mels(audio, lengths, stripes)
         return self._from_waveform(audio, lengths, views, stripes)
@@ -248,8 +278,7 @@ class CLAP(nn.Module):
         Returns:
             (batch, dim), float32, each row of unit length.
         """
-        pooled = self._run_text_tower(ids, mask, layout).pooled
-        return F.normalize(self.text_projection(pooled).float(), dim=1)
+        return self.embed_pooled("text", self._run_text_tower(ids, mask, layout).pooled)
 
     def audio_for_scoring(self, embeddings: Tensor) -> Tensor:
         """Return rows whose dot products with those of `text_for_scoring` say how well they match.
@@ -281,6 +310,27 @@ class CLAP(nn.Module):
         head = FrameHead(config.embed_dim, config.front_end, tower.takes_log_mels)
         self.frame_head = head.to(self.device).train(self.training)
         self.config = replace(config, frame_head=True)
+
+    def truncate(self, dim: int | None) -> Self:
+        """Make this a model whose embeddings are the first `dim` numbers, normalised again.
+
+        They keep their quality if the loss term `nested` trained them. A frame head is dropped.
+        """
+        config = self.config
+        if dim in (None, config.embed_dim):
+            return self
+        if not (dim and 0 < dim < config.embed_dim):
+            raise InputError(f"--truncate-dim must be from 1 to {config.embed_dim}, got {dim}")
+        if config.clap_mlploss:
+            raise InputError("--truncate-dim cannot cut what --clap-mlploss's MLPs read")
+        for projection in (self.audio_projection, self.text_projection):
+            last: Any = projection[-1]
+            last.weight, last.bias = (nn.Parameter(x[:dim].clone()) for x in last.parameters())
+            last.out_features = dim
+        self.frame_head = None
+        self.config = replace(config, embed_dim=dim, frame_head=False)
+        self.is_truncated = True
+        return self
 
     @staticmethod
     def is_for_a_loss(name: str) -> bool:

@@ -19,12 +19,13 @@ from training.settings.schema import TYPES, names_in
 # These are for pretraining, or would put the head on a projection that was never trained.
 NOT_FOR_A_PROBE = {
     *("prompt", "text_augment_selection", "class_descriptions", "train_num_samples"),
-    *("pretrained_text", "skip_mismatch", "clap_mlploss"),
+    *("pretrained_text", "skip_mismatch", "clap_mlploss", "truncate_dim"),
+    *("drop_tokens", "drop_tokens_until", "frozen_dropout"),
     *names_in(LossConfig, TuningConfig),
 }
 SETTINGS = TYPES.keys() - NOT_FOR_A_PROBE
 # Whatever a config that was written for pretraining says.
-FOR_A_PROBE = {**vars(LossConfig()), **vars(TuningConfig()), "groups": {}}
+FOR_A_PROBE = {**vars(LossConfig()), **vars(TuningConfig()), "groups": {}, "drop_tokens": 0}
 # Both batch sizes can be split over 1, 2, 3, 4, 6 or 8 processes.
 ON_AUDIO = {"global_batch_size": 24, "epochs": 10, "lr": 3e-5, "warmup": 20, "log_every": 10}
 ON_FEATURES = {"global_batch_size": 240, "max_steps": 1500, "val_frequency": 0, "save_frequency": 0}
@@ -32,7 +33,7 @@ ON_FEATURES = {"global_batch_size": 240, "max_steps": 1500, "val_frequency": 0, 
 
 def defaults(given: Layer) -> Layer:
     frozen = given.get("lp_freeze")
-    augmented = any(given.get(name) for name in ("mixup", "gain_db", "noise_snr_db"))
+    augmented = any(given.get(name) for name in ("mixup", "gain_db", "noise_snr_db", "cache_views"))
     chosen: dict[str, Any] = ON_FEATURES if frozen and not augmented else ON_AUDIO
     return {
         **DEFAULTS,

@@ -92,6 +92,8 @@ def create_state(task: Task, total_steps: int) -> TrainState:
     optimizers, decay = task.optimizers(total_steps), settings.tuning.ema_decay
     of_model = {*task.model.parameters()}
     averaged = {name: one for name, one in optimizers.parameters().items() if one in of_model}
+    ema = MovingAverage(averaged, decay) if decay else None
+    task.averages = ema.tensors if ema else {}
     return TrainState(
         task=task,
         parallel=parallel,
@@ -103,5 +105,5 @@ def create_state(task: Task, total_steps: int) -> TrainState:
         micro_batch_size=loop.micro_batch_size,
         optim=settings.optim,
         weight_noise=settings.tuning.weight_noise,
-        ema=MovingAverage(averaged, decay) if decay else None,
+        ema=ema,
     )

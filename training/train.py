@@ -1,8 +1,9 @@
 """The training loop: an epoch, a step and its gradient, and evaluation."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -174,7 +175,19 @@ def evaluate(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str
     return _score(state, validation) | averaged
 
 
+def cache_frozen(state: TrainState, folder: Path) -> None:
+    """Run the frozen towers on those training clips whose outputs are not in `folder` yet."""
+    with _evaluating(state) as model:
+        state.task.cache_frozen(model, folder)
+
+
 def _score(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, float]:
+    with _evaluating(state) as model:
+        return state.task.evaluate(model, validation)
+
+
+@contextmanager
+def _evaluating(state: TrainState) -> Iterator[Any]:
     with (
         state.parallel.whole() as model,
         inferring(model, gradients=False),
@@ -182,4 +195,4 @@ def _score(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, 
         # Compiling for evaluation's own shapes would take longer than it saves.
         torch.compiler.set_stance("force_eager"),
     ):
-        return state.task.evaluate(model, validation)
+        yield model

@@ -232,6 +232,9 @@ class Trainer:
             batches = stack.enter_context(closing(self.task.batches(steps)))
             guarded = self.world.guarded(batches, self._agree)
             try:
+                if self.settings.shortcuts.cache_frozen and not self.is_over():
+                    with self.stopwatch.paused():
+                        train.cache_frozen(state, self.folder.frozen)
                 # A run can be stopped before or during an evaluation, which it then owes.
                 self.evaluate_and_save(validation)
                 while not self.is_over():
@@ -249,6 +252,8 @@ class Trainer:
     def _export(self) -> None:
         """Write `model/` last of all, since it is the sign of a finished run."""
         state, task, world = self.state, self.task, self.world
+        if self.settings.shortcuts.cache_frozen:
+            world.on_main(lambda: shutil.rmtree(self.folder.frozen, ignore_errors=True))
         # A resumed run may have had its last evaluation before it was stopped.
         if task.exports_outcomes and not task.outcomes:
             train.evaluate(state, task.validation)

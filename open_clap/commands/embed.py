@@ -23,9 +23,11 @@ def run(
     precision: str = "fp32",
     kernels: bool = False,
     trust_code: bool = False,
+    truncate_dim: int | None = None,
 ) -> dict[str, Any]:
     paths, target = find_audio(files), writable_file(output, "--output", (".npz",))
     model = load(pretrained, device=working_device(device), kernels=kernels, trust_code=trust_code)
+    model.truncate(truncate_dim)
     skipped: list[str] = []
     arrays: dict[str, Any] = {}
     with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):

@@ -59,6 +59,10 @@ def _parser() -> Parser:
             help="a caption with {} for the label; repeat to average several [the model's own]",
         )
 
+    def truncation(one: Parser) -> None:
+        text = "use only this many of each embedding's first numbers"
+        one.add_argument("--truncate-dim", type=_positive, help=text)
+
     embed = command("embed", "Write the embeddings of audio files to a .npz file.")
     embed.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
     embed.add_argument("--output", required=True, help="gets the arrays `embeddings` and `paths`")
@@ -73,6 +77,8 @@ def _parser() -> Parser:
     embed.add_argument(
         "--kernels", action="store_true", help="run HTS-AT on our own kernels, as in training"
     )
+
+    truncation(embed)
 
     classify = command("classify", "Score labels for audio files: any, or those of a probe.")
     classify.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
@@ -99,6 +105,7 @@ def _parser() -> Parser:
     search.add_argument("--top", type=_positive, default=10, help="how many hits to list [10]")
     search.add_argument("--moments", action="store_true", help="find stretches within the files")
     prompts(search)
+    truncation(search)
     search.add_argument("--cache", help="a folder for the embeddings [~/.cache/open_clap/search]")
 
     export = command("export", "Write a model in another format, with its card.", embeds=False)

@@ -23,13 +23,14 @@ def run(
     trust_code: bool = False,
     moments: bool = False,
     prompt: list[str] | None = None,
+    truncate_dim: int | None = None,
 ) -> dict[str, Any]:
     if prompt and not moments:
         raise InputError("--prompt is for --moments: otherwise the query is used as it is")
     # A mistyped folder is found before the model is loaded.
     find_audio([folder])
     model = load(pretrained, device=working_device(device), trust_code=trust_code)
-    index = SearchIndex(model, folder, cache=cache, batch_size=batch_size)
+    index = SearchIndex(model.truncate(truncate_dim), folder, cache=cache, batch_size=batch_size)
     hits = index.moments(query, top, prompt=prompt or ()) if moments else index.search(query, top)
     results = [hit._asdict() for hit in hits]
     for hit in results:

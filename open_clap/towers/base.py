@@ -20,6 +20,10 @@ class AudioInput(NamedTuple):
     """(batch, stripes, 4), for SpecAugment to blank out."""
     longer: Tensor | None = None
     """(batch,), which clips have views to fuse. Without it, the fusion layers do not run."""
+    kept: Tensor | None = None
+    """(batch, tokens), for a tower with `patch_frames`: the patches to run on, then -1s."""
+    layout: Tensor | None = None
+    """From `packing.lay_out`: how to run those without their padding."""
 
 
 class TowerOutput(NamedTuple):
@@ -67,6 +71,8 @@ class AudioTower(Tower):
     """If not, it hears a clip's padding as part of the clip."""
     step_seconds: float | None = None
     """The time from one of its steps to the next, if it keeps time. A frame head needs this."""
+    patch_frames: int | None = None
+    """The frames in each of its tokens, if it heeds the `kept` and `layout` of its input."""
 
     def __init__(self, front_end: nn.Module) -> None:
         super().__init__()
@@ -104,6 +110,12 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
 def masked_mean(tokens: Tensor, mask: Tensor) -> Tensor:
     """Average (batch, tokens, dim) over the tokens where the mask (batch, tokens) is True."""
     return tokens.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True)
+
+
+def mean_and_peak(tokens: Tensor, mask: Tensor) -> Tensor:
+    """Add the maximum to `masked_mean`. It keeps a brief event, which a long clip would dilute."""
+    peaks = tokens.masked_fill(~mask[..., None], -torch.inf).amax(1)
+    return masked_mean(tokens, mask) + peaks
 
 
 def pool(tokens: Tensor, mask: Tensor, pooling: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""Captions packed end to end into rows, so that a text tower spends no work on padding.
+"""Captions or clips packed end to end into rows, so that a tower spends no work on padding.
 
 A layout is (rows, width). Each slot holds `caption * width + position` of its token, or -1.
 """

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from open_clap.config import CLIP_TEXT, TEXT_TRANSFORMER, ModelConfig
+from open_clap.config import CLIP_TEXT, PATCH_TRANSFORMER, TEXT_TRANSFORMER, ModelConfig
 from open_clap.errors import InputError
 from open_clap.huggingface import Location, is_location, read_architecture
 from open_clap.plugins import is_plugin, load_plugin, require_arguments
@@ -16,6 +16,7 @@ from open_clap.towers.htsat import HTSAT
 from open_clap.towers.huggingface_audio import HuggingFaceAudio
 from open_clap.towers.huggingface_text import HuggingFaceText
 from open_clap.towers.pann import PANN
+from open_clap.towers.patch_transformer import PatchTransformer
 from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
 from open_clap.towers.text_transformer import TextTransformer
 from open_clap.towers.wav2vec2 import Wav2Vec2
@@ -29,6 +30,7 @@ AUDIO_TOWERS: dict[str, Callable[[ModelConfig], AudioTower]] = {
     "PANN-10": partial(PANN, depth=5, kernels=(3, 3)),
     "PANN-14": partial(PANN, depth=6, kernels=(3, 3)),
     "spectrogram-transformer": SpectrogramTransformer,
+    PATCH_TRANSFORMER: PatchTransformer,
 }
 
 AUDIO_FAMILIES: dict[str, type[HuggingFaceAudio]] = {

@@ -1,13 +1,12 @@
 """A from-scratch audio tower for clips of any length, with no dropout or batch norm."""
 
-import torch
 from torch import nn
 from torch.nn import functional as F
 
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.specaugment import blank_stripes
 from open_clap.config import ModelConfig
-from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, length_mask, masked_mean
+from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, length_mask, mean_and_peak
 from open_clap.towers.transformer import Transformer
 
 # A fixed scaling, since batch statistics would tie a clip's embedding to its batch.
@@ -43,6 +42,4 @@ class SpectrogramTransformer(AudioTower):
             x = F.gelu(convolution(x * mask[:, None]))
             mask = mask[:, ::2].contiguous()
         tokens = self.transformer(self.stem_norm(x.transpose(1, 2).float()), mask)
-        # The maximum keeps a brief event, which the mean of a long clip would dilute.
-        peaks = tokens.masked_fill(~mask[..., None], -torch.inf).amax(1)
-        return TowerOutput(tokens, mask, masked_mean(tokens, mask) + peaks)
+        return TowerOutput(tokens, mask, mean_and_peak(tokens, mask))

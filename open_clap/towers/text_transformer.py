@@ -8,7 +8,7 @@ from open_clap.towers.transformer import Transformer
 
 
 class TextTransformer(Tower):
-    graphable = True
+    graphable = packs = True
 
     def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
         super().__init__()
@@ -20,6 +20,6 @@ class TextTransformer(Tower):
     def blocks(self) -> list[nn.Module]:
         return list(self.transformer.blocks)
 
-    def forward(self, ids: Tensor, mask: Tensor) -> TowerOutput:
-        tokens = self.transformer(self.embedding(ids), mask)
+    def forward(self, ids: Tensor, mask: Tensor, layout: Tensor | None = None) -> TowerOutput:
+        tokens = self.transformer(self.embedding(ids), mask, layout)
         return TowerOutput(tokens, mask, pool(tokens, mask, self.pooling))

@@ -21,7 +21,8 @@ from open_clap.weights.pretrained import OWN_LAYOUT, Pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 
 FORMAT_VERSION = 2
-"""Version 2 adds the frame head. A model with none is written as version 1, which more can read."""
+"""Version 2 adds the frame head and patch-transformer. A model with neither is written as version
+1, which more can read."""
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 NOTES_FILE = "training.json"
@@ -43,10 +44,12 @@ def write_folder(model: CLAP, folder: Path) -> None:
 
 def describe(model: CLAP, folder: Path) -> None:
     """Write all of a model folder but its weights."""
+    if model.is_truncated:
+        raise InputError("a truncated model cannot be saved: save it whole, and cut it on loading")
     description = {"format_version": FORMAT_VERSION, **asdict(model.config)}
-    if not model.config.frame_head:
+    if not (model.config.frame_head or model.audio_tower.patch_frames):
         description["format_version"] = 1
-        del description["frame_head"]
+        del description["frame_head"], description["patch_frames"]
     (folder / CONFIG_FILE).write_text(json.dumps(description, indent=2) + "\n")
     if model.notes != TrainingNotes():
         (folder / NOTES_FILE).write_text(json.dumps(asdict(model.notes), indent=2) + "\n")

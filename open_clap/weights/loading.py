@@ -29,7 +29,7 @@ FIXED_BY_WEIGHTS: dict[Part, tuple[str, ...]] = {
     "shared": (),
 }
 TOWER_SETTINGS: dict[Part, str] = {
-    "audio": "|".join(["amodel|audio_.*|.*fusion.*|drop_path", *FRONT_END_SETTINGS]),
+    "audio": "|".join(["amodel|audio_.*|patch_frames|.*fusion.*|drop_path", *FRONT_END_SETTINGS]),
     "text": "tmodel|text_.*|tokenizer|force_quick_gelu",
 }
 
@@ -42,6 +42,7 @@ def load(
     ema: bool = False,
     kernels: bool = False,
     trust_code: bool = False,
+    truncate_dim: int | None = None,
     **settings: Any,
 ) -> CLAP:
     """Load a trained model, in evaluation mode. Its architecture and front end are inferred.
@@ -54,6 +55,7 @@ def load(
         ema: take the moving average of a run that had `--ema-decay`, or of its checkpoint.
         kernels: run HTS-AT on our own kernels, which on a CPU takes a C++ compiler.
         trust_code: let a model whose tower is somebody's own `file.py:Class` run that code.
+        truncate_dim: keep only this many of each embedding's first numbers. See `CLAP.truncate`.
         settings: model settings to use in place of the inferred ones, such as `data_filling`.
     """
     pretrained = open_pretrained(source, ema)
@@ -61,7 +63,7 @@ def load(
     if not trust_code:
         refuse_code(vars(config), source)
     model = assemble(config, whole=pretrained, skip_mismatch=skip_mismatch)
-    model.to(device)
+    model.truncate(truncate_dim).to(device)
     if kernels:
         use_kernels(model)
     return model.eval()

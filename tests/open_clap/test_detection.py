@@ -71,7 +71,7 @@ def test_training_and_the_kernels_see_the_same_frames_and_embeddings():
     model = framed(amodel="HTSAT-nano")
     audio, lengths = torch.from_numpy(SOUND[None, :RATE]), torch.tensor([RATE])
     plain = model.encode_frames(audio, lengths)
-    given = model._audio_input(audio, lengths, None, None)
+    given = model.audio_input(audio, lengths, None, None)
     assert_identical(model.audio_tower.with_steps(given)[0], model.audio_tower(given))
     use_kernels(model)
     torch.testing.assert_close(model.encode_frames(audio, lengths), plain, atol=1e-4, rtol=0)

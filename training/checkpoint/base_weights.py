@@ -1,4 +1,4 @@
-"""Write a LoRA run's frozen weights once, so that its checkpoints can leave them out."""
+"""Write a run's frozen weights once, so that its checkpoints can leave them out."""
 
 from collections.abc import Mapping
 from contextlib import suppress

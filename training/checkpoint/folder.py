@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 WRITTEN_BY_A_RUN = (
     *(CONFIG_FILE, "struct.txt", "train.jsonl", "results.jsonl", "report.html", "examples.json"),
-    *("checkpoints", "model", EMA_FOLDER, "tensorboard"),
+    *("checkpoints", "model", EMA_FOLDER, "tensorboard", "frozen-outputs"),
 )
 LEVELS = 2
 
@@ -49,6 +49,11 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def frozen(self) -> Path:
+        """The outputs that `--cache-frozen` stores, until the run has finished."""
+        return self.path / "frozen-outputs"
 
     @property
     def results(self) -> Path:

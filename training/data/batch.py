@@ -41,6 +41,13 @@ class Batch:
     """(batch, classes), for a probe, in place of captions."""
     stripes: Tensor | None = None
     """(batch, stripes, 4), for SpecAugment."""
+    kept: Tensor | None = None
+    """(batch, most tokens), for a tower of patches: those that it runs on, then -1s."""
+    kept_counts: tuple[int, ...] = ()
+    """How many each clip has, for the host."""
+    audio_pooled: Tensor | None = None
+    """(batch, the tower's dim): its stored outputs, in which case `audio` is empty."""
+    text_pooled: Tensor | None = None
     identities: Tensor | None = None
     """(batch, 2): numbers that are equal for equal clips, and for equal captions."""
     labels: tuple[Sequence[str], ...] = ()
@@ -121,7 +128,15 @@ class Batch:
         if self.views is not None and any(has_views):
             views = self.views[first : first + sum(has_views)]
         part = replace(self, teacher=None)._map(lambda tensor: tensor[rows])
-        names = ("clips", "caption_lengths", "labels", "columns", "phrases", "swapped")
+        names = (
+            "clips",
+            "caption_lengths",
+            "kept_counts",
+            "labels",
+            "columns",
+            "phrases",
+            "swapped",
+        )
         on_host: dict = {name: getattr(self, name)[rows] for name in names}
         return replace(part, views=views, has_views=has_views, **on_host)
 

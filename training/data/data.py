@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from open_clap.audio.specaugment import SpecAugmentConfig
+from open_clap.config import FrontEndConfig
 from open_clap.credentials import redacted
 from open_clap.errors import InputError, flag
-from open_clap.model import CLAP
+from open_clap.model import CLAP, Side
 from training.data.audio_cache import AudioCache, open_audio_cache
 from training.data.batch import Batch
 from training.data.catalog import Catalog
@@ -24,11 +26,16 @@ from training.data.order import Order
 from training.data.properties import classes_of, labels_in, lengths_of
 from training.data.selection import Exclusions
 from training.data.source import Source, Subset, require_few_bad, warn_of_omissions
+from training.data.stored_outputs import StoredOutputs
+from training.data.token_dropping import TokenDropping
 from training.data.training_set import Listener, Targets, TrainingSet
 from training.distributed.world import World
+from training.settings.methods import AugmentConfig
 from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
+
+UNKNOWN_SECONDS = 1e6
 
 
 class Data:
@@ -83,6 +90,8 @@ class Data:
         self._weights = [spec.weight for spec in specs]
         self._locations = [spec.location for spec in specs]
         self.order = self._order()
+        self.stored: list[Mapping[Side, StoredOutputs]] = [{}, {}]
+        """The outputs of the frozen towers of the model, and of its teacher."""
 
     def keep(self, rows: Sequence[Sequence[int]]) -> None:
         """Train on just these clips of each source."""
@@ -126,6 +135,13 @@ class Data:
         config = self._settings.data
         if config.group_by_length and model.audio_tower.fixed_length:
             raise InputError(f"--group-by-length has no effect on {model.config.amodel}")
+        if self._settings.shortcuts.drop_tokens and not model.audio_tower.patch_frames:
+            raise InputError(
+                f"{model.config.amodel} needs all its tokens: --drop-tokens is for "
+                "patch-transformer, and --drop-tokens 0 turns it off"
+            )
+        if self._settings.shortcuts.drop_tokens and "frames" in self._reads:
+            raise InputError("a loss term reads all frames: give --drop-tokens 0")
         augment = self._settings.augment
         on_audio = ["noise_snr_db"] * bool(augment.noise_snr_db) + augment.torchaudio_settings
         as_log_mels = self._listener(model).reader.as_log_mels
@@ -158,6 +174,36 @@ class Data:
         for source in self.sources:
             warn_of_omissions(source)
 
+    def first_cropped(self, front_end: FrontEndConfig) -> str | None:
+        """Name a clip whose header says that it is longer than a model's clips."""
+        unlimited = replace(front_end, clip_seconds=UNKNOWN_SECONDS)
+        # A stored log-mel has one frame more than its length.
+        longest = front_end.clip_seconds + 1.5 * front_end.hop_samples / front_end.sample_rate
+        for source in self.sources:
+            timeout = self._settings.data.read_timeout
+            seconds = lengths_of(source, unlimited, self.catalog.cache, timeout)
+            for clip in np.flatnonzero((seconds > longest) & (seconds < UNKNOWN_SECONDS)):
+                return source.item(int(clip)).file_name
+        return None
+
+    def as_heard_by(self, model: CLAP, effects: bool = True, stripes: bool = True) -> TrainingSet:
+        """Return the clips as one model hears them, with or without each kind of augmentation."""
+        settings, config = self._settings, self._settings.data
+        no_stripes = SpecAugmentConfig(time_masks=0, mel_masks=0)
+        return TrainingSet(
+            sources=self.sources,
+            prompts=config.prompt,
+            listeners=[self._listener(model)],
+            fixed_length=model.audio_tower.fixed_length,
+            spec_augment=settings.spec_augment if stripes else no_stripes,
+            augment=settings.augment if effects else AugmentConfig(),
+            effects=self.effects if effects else None,
+            reads=self._reads,
+            seed=settings.loop.seed,
+            int16_audio=effects and config.int16_audio and not settings.augment.changes_level,
+            views=settings.shortcuts.cache_views,
+        )
+
     def training_batches(
         self, model: CLAP, steps: range, targets: Targets | None = None, teacher: CLAP | None = None
     ) -> Generator[Batch, None, None]:
@@ -166,18 +212,16 @@ class Data:
         for source in self.sources:
             source.begin(settings.loop.seed, steps.start, world.rank, world.size)
         with self._audio_cache(steps) as cache:
-            training_set = TrainingSet(
-                sources=self.sources,
-                prompts=config.prompt,
-                listeners=[self._listener(one, cache) for one in (model, teacher) if one],
+            listeners = [
+                self._listener(one, cache)._replace(stored=stored)
+                for one, stored in zip((model, teacher), self.stored, strict=True)
+                if one
+            ]
+            training_set = replace(
+                self.as_heard_by(model),
+                listeners=listeners,
                 targets=targets,
-                fixed_length=model.audio_tower.fixed_length,
-                spec_augment=settings.spec_augment,
-                augment=settings.augment,
-                effects=self.effects,
-                reads=self._reads,
-                seed=settings.loop.seed,
-                int16_audio=config.int16_audio and not settings.augment.changes_level,
+                dropping=None if targets else self._dropping(model, steps.stop),
             )
             prefetch = Prefetch.within(
                 TRAINING_BYTES,
@@ -188,6 +232,18 @@ class Data:
             )
             plans = self.order.batches(steps, world.rank, world.size)
             yield from load_batches(training_set.make_batch, plans, prefetch, world.device)
+
+    def _dropping(self, model: CLAP, total_steps: int) -> TokenDropping | None:
+        if not (patch_frames := model.audio_tower.patch_frames):
+            return None
+        config = self._settings.shortcuts
+        return TokenDropping(
+            front_end=model.config.front_end,
+            patch_frames=patch_frames,
+            share=config.drop_tokens,
+            until_step=round(config.drop_tokens_until * total_steps),
+            order=self.order,
+        )
 
     def _audio_cache(self, steps: range) -> AbstractContextManager[AudioCache | None]:
         """Open the audio cache, unless nothing is decoded or no clip comes twice."""

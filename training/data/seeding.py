@@ -27,6 +27,8 @@ class Use(IntEnum):
     EFFECTS = 13
     SCENES = 14
     PHRASES = 15
+    TOKENS = 16
+    VIEWS = 17
 
 
 def random_for(seed: int, use: Use, *place: int) -> np.random.RandomState:

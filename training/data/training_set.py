@@ -1,7 +1,7 @@
 """Turn slots of the order into batches: read, augment and tokenise. This runs in the workers."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from hashlib import blake2b
@@ -20,6 +20,7 @@ from open_clap.audio.views import CROPS
 from open_clap.errors import AudioError
 from open_clap.events import Event
 from open_clap.frame_head import frames_in_a_clip
+from open_clap.model import Side
 from open_clap.prompts import fill_prompts
 from open_clap.tokenizer import Tokenizer
 from training.data.batch import Batch
@@ -30,7 +31,9 @@ from training.data.order_captions import swap_order, tell_order
 from training.data.phrases import Phrases, frame_targets
 from training.data.seeding import Use, random_for
 from training.data.source import Annotations, Item, Samples, Source
+from training.data.stored_outputs import StoredOutputs
 from training.data.timing import change_timed, fill_timed, read_timed
+from training.data.token_dropping import TokenDropping
 from training.settings.methods import AugmentConfig
 
 MAX_ATTEMPTS = 100
@@ -43,6 +46,8 @@ class Listener(NamedTuple):
 
     reader: ClipReader
     tokenizer: Tokenizer
+    stored: Mapping[Side, StoredOutputs] = {}
+    """The outputs of its frozen towers. With those of audio, no clip is read for it."""
 
 
 class TrainingSample(NamedTuple):
@@ -50,9 +55,11 @@ class TrainingSample(NamedTuple):
     clip: int
     item: Item
     audio: list[Clip]
-    """As each listener hears it."""
+    """As each listener hears it, or else its audio tower's stored output."""
     places: list[float]
     caption: str
+    choice: int
+    """Which of its clip's captions that is."""
     stripes: list[Stripe]
     swapped: str
     """The caption with its events reversed, if a loss term reads that and it tells any order."""
@@ -83,6 +90,9 @@ class TrainingSet:
     """`frames` and `swapped`, if the loss terms need those."""
     seed: int
     int16_audio: bool = False
+    dropping: TokenDropping | None = None
+    views: int | None = None
+    """If given, each clip has just this many crops, which the epochs take in turn."""
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -94,7 +104,29 @@ class TrainingSet:
     @property
     def row_bytes(self) -> int:
         """The most that one clip's audio takes in a batch."""
-        return sum(listener.reader.row_bytes for listener in self.listeners)
+        return sum(one.reader.row_bytes for one in self.listeners if "audio" not in one.stored) or 1
+
+    def captions(self, clip: int) -> Sequence[str]:
+        which = bisect_right(self._starts, clip) - 1
+        return self.sources[which].annotations(clip - self._starts[which]).texts(self.prompts)
+
+    def make_views(self, first: int, views: int, numbers: Sequence[int], empty: Empty) -> Batch:
+        """Make a batch of the views that are to be stored, and leave out the unusable ones.
+
+        Args:
+            numbers: of the views, counted clip by clip from clip `first` on. They become `clips`.
+        """
+        found, problems = {}, []
+        for number in numbers:
+            slot = Slot(number % views, clip := first + number // views, clip)
+            try:
+                found[number] = slot, self._sample(slot, 0)
+            except AudioError as error:
+                problems.append(str(error))
+        slots, samples = [one[0] for one in found.values()], [one[1] for one in found.values()]
+        heard = self._heard(0, slots, samples, [], empty)
+        given = {"clips": tuple(found), "stripes": _stripes(samples), "problems": tuple(problems)}
+        return replace(heard, **given)  # type: ignore[arg-type]
 
     def make_batch(self, slots: Sequence[Slot], empty: Empty = torch.empty) -> Batch:
         """Read, augment and tokenise the samples in these slots.
@@ -109,12 +141,11 @@ class TrainingSet:
             self._for_listener(number, slots, samples, partners, empty)
             for number in range(len(self.listeners))
         )
-        stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
         return replace(
             batch,
             **self._answers(slots, samples, partners),
             sources=torch.tensor([sample.source for sample in samples]),
-            stripes=stripes if stripes.numel() else None,
+            stripes=_stripes(samples),
             problems=tuple(problems),
             teacher=next(iter(taught), None),
         )
@@ -127,11 +158,39 @@ class TrainingSet:
         partners: list[TrainingSample],
         empty: Empty,
     ) -> Batch:
-        """Make the batch as one of the listeners takes it.
+        """Make the batch as one of the listeners takes it."""
+        _, tokenizer, stored = self.listeners[number]
+        if "audio" in stored:
+            batch = Batch(
+                audio=torch.zeros(len(samples), 0),
+                lengths=torch.zeros(len(samples), dtype=torch.long),
+                clips=tuple(sample.clip for sample in samples),
+                audio_pooled=torch.stack([sample.audio[number].audio for sample in samples]),
+            )
+        else:
+            batch = self._heard(number, slots, samples, partners, empty)
+        if self.targets:
+            return batch
+        if "text" in stored:
+            rows = [stored["text"].read(one.clip, one.choice, one.item.id) for one in samples]
+            batch = replace(batch, text_pooled=torch.stack(rows))
+        ids, mask = tokenizer([sample.caption for sample in samples])
+        lengths = tuple(mask.sum(1).tolist())
+        return replace(batch, ids=ids, mask=mask, pad_id=tokenizer.pad_id, caption_lengths=lengths)
+
+    def _heard(
+        self,
+        number: int,
+        slots: Sequence[Slot],
+        samples: list[TrainingSample],
+        partners: list[TrainingSample],
+        empty: Empty,
+    ) -> Batch:
+        """Make a batch of the audio alone, as one of the listeners hears it.
 
         A teacher hears the same crops and mixtures, but no effects, gain, noise or stripes.
         """
-        reader, tokenizer = self.listeners[number]
+        reader = self.listeners[number].reader
         clips, events = [one.audio[number] for one in samples], [one.events for one in samples]
         for row, (slot, one) in enumerate(zip(slots, samples, strict=True)):
             effect = self._effect(slot) if number == 0 else None
@@ -150,13 +209,11 @@ class TrainingSet:
         if number == 0 and self.int16_audio:
             clips = [clip.in_16_bits() for clip in clips]
         batch = Batch(**reader.stack(clips, empty), clips=tuple(sample.clip for sample in samples))
-        if self.targets:
-            return batch
         if number == 0 and "frames" in self.reads:
             batch = replace(batch, **self._frames(slots, samples, clips, events))
-        ids, mask = tokenizer([sample.caption for sample in samples])
-        lengths = tuple(mask.sum(1).tolist())
-        return replace(batch, ids=ids, mask=mask, pad_id=tokenizer.pad_id, caption_lengths=lengths)
+        if number == 0 and self.dropping:
+            batch = replace(batch, **self.dropping.draw(slots, batch.lengths.tolist()))
+        return batch
 
     def _changed_with_events(
         self, mixed: list[TrainingSample], weight: float, effect: Callable[[Tensor], Tensor] | None
@@ -244,8 +301,11 @@ class TrainingSet:
 
         fused = front_end.data_truncating == "fusion"
         places = random.rand(CROPS).tolist() if fused else [random.rand()] * CROPS
+        view = slot.epoch % (self.views or 1)
+        if self.views:
+            places = random_for(self.seed, Use.VIEWS, clip, view).rand(CROPS).tolist()
         if item.annotations.events is None:
-            audio, events = [one.reader.read(item, places) for one in self.listeners], None
+            audio, events = [_read(one, item, places, clip, view) for one in self.listeners], None
         else:
             item, audio, events = self._read_with_events(item, places[0])
         about = item.annotations
@@ -256,9 +316,12 @@ class TrainingSet:
         elif "swapped" in self.reads and (told := swap_order(tell_order(about.events or ()))):
             swapped = fill_prompts(self.prompts, told)[choice]
         frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio[0].length)
-        stripes = draw_stripes(self.spec_augment, frames, front_end.mels, random)
-        caption = captions[choice]
-        return TrainingSample(which, clip, item, audio, places, caption, stripes, swapped, events)
+        is_stored = "audio" in self.listeners[0].stored
+        stripes = (
+            [] if is_stored else draw_stripes(self.spec_augment, frames, front_end.mels, random)
+        )
+        said = captions[choice], choice
+        return TrainingSample(which, clip, item, audio, places, *said, stripes, swapped, events)
 
     def _read_with_events(self, item: Item, place: float) -> tuple[Item, list[Clip], list[Event]]:
         """Crop a clip that has times. Return the crop as an item, as each listener's clip, and the
@@ -271,6 +334,17 @@ class TrainingSet:
             audio=audio, annotations=Annotations.timed(item.annotations.captions, heard)
         )
         return crop, [clip, *(other.read(crop) for other in others)], events
+
+
+def _read(listener: Listener, item: Item, places: list[float], clip: int, view: int) -> Clip:
+    if "audio" in listener.stored:
+        return Clip(listener.stored["audio"].read(clip, view, item.file_name), 0)
+    return listener.reader.read(item, places)
+
+
+def _stripes(samples: Sequence[TrainingSample]) -> Tensor | None:
+    stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
+    return stripes if stripes.numel() else None
 
 
 def _identity(sample: TrainingSample) -> list[int]:

@@ -1,6 +1,6 @@
 """Embed a whole set. Ranks take turns at the same batches, however many of them there are."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -16,13 +16,16 @@ from open_clap.model import CLAP
 from open_clap.progress import bar
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
-from training.data.loader import EVALUATION_BYTES, Prefetch, count_workers, load_batches
+from training.data.loader import EVALUATION_BYTES, MakeBatch, Prefetch, count_workers, load_batches
 from training.data.source import Source
 from training.distributed.world import World
 from training.settings.data import DataConfig
 
 # A larger batch of clips makes a CPU slower.
 AT_ONCE, CLIPS_ON_CPU = 64, 8
+
+EncodeText = Callable[[Tensor, Tensor], Tensor]
+"""From a batch's ids and mask to a row for each text."""
 
 
 class Embedded(NamedTuple):
@@ -54,27 +57,36 @@ class Embedder:
 
     def clips(self, model: CLAP, source: Source, encode: Encode | None = None) -> Embedded:
         """Run `encode`, by default the model's embedding, on each clip's centre."""
-        reader, device = self.reader(model, source), self.world.device
-        make_batch = partial(_centre_crops, source, reader)
-        size = self.clips_at_once
-        plans, workers = self._own_batches(len(source), size), count_workers(self.loading, device)
+        reader, encode = self.reader(model, source), encode or model.encode_clips
+        return self.run(
+            len(source),
+            partial(_centre_crops, source, reader),
+            reader.row_bytes,
+            lambda batch: encode(batch.audio, batch.lengths, batch.views),
+        )
+
+    def run(
+        self, count: int, make_batch: MakeBatch, row_bytes: int, encode: Callable[[Batch], Tensor]
+    ) -> Embedded:
+        """Encode `count` clips, which the loader's workers make from ranges of their indices."""
+        size, device = self.clips_at_once, self.world.device
+        plans, workers = self._own_batches(count, size), count_workers(self.loading, device)
         prefetch = Prefetch.within(
-            EVALUATION_BYTES, size, reader.row_bytes, workers, self.loading.prefetch_factor
+            EVALUATION_BYTES, size, row_bytes, workers, self.loading.prefetch_factor
         )
         parts = []
         problems: list[str] = []
         with closing(load_batches(make_batch, plans, prefetch, device)) as batches:
             guarded = self.world.guarded(batches, self.world.agree)
-            for _ in self.turns(len(source), size):
+            for _ in self.turns(count, size):
                 batch = next(guarded)
                 problems += batch.problems
                 if batch.clips:
-                    rows = (encode or model.encode_clips)(batch.audio, batch.lengths, batch.views)
-                    parts.append((batch.clips, rows.cpu()))
+                    parts.append((batch.clips, encode(batch).cpu()))
         gathered = self.world.gather_objects(problems)
         return Embedded(*self._gather(parts), sorted(one for some in gathered for one in some))
 
-    def texts(self, model: CLAP, texts: Sequence[str]) -> Tensor:
+    def texts(self, model: CLAP, texts: Sequence[str], encode: EncodeText | None = None) -> Tensor:
         """Embed texts as (texts, dim), on the CPU.
 
         Repeats are embedded once, so they tie exactly.
@@ -84,7 +96,9 @@ class Embedder:
         parts = []
         for indices in self.turns(len(distinct), self.batch_size or AT_ONCE):
             tokens = model.tokenizer([distinct[index] for index in indices])
-            rows = model.encode_text(*(tensor.to(self.world.device) for tensor in tokens))
+            rows = (encode or model.encode_text)(
+                *(tensor.to(self.world.device) for tensor in tokens)
+            )
             parts.append((indices, rows.cpu()))
         places = {text: place for place, text in enumerate(distinct)}
         return self._gather(parts)[1][[places[text] for text in texts]]

@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -184,6 +185,8 @@ def _evaluate(
 
 def _load(settings: Settings, sets: list[ValidationSet], built: CLAP | None) -> CLAP:
     model = starting_model(settings) if built is None else built
+    if dim := settings.evaluation.truncate_dim:
+        model = (deepcopy(model) if built else model).truncate(dim)
     for data in sets:
         data.require_usable_clip(model)
     return model

@@ -18,7 +18,7 @@ from training.distributed.world import World
 # Names among the outputs of `CLAP.forward`.
 PLAIN = ("audio_embeddings", "text_embeddings", "logit_scale")
 TRANSFORMED = ("audio_mlp", "text_mlp", "logit_scale_mlp")
-TOKENS = ("audio_tokens", "audio_mask", "text_tokens", "text_mask")
+TOKENS = ("audio_tokens", "audio_mask", "text_tokens", "text_mask", "ema_tokens", "ema_mask")
 FRAMES = ("frame_embeddings", "frame_logits")
 
 
@@ -94,6 +94,13 @@ class Pairs:
     """(rows, tokens), False at padding."""
     text_tokens: Tensor | None = None
     text_mask: Tensor | None = None
+    caption_ids: Tensor | None = None
+    """(rows, tokens), for a per-clip term: what the tokenizer gave."""
+    caption_mask: Tensor | None = None
+    ema_tokens: Tensor | None = None
+    """Like `audio_tokens`, for a term whose `reads` has "ema_tokens": from the moving average of
+    the weights, with no token dropped and no SpecAugment. They have no gradient."""
+    ema_mask: Tensor | None = None
     frame_embeddings: Tensor | None = None
     """(rows, frames, dim), of unit length, for a term whose `reads` has "frames"."""
     frame_logits: Tensor | None = None
@@ -194,6 +201,8 @@ def local_pairs(
         embeddings=Embeddings(*(outputs[name] for name in PLAIN)),
         rows=range(len(part.clips)),
         annotations=BatchAnnotations(part, classes, World(device=part.audio.device)),
+        caption_ids=part.ids,
+        caption_mask=part.mask,
         frame_targets=part.frame_targets,
         swapped=outputs.get("swapped_embeddings"),
         has_swapped=part.has_swapped,

@@ -9,17 +9,26 @@ from typing import Any
 from torch import Tensor, nn
 
 from open_clap.errors import InputError
+from open_clap.model import CLAP
 from open_clap.plugins import definition_of, load_plugin, require_arguments
+from training.losses.from_tokens import Captioning, SelfDistillation
 from training.losses.in_time import FramePhrase, Order
 from training.losses.pairs import Pairs
 from training.losses.sigmoid import sigmoid_loss
-from training.losses.softmax import distillation, infonce, mlp_infonce, multi_positive, supcon
+from training.losses.softmax import (
+    distillation,
+    infonce,
+    mlp_infonce,
+    multi_positive,
+    nested,
+    supcon,
+)
 from training.settings.methods import LossConfig
 
 Loss = Callable[[Pairs, LossConfig], Tensor]
 """Returns (own rows,), in float32."""
 
-LOSSES: dict[str, Loss] = {
+LOSSES: dict[str, Loss | type[nn.Module]] = {
     "infonce": infonce,
     "siglip": sigmoid_loss,
     "multi-positive": multi_positive,
@@ -28,13 +37,16 @@ LOSSES: dict[str, Loss] = {
     "teacher": distillation,
     "frames": FramePhrase(),
     "order": Order(),
+    "nested": nested,
+    "caption": Captioning,
+    "self-distillation": SelfDistillation,
 }
-READABLE = ("frames", "swapped")
+READABLE = ("frames", "swapped", "ema_tokens")
 
 
 @dataclass(frozen=True)
 class Term:
-    """One entry of `losses`. Its function may have `per_clip`, `columns` and `reads`."""
+    """One entry of `losses`. Its function may have `per_clip`, `columns`, `reads` and `build`."""
 
     name: str
     weight: float
@@ -47,6 +59,8 @@ class Term:
     """Those of `READABLE` that it needs in `Pairs`. With any, it is a per-clip term."""
     module: nn.Module | None
     """What holds its parameters, if it has any."""
+    build: Callable[[CLAP], None] | None
+    """Called once with the model, before training, to make layers that fit it."""
 
     def __call__(self, pairs: Pairs, config: LossConfig) -> Tensor:
         """Return a value for each of this rank's rows. A single value stands for all of them."""
@@ -92,6 +106,7 @@ def create_terms(entries: Sequence[Mapping[str, Any]]) -> list[Term]:
                 columns=_names(parts, "columns"),
                 reads=reads,
                 module=_module([*parts, *arguments.values(), *_bound_arguments(parts)], name),
+                build=next((one.build for one in parts if hasattr(one, "build")), None),
             )
         )
     return terms

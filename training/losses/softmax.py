@@ -1,11 +1,14 @@
 """InfoNCE and its variants: each clip must pick its caption, and each caption its clip."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from open_clap.errors import InputError
 from open_clap.losses import one_way
 from training.losses.pairs import Embeddings, Pairs, hardness
 from training.settings.methods import LossConfig
@@ -17,6 +20,20 @@ Direction = Callable[[Embeddings, bool, Pairs, LossConfig], Tensor]
 def infonce(pairs: Pairs, config: LossConfig) -> Tensor:
     """Average the cross-entropies of both directions."""
     return _over_directions(_cross_entropy, pairs, config, mlp=None)
+
+
+def nested(pairs: Pairs, config: LossConfig, dims: Sequence[int] = ()) -> Tensor:
+    """Average InfoNCE over the embeddings' first `dims` numbers (Kusupati et al., 2022).
+
+    By default these are all of them, a half, a quarter and an eighth.
+    """
+    audio, text, scale = pairs.embeddings
+    whole = audio.shape[1]
+    dims = dims or [max(1, whole >> halvings) for halvings in range(4)]
+    if not isinstance(dims, Sequence) or not all(type(n) is int and 0 < n <= whole for n in dims):
+        raise InputError(f"the dims of the loss term nested must be a list of 1 to {whole}")
+    cut = (Embeddings(F.normalize(audio[:, :n]), F.normalize(text[:, :n]), scale) for n in dims)
+    return torch.stack([infonce(replace(pairs, embeddings=one), config) for one in cut]).mean(0)
 
 
 def mlp_infonce(pairs: Pairs, config: LossConfig) -> Tensor:

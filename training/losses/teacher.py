@@ -1,14 +1,20 @@
-"""A frozen model whose similarities are soft targets. It has its own front end and tokenizer."""
+"""The models that give a loss its targets: a frozen one, and the trained one's moving average."""
+
+from collections.abc import Mapping
+from copy import deepcopy
 
 import torch
 from torch import Tensor
 
 from open_clap.model import CLAP
 from training.data.batch import Batch
+from training.distributed.sharded import unsharded
 from training.optim.precision import Precision
 
 
 class Teacher:
+    """A frozen model whose similarities are soft targets, with its own front end and tokenizer."""
+
     def __init__(self, model: CLAP, precision: Precision, micro_batch_size: int | None) -> None:
         self.model = model.requires_grad_(False).eval().to(precision.device)
         self._precision, self._micro_batch_size = precision, micro_batch_size
@@ -20,8 +26,35 @@ class Teacher:
         with self._precision.autocast():
             for part in batch.split(self._micro_batch_size):
                 assert part.ids is not None and part.mask is not None
-                embedded = model.encode_clips(part.audio, part.lengths, part.views)
-                audio.append(model.audio_for_scoring(embedded))
-                text.append(model.text_for_scoring(model.encode_text(part.ids, part.mask)))
+                heard, read = part.audio_pooled, part.text_pooled
+                if heard is None:
+                    heard = model.pool_clips(part.audio, part.lengths, part.views)
+                if read is None:
+                    read = model.pool_text(part.ids, part.mask)
+                audio.append(model.audio_for_scoring(model.embed_pooled("audio", heard)))
+                text.append(model.text_for_scoring(model.embed_pooled("text", read)))
         scale = model.logit_scale_a.exp().expand(len(batch.clips), 1)
         return torch.cat(audio), torch.cat(text), scale
+
+
+class AveragedTower:
+    """Runs a plain copy of a model's audio tower with the moving average's weights."""
+
+    def __init__(self, model: CLAP, precision: Precision) -> None:
+        """Call this before the model is compiled or sharded."""
+        self._model, self._precision = model, precision
+        self._tower = deepcopy(model.audio_tower).eval().to(precision.device)
+
+    @torch.no_grad()
+    def tokens(self, batch: Batch, averages: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the `ema_tokens` and `ema_mask` of `Pairs`. Called on every rank."""
+        tensors = dict(self._model.named_buffers()) | dict(averages)
+        weights = {
+            name.removeprefix("audio_tower."): unsharded(one)
+            for name, one in tensors.items()
+            if name.startswith("audio_tower.")
+        }
+        with self._precision.autocast():
+            given = self._model.audio_input(batch.audio, batch.lengths, batch.views, None)
+            output = torch.func.functional_call(self._tower, weights, (given,))
+        return {"ema_tokens": output.tokens.float(), "ema_mask": output.mask}

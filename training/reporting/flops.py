@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import cache
+from math import ceil
 from time import perf_counter
 from typing import Any
 
@@ -43,11 +44,15 @@ class ModelFlops:
 
     def of_step(self, batch: Batch) -> float:
         model, clips = self._model, float(len(batch.clips))
+        framing = model.config.front_end
         if not model.audio_tower.fixed_length:
-            whole = model.config.front_end.clip_samples
+            whole = framing.clip_samples
             clips = batch.lengths.clamp(max=whole).sum().item() / whole
+        if batch.kept is not None:
+            clips = sum(batch.kept_counts) / ceil(framing.clip_frames / model.config.patch_frames)
         audio = self._per_clip * clips * _passes(model.audio_tower)
-        return audio + self._per_token * sum(batch.caption_lengths) * _passes(model.text_tower)
+        text = self._per_token * sum(batch.caption_lengths) * _passes(model.text_tower)
+        return audio * (batch.audio_pooled is None) + text * (batch.text_pooled is None)
 
 
 @cache

@@ -35,12 +35,14 @@ class EvaluationConfig:
     """The classes, if not the labels in the data: JSON from label to index, a list, or a table."""
     class_descriptions: str | None = None
     """More texts for zero-shot's classes: JSON from label to text, or a table with description."""
+    truncate_dim: int | None = None
+    """In training.retrieval and training.zero_shot: use only the embeddings' first numbers."""
     bootstrap: int = 0
     """Resamples of the clips for 95% intervals; with 0 there are none."""
     detection: DetectionConfig = field(default_factory=DetectionConfig)
 
     def __post_init__(self) -> None:
-        require_positive(self, "eval_batch_size")
+        require_positive(self, "eval_batch_size", "truncate_dim")
         require_range(self, "bootstrap")
 
 

@@ -26,7 +26,7 @@ SCORING = {
     - {"datasetinfos", "full_train_dataset", "drop_path", "frame_head"},
     *("pretrained", "trust_code", "val_data", "val_where", "prompt"),
     *("device", "precision", "dist_backend", "parallel", "hang_timeout", "join_timeout"),
-    *("eval_batch_size", "bootstrap", "prefetch_factor", "threads"),
+    *("eval_batch_size", "truncate_dim", "bootstrap", "prefetch_factor", "threads"),
     *WRITING,
 }
 

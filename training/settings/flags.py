@@ -29,7 +29,7 @@ from training.settings.schema import (
 )
 from training.settings.sections import PRETRAINED, Settings
 
-PRETRAINING = TYPES.keys() - names_in(ProbeConfig)
+PRETRAINING = TYPES.keys() - names_in(ProbeConfig) - {"truncate_dim"}
 
 
 def parse_settings(

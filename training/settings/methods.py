@@ -7,13 +7,16 @@ from typing import Any, Literal
 
 from open_clap.errors import InputError, flag, require_positive, require_range
 
-TERMS = ("infonce", "siglip", "multi-positive", "supcon", "mlp", "teacher", "frames", "order")
+TERMS = (
+    *("infonce", "siglip", "multi-positive", "supcon", "mlp", "teacher", "frames", "order"),
+    *("nested", "caption", "self-distillation"),
+)
 """The names of the loss terms in `training.losses.registry`."""
 # The terms that read each setting. A user's own term may read any.
 READERS = {
-    "kappa": ("infonce", "mlp", "teacher"),
-    "multi_positive": ("infonce", "mlp", "siglip"),
-    "hard_negatives": ("infonce", "mlp", "siglip"),
+    "kappa": ("infonce", "nested", "mlp", "teacher"),
+    "multi_positive": ("infonce", "nested", "mlp", "siglip"),
+    "hard_negatives": ("infonce", "nested", "mlp", "siglip"),
     "teacher": ("teacher",),
 }
 
@@ -35,8 +38,8 @@ class LossConfig:
     """Loss"""
 
     loss: str = "infonce"
-    """infonce, siglip, multi-positive, supcon, frames, or a function or class of your own, as
-    file.py:name or package.module:name."""
+    """infonce, siglip, multi-positive, supcon, nested, frames, or a function or class of your own,
+    as file.py:name or package.module:name."""
     losses: list[dict[str, Any]] = field(default_factory=list)
     """Only in YAML, in place of --loss: terms to add up. Each has a `name` or a `class`, and may
     have a `weight` and arguments."""
@@ -206,3 +209,28 @@ class TuningConfig:
             require_unused(self, "adds nothing to --freeze-audio", "freeze_audio_layers")
         if not self.lora_rank:
             require_unused(self, "needs --lora-rank", "lora_alpha", "lora_towers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortcutConfig:
+    """Doing less work"""
+
+    drop_tokens: float = 0.0
+    """Train patch-transformer on a random part of each clip, with this share left out."""
+    drop_tokens_until: float = 0.9
+    """The share of the steps in which tokens are dropped. The last ones train on all tokens."""
+    frozen_dropout: bool = True
+    """With --no-frozen-dropout, a frozen tower runs as it does in evaluation."""
+    cache_frozen: bool = False
+    """Run frozen towers and a teacher once, without dropout, and train on their stored outputs."""
+    cache_views: int | None = None
+    """Store this many versions of each clip, each with its own crop, effects and SpecAugment. The
+    epochs take them in turn."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "drop_tokens", below=1)
+        require_positive(self, "drop_tokens_until", "cache_views")
+        if self.drop_tokens_until > 1:
+            raise InputError(f"--drop-tokens-until must be at most 1, got {self.drop_tokens_until}")
+        if not self.cache_frozen:
+            require_unused(self, "needs --cache-frozen", "cache_views")

@@ -15,6 +15,7 @@ from training.settings.evaluation import EvaluationConfig, ProbeConfig
 from training.settings.methods import (
     AugmentConfig,
     LossConfig,
+    ShortcutConfig,
     TuningConfig,
     kind_of,
     require_unused,
@@ -193,6 +194,7 @@ class Settings:
     probe: ProbeConfig = field(default_factory=ProbeConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     tuning: TuningConfig = field(default_factory=TuningConfig)
+    shortcuts: ShortcutConfig = field(default_factory=ShortcutConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -220,14 +222,17 @@ class Settings:
         if "mlp" in kinds and not has_mlps:
             raise InputError("the loss term mlp needs --clap-mlploss")
         if self.augment.mixup and (
-            unfit := self.loss.names & {"multi-positive", "supcon", "order"}
+            unfit := self.loss.names & {"multi-positive", "supcon", "order", "caption"}
         ):
             raise InputError(f"the loss term {min(unfit)} has no targets for --mixup's mixtures")
+        if "self-distillation" in kinds and not self.shortcuts.drop_tokens:
+            raise InputError("the loss term self-distillation predicts what --drop-tokens drops")
 
     @property
     def embeds_once(self) -> bool:
         """Whether a probe's training clips give the same features in every epoch."""
-        return self.probe.lp_freeze and self.augment == AugmentConfig()
+        varies = self.augment != AugmentConfig() or self.shortcuts.cache_views
+        return self.probe.lp_freeze and not varies
 
 
 def default_run_name() -> str | None:

@@ -36,6 +36,9 @@ def use_few_shapes(tower: Tower, model: CLAP, plain: Forward, warms_up: bool) ->
         _PackedCaptions(tower, model, plain, warms_up)
     elif not isinstance(tower, AudioTower):
         _Captions(tower, model, plain, warms_up)
+    elif tower.patch_frames:
+        tower.row_width = ceil(model.config.front_end.clip_frames / tower.patch_frames)
+        _PackedPatches(tower, model, plain, warms_up)
     elif tower.takes_log_mels:
         _Spectrograms(tower, model, plain, warms_up)
 
@@ -58,10 +61,10 @@ class _FewShapes(StandIn):
     def __call__(self, *inputs: Any) -> TowerOutput:
         if not self._tower.training or not (shape := self._shape(*inputs)):
             return self._plain(*inputs)
-        batch, size = shape
-        case = batch, torch.is_grad_enabled(), sum(one.requires_grad for one in self._weights)
+        *fixed, size = shape
+        case = *fixed, torch.is_grad_enabled(), sum(one.requires_grad for one in self._weights)
         if case not in self._sizes:
-            self._sizes[case] = self._ladder(batch)
+            self._sizes[case] = self._ladder(*fixed)
             if self._warms_up:
                 self._warm_up(self._sizes[case], inputs)
         if not (fitting := [one for one in self._sizes[case] if one >= size]):
@@ -76,11 +79,11 @@ class _FewShapes(StandIn):
             with torch.random.fork_rng(gpus), suppress(torch.OutOfMemoryError):
                 self.replaced(*self._resized(size, *inputs))
 
-    def _shape(self, *inputs: Any) -> tuple[int, int] | None:
-        """The batch's rows, and the size that varies."""
+    def _shape(self, *inputs: Any) -> tuple[int, ...] | None:
+        """The batch's rows, any other size that holds for many steps, and the one that varies."""
         raise NotImplementedError
 
-    def _ladder(self, batch: int) -> list[int]:
+    def _ladder(self, batch: int, *fixed: int) -> list[int]:
         raise NotImplementedError
 
     def _resized(self, size: int, *inputs: Any) -> tuple[Any, ...]:
@@ -89,10 +92,10 @@ class _FewShapes(StandIn):
 
 
 class _Captions(_FewShapes):
-    def _shape(self, *inputs: Any) -> tuple[int, int] | None:
+    def _shape(self, *inputs: Any) -> tuple[int, ...] | None:
         return inputs[0].shape
 
-    def _ladder(self, batch: int) -> list[int]:
+    def _ladder(self, batch: int, *fixed: int) -> list[int]:
         widths = ladder(self._model.config.text_max_length, WIDTH_STEP)
         return [width for width in widths if batch * width <= MAX_TOKENS]
 
@@ -104,12 +107,12 @@ class _Captions(_FewShapes):
 class _PackedCaptions(_Captions):
     """A row holds the longest caption that there can be, so only the number of rows varies."""
 
-    def _shape(self, *inputs: Any) -> tuple[int, int] | None:
+    def _shape(self, *inputs: Any) -> tuple[int, ...] | None:
         ids, _, *layout = inputs
         fits = layout and layout[0].shape[1] == self._tower.row_width
         return (len(ids), len(layout[0])) if fits else None
 
-    def _ladder(self, batch: int) -> list[int]:
+    def _ladder(self, batch: int, *fixed: int) -> list[int]:
         # Dynamo would compile a size of 1 apart.
         rows = ladder(batch, least=2)
         return [count for count in rows if count * (self._tower.row_width or 0) <= MAX_TOKENS]
@@ -121,10 +124,10 @@ class _PackedCaptions(_Captions):
 
 
 class _Spectrograms(_FewShapes):
-    def _shape(self, *inputs: Any) -> tuple[int, int] | None:
+    def _shape(self, *inputs: Any) -> tuple[int, ...] | None:
         return inputs[0].features.shape[:2]
 
-    def _ladder(self, batch: int) -> list[int]:
+    def _ladder(self, batch: int, *fixed: int) -> list[int]:
         config = self._model.config.front_end
         frames = ladder(config.frames(config.clip_samples + config.fft_samples), WIDTH_STEP)
         return [count for count in frames if batch * count <= FRAMES_PER_TOKEN * MAX_TOKENS]
@@ -132,6 +135,22 @@ class _Spectrograms(_FewShapes):
     def _resized(self, size: int, *inputs: Any) -> tuple[AudioInput]:
         (audio,) = inputs
         return (audio._replace(features=_with_size(audio.features, 1, size)),)
+
+
+class _PackedPatches(_FewShapes):
+    """A row holds what a whole clip keeps, which changes once: when dropping ends."""
+
+    def _shape(self, *inputs: Any) -> tuple[int, ...] | None:
+        (audio,) = inputs
+        return None if audio.layout is None else (*audio.kept.shape, len(audio.layout))
+
+    def _ladder(self, batch: int, *fixed: int) -> list[int]:
+        return [count for count in ladder(batch, least=2) if count * fixed[0] <= MAX_TOKENS]
+
+    def _resized(self, size: int, *inputs: Any) -> tuple[AudioInput]:
+        (audio,) = inputs
+        features = _with_size(audio.features, 1, self._model.config.front_end.clip_frames)
+        return (audio._replace(features=features, layout=_with_size(audio.layout, 0, size, -1)),)
 
 
 def _with_size(tensor: Tensor, axis: int, size: int, filler: int = 0) -> Tensor:

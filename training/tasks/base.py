@@ -15,6 +15,7 @@ from training.data.batch import Batch
 from training.data.data import Data
 from training.data.source import warn_of_omissions
 from training.distributed.world import World
+from training.evaluation.embed import Embedder
 from training.evaluation.outcome import Outcome
 from training.evaluation.validation_set import ValidationSet, open_validation
 from training.optim.optimizers import Optimizers
@@ -54,6 +55,8 @@ class Task(ABC):
         """By name; a term that is not listed has a weight of 1."""
         self.base_names: list[str] = []
         """Those of the `weights` that never change, and that checkpoints are to leave out."""
+        self.averages: Mapping[str, Tensor] = {}
+        """The moving average of the trained weights, if the run keeps one."""
         self.outcomes: dict[str, Outcome] = {}
         """Of the latest evaluation, by set."""
 
@@ -126,6 +129,15 @@ class Task(ABC):
         for data in self.validation:
             warn_of_omissions(data.source)
             data.warn_of_strays()
+
+    def cache_frozen(self, model: Any, folder: Path) -> None:
+        """Store the frozen towers' outputs for `batches`. Called on every rank."""
+        return
+
+    @property
+    def embedder(self) -> Embedder:
+        settings = self.settings
+        return Embedder(self.world, settings.evaluation.eval_batch_size, settings.data)
 
     @abstractmethod
     def batches(self, steps: range) -> Generator[Batch, None, None]:

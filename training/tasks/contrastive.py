@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from open_clap.config import TrainingNotes
 from open_clap.errors import InputError, flag
 from open_clap.messages import public_name
-from open_clap.model import CLAP, MoreTexts
+from open_clap.model import CLAP, MoreTexts, Side
 from open_clap.tokenizer import Tokenizer
 from open_clap.towers.packing import lay_out
 from open_clap.weights.folder import describe, save
@@ -35,7 +35,7 @@ from training.evaluation.outcome import flat_metrics
 from training.evaluation.validation_set import ValidationSet
 from training.losses.pairs import global_pairs, local_pairs
 from training.losses.registry import create_terms
-from training.losses.teacher import Teacher
+from training.losses.teacher import AveragedTower, Teacher
 from training.optim.groups import Group, module_groups
 from training.optim.optimizers import Optimizers
 from training.optim.precision import Precision
@@ -44,6 +44,7 @@ from training.settings.evaluation import ProbeConfig
 from training.settings.from_weights import saved_progress
 from training.settings.sections import Settings
 from training.tasks.base import Task
+from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs, with_caching
 from training.tuning.freezing import freeze, hold_frozen_statistics
 from training.tuning.lora import add_lora
 from training.tuning.starting_model import starting_model
@@ -74,7 +75,10 @@ class ContrastiveTask(Task):
         torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 3))
         terms = create_terms(settings.loss.terms(settings.model.clap_mlploss))
         columns = sorted({column for term in terms for column in term.columns})
-        self._reads = reads = {one for term in terms for one in term.reads}
+        self._reads_ema = any("ema_tokens" in term.reads for term in terms)
+        if self._reads_ema and not settings.tuning.ema_decay:
+            raise InputError("a loss term reads the moving average: add --ema-decay, such as 0.99")
+        self._reads = reads = {one for term in terms for one in term.reads} - {"ema_tokens"}
         if "frames" in reads and not settings.model.frame_head:
             raise InputError("a loss term reads frames: add --frame-head")
         super().__init__(settings, world, Data(settings, world, datasets, columns, reads=reads))
@@ -120,7 +124,14 @@ class ContrastiveTask(Task):
         freeze(self.model, settings.tuning)
         torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 2))
         add_lora(self.model, settings.tuning)
-        if settings.tuning.lora_rank:
+        torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 4))
+        for term in (*self._global_terms, *self._per_clip_terms):
+            if term.build:
+                term.build(self.model)
+        self._averaged = AveragedTower(self.model, precision) if self._reads_ema else None
+        if settings.shortcuts.cache_frozen:
+            self._prepare_to_cache()
+        if settings.tuning.lora_rank or settings.shortcuts.cache_frozen:
             frozen = (n for n, one in self.model.named_parameters("model") if not one.requires_grad)
             self.base_names = [name for name in frozen if name.split(".")[1].endswith("_tower")]
         if self.model.frame_head:
@@ -160,6 +171,13 @@ class ContrastiveTask(Task):
         groups[LOSSES_PART] = Group(of_terms, like.config)
         return Optimizers(self.model, groups, total_steps)
 
+    def cache_frozen(self, model: Any, folder: Path) -> None:
+        views = self.settings.shortcuts.cache_views or 1
+        self.data.stored = [
+            store_outputs(frozen, self.data, self.embedder, views, folder / name)
+            for name, frozen in zip(("model", "teacher"), self._frozen(model), strict=True)
+        ]
+
     def batches(self, steps: range) -> Generator[Batch, None, None]:
         teacher = self._teacher.model if self._teacher else None
         return self.data.training_batches(self.model, steps, teacher=teacher)
@@ -171,6 +189,11 @@ class ContrastiveTask(Task):
         tuning = self.settings.tuning
         if tuning.freeze_audio or tuning.freeze_audio_layers or tuning.lora_rank:
             hold_frozen_statistics(self.model.audio_tower)
+        shortcuts = self.settings.shortcuts
+        if shortcuts.cache_frozen or not shortcuts.frozen_dropout:
+            for tower in (self.model.audio_tower, self.model.text_tower):
+                if tower.training and not any(one.requires_grad for one in tower.parameters()):
+                    tower.eval()
         return freezing
 
     def inputs(self, batch: Batch) -> tuple[Any, ...]:
@@ -181,7 +204,15 @@ class ContrastiveTask(Task):
     def forward(self, model: Callable[..., Any], batch: Batch, tokens: bool) -> dict[str, Tensor]:
         wanted = tokens and bool(self._per_clip_terms)
         more = more_texts(batch, self.model.tokenizer) if tokens and self._reads else None
-        return model(*self.inputs(batch), return_dict=True, output_tokens=wanted, more_texts=more)
+        return model(
+            *self.inputs(batch),
+            return_dict=True,
+            output_tokens=wanted,
+            more_texts=more,
+            patches=self._patches(batch),
+            audio_pooled=batch.audio_pooled,
+            text_pooled=batch.text_pooled,
+        )
 
     def global_terms(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
         if not self._global_terms:
@@ -195,6 +226,8 @@ class ContrastiveTask(Task):
     def per_clip_terms(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
         if not self._per_clip_terms:
             return {}
+        if self._averaged:
+            outputs = {**outputs, **self._averaged.tokens(batch, self.averages)}
         pairs = local_pairs(outputs, batch, self._classes)
         return {term.name: term(pairs, self.settings.loss) for term in self._per_clip_terms}
 
@@ -227,6 +260,29 @@ class ContrastiveTask(Task):
         open_pretrained(folder.model).read()
         return [{}, *read_records(folder.results)][-1]
 
+    def _frozen(self, model: CLAP) -> tuple[Frozen, Frozen]:
+        """List the towers whose outputs can be stored: the model's, and any teacher's."""
+        tuning, both = self.settings.tuning, list[Side](["audio", "text"])
+        own = Frozen(model, [side for side in both if getattr(tuning, f"freeze_{side}")])
+        if not self._teacher:
+            return own, Frozen(model, [])
+        return own, Frozen(self._teacher.model, both, hears_effects=False, sees_stripes=False)
+
+    def _prepare_to_cache(self) -> None:
+        own, taught = self._frozen(self.model)
+        if not (own.sides or taught.sides):
+            raise InputError("--cache-frozen needs --freeze-audio, --freeze-text or --teacher")
+        if own.sides and self._per_clip_terms:
+            name = self._per_clip_terms[0].name
+            raise InputError(
+                f"--cache-frozen stores no tokens, which the loss term {name} may read"
+            )
+        if "audio" in own.sides and self.settings.shortcuts.drop_tokens:
+            raise InputError("--cache-frozen runs the audio tower once: give --drop-tokens 0")
+        for frozen in (own, taught):
+            require_cacheable(frozen, self.data, self.settings)
+        self.validation = [with_caching(data, own.sides) for data in self.validation]
+
     def _choose_scalars(self) -> None:
         model, config = self.model, self.settings.loss
         model.logit_scale_t.requires_grad_(model.config.clap_mlploss)
@@ -241,7 +297,9 @@ class ContrastiveTask(Task):
     def _chance(self) -> dict[str, float]:
         """Return the loss of the best model that cannot tell a batch's pairs apart, if known."""
         size = self.settings.loop.global_batch_size or 2
-        of_term = dict.fromkeys(["infonce", "mlp", "teacher", "multi-positive"], math.log(size))
+        of_term = dict.fromkeys(
+            ["infonce", "nested", "mlp", "teacher", "multi-positive"], math.log(size)
+        )
         of_term["siglip"] = math.log(size) + (1 - size) * math.log(1 - 1 / size)
         if self.term_weights.keys() - of_term.keys():
             return {}
@@ -249,11 +307,20 @@ class ContrastiveTask(Task):
 
     def _layout(self, batch: Batch) -> Tensor | None:
         model = self.model
-        if not (model.text_tower.packs and batch.caption_lengths):
+        if not (model.text_tower.packs and batch.caption_lengths) or batch.text_pooled is not None:
             return None
         most, width = model.config.text_max_length, model.text_tower.row_width
         layout = lay_out(batch.caption_lengths, most, width)
         return None if layout is None else _beside(batch, layout)
+
+    def _patches(self, batch: Batch) -> tuple[Tensor, Tensor | None] | None:
+        if batch.kept is None:
+            return None
+        # A tower that has a `row_width` must meet few shapes.
+        is_fixed, most = self.model.audio_tower.row_width, batch.kept.shape[1]
+        kept = batch.kept if is_fixed else batch.kept[:, : max(batch.kept_counts)]
+        layout = lay_out(batch.kept_counts, most, most if is_fixed else None)
+        return kept, None if layout is None else _beside(batch, layout)
 
 
 def more_texts(batch: Batch, tokenizer: Tokenizer) -> MoreTexts:

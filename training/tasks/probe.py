@@ -32,7 +32,7 @@ from training.data.seeding import Use, torch_seed_for
 from training.data.source import Omissions, require_few_bad
 from training.data.training_set import Targets
 from training.distributed.world import World
-from training.evaluation.embed import Embedded, Embedder
+from training.evaluation.embed import Embedded
 from training.evaluation.outcome import Outcome, can_be_ranked, flat_metrics
 from training.evaluation.reports.details import result_file, write_details
 from training.evaluation.reports.provenance import describe_weights, provenance
@@ -42,6 +42,7 @@ from training.optim.optimizers import Optimizers
 from training.optim.precision import Precision
 from training.settings.sections import Settings, flatten
 from training.tasks.base import Task
+from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs
 from training.tasks.probe_features import Features
 from training.tuning.starting_model import starting_model
 
@@ -239,6 +240,19 @@ class FrozenProbeTask(ProbeTask):
     def build_model(self) -> None:
         self.probe = self._add_head(self._features().model)
         self.model = self.probe.head
+        if self.settings.shortcuts.cache_frozen and not self.settings.embeds_once:
+            require_cacheable(self._frozen, self.data, self.settings)
+
+    @property
+    def _frozen(self) -> Frozen:
+        return Frozen(self.probe.model, ["audio"], sees_stripes=False)
+
+    def cache_frozen(self, model: Any, folder: Path) -> None:
+        if not self.settings.embeds_once:
+            views = self.settings.shortcuts.cache_views or 1
+            self.data.stored[0] = store_outputs(
+                self._frozen, self.data, self.embedder, views, folder
+            )
 
     def prepare(self) -> None:
         """Embed the training clips, if they give the same features in every epoch."""
@@ -247,10 +261,9 @@ class FrozenProbeTask(ProbeTask):
         if not settings.embeds_once:
             return
         log.info("Embedding %d training clips", self.data.order.clips)
-        embedder = Embedder(world, settings.evaluation.eval_batch_size, settings.data)
         features = self._features()
         with Precision(settings.hardware.precision, world.device).autocast():
-            embedded = [features.of(source, embedder) for source in self.data.sources]
+            embedded = [features.of(source, self.embedder) for source in self.data.sources]
         for source, (clips, _, problems) in zip(self.data.sources, embedded, strict=True):
             bad = Omissions(bad=problems, lost=len(problems))
             require_few_bad(source.name, len(clips), bad, settings.data)
@@ -282,7 +295,9 @@ class FrozenProbeTask(ProbeTask):
         if self.settings.embeds_once:
             return {"logits": model(batch.audio)}
         with torch.no_grad():
-            features = self.probe.model.project_clips(batch.audio, batch.lengths, batch.views)
+            if (pooled := batch.audio_pooled) is None:
+                pooled = self.probe.model.pool_clips(batch.audio, batch.lengths, batch.views)
+            features = self.probe.model.audio_projection(pooled).float()
         return {"logits": model(features)}
 
     def export(self, model: Any, folder: Path, step: int) -> None:
@@ -315,6 +330,8 @@ class FineTuningTask(ProbeTask):
     """Trains the head together with the audio tower and its projection."""
 
     def build_model(self) -> None:
+        if self.settings.shortcuts.cache_frozen:
+            raise InputError("--cache-frozen needs --lp-freeze")
         self.model = self.probe = self._add_head(starting_model(self.settings))
         for name, parameter in self.probe.model.named_parameters():
             if not name.startswith(("audio_tower.", "audio_projection.")):

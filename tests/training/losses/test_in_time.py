@@ -51,7 +51,7 @@ def test_the_gradient_is_that_of_the_terms_written_out(mixed):
     logits, pairs = scale * audio @ text.T, torch.arange(12)
     expected = (F.cross_entropy(logits, pairs) + F.cross_entropy(logits.T, pairs)) / 2
     frames = model._run_with_frames(
-        model._audio_input(batch.audio, batch.lengths, None, batch.stripes)
+        model.audio_input(batch.audio, batch.lengths, None, batch.stripes)
     )[1]
     for row, (phrases, swapped) in enumerate(zip(batch.phrases, batch.swapped, strict=True)):
         if phrases:

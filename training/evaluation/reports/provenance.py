@@ -63,4 +63,5 @@ def describe_weights(model: CLAP, source: str | None) -> dict[str, Any]:
         **origin,
         "sha256": digest.hexdigest(),
         **towers,
+        **({"truncate_dim": config.embed_dim} if model.is_truncated else {}),
     }
