@@ -44,33 +44,35 @@ class Run:
     """One of ours, or `open_clip`."""
     changes: Mapping[str, Any]
     seed: int
-    scored_on: str
     points: int = 1
     """How many checkpoints it has, evenly spaced."""
 
 
-def measure(run: Run, output: Path, peer: Path, core: int) -> Curve:
-    """Train and score a run, unless `output` has its result. Scoring is not timed."""
-    folder = output / "runs" / f"{run.name}-{run.scored_on}-{run.seed}"
-    if (result := folder.with_name(f"{folder.name}.json")).exists():
-        return json.loads(result.read_text())
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    theirs = run.config == "open_clip"
+def measure(run: Run, scored_on: str, output: Path, peer: Path, core: int) -> Curve:
+    """Train and score a run, as far as `output` lacks that. Scoring is not timed.
+
+    The dev set is for choosing, so only the last checkpoint is scored on it.
+    """
+    folder, theirs = output / "runs" / f"{run.name}-{run.seed}", run.config == "open_clip"
     python = [str(one) for one in ("taskset", "-c", core, peer if theirs else sys.executable, "-m")]
-    arguments = (_their_arguments if theirs else _our_arguments)(run, output / "task/train", folder)
-    started = time.time()
-    _call([*python, *arguments, f"--seed={run.seed}"], KEEP_FREED_MEMORY if theirs else {})
-    saved = sorted(folder.glob("run/checkpoints/*_[0-9]*"), key=os.path.getmtime)
-    scoring = ["benchmarks.sequence_scores", *map(str, [output / "task" / run.scored_on, *saved])]
-    scores = json.loads(_call([*python, *scoring], KEEP_FREED_MEMORY))
-    curve = [
-        {"seconds": path.stat().st_mtime - started, **some}
-        for path, some in zip(saved, scores, strict=True)
-    ]
-    result.write_text(json.dumps(curve))
-    print(folder.name, {key: round(one, 3) for key, one in curve[-1].items()}, file=sys.stderr)
-    return curve
+    if not (times := folder / "seconds.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        shards, started = output / "task/train", time.time()
+        arguments = (_their_arguments if theirs else _our_arguments)(run, shards, folder)
+        _call([*python, *arguments, f"--seed={run.seed}"], KEEP_FREED_MEMORY if theirs else {})
+        saved = sorted(folder.glob("run/checkpoints/*_[0-9]*"), key=os.path.getmtime)
+        times.write_text(json.dumps([[str(one), one.stat().st_mtime - started] for one in saved]))
+        shutil.rmtree(folder / "audio", ignore_errors=True)
+    if not (result := folder / f"{scored_on}.json").exists():
+        seconds = dict(json.loads(times.read_text())[-1 if scored_on == "dev" else 0 :])
+        scoring = ["benchmarks.sequence_scores", str(output / "task" / scored_on), *seconds]
+        scores = json.loads(_call([*python, *scoring], KEEP_FREED_MEMORY))
+        curve = [{"seconds": at, **some} for at, some in zip(seconds.values(), scores, strict=True)]
+        result.write_text(json.dumps(curve))
+        last = {key: round(one, 3) for key, one in curve[-1].items()}
+        print(folder.name, scored_on, last, file=sys.stderr)
+    return json.loads(result.read_text())
 
 
 def _our_arguments(run: Run, shards: Path, folder: Path) -> list[str]:

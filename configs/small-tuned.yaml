@@ -1,4 +1,4 @@
-# `small` with Muon, which came first in benchmarks/methods.py. docs/performance.md has the table.
+# `small` with Muon. With thousands of pairs, `fast` gets further in less time.
 amodel: spectrogram-transformer
 audio-width: 128
 audio-depth: 3

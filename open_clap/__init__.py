@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from open_clap.laion_api import CLAP_Module
     from open_clap.model import CLAP, create_model
     from open_clap.probe import Probe
+    from open_clap.scores import clap_score, fad, kad
     from open_clap.search import SearchIndex
     from open_clap.weights.folder import save
     from open_clap.weights.interpolation import interpolate
@@ -30,9 +31,12 @@ __all__ = [
     "ModelConfig",
     "Probe",
     "SearchIndex",
+    "clap_score",
     "create_model",
     "export_model",
+    "fad",
     "interpolate",
+    "kad",
     "load",
     "load_probe",
     "model_config",
@@ -46,6 +50,7 @@ _LAZY = {
     "Event": "events",
     "Probe": "probe",
     "SearchIndex": "search",
+    **dict.fromkeys(["clap_score", "fad", "kad"], "scores"),
     "create_model": "model",
     "export_model": "export.formats",
     "interpolate": "weights.interpolation",

@@ -146,6 +146,8 @@ class ModelConfig:
     and bert, last for models that read left to right, else mean."""
     embed_dim: int = 512
     """Size of the shared embedding."""
+    projection: Literal["mlp", "linear"] = "mlp"
+    """What leads from each tower to the embedding: two layers, or a layer norm and one matrix."""
     clap_mlploss: bool = False
     """Give each side an MLP and a scale of its own, and compare it with the other side's MLP: four
     terms in the loss, and the mean of two matrices in evaluation."""

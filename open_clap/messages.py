@@ -1,10 +1,12 @@
 """Make other people's text fit for a one-line message."""
 
 import json
+import re
 from pathlib import Path
 from unicodedata import normalize
 
-FORMULA_SIGNS = ("=", "+", "-", "@")
+# One that begins with apostrophes is escaped too, so that the escape can be undone.
+FORMULA, NUMBER = r"'*\s*[=+@-]", r"[-+]\d+\.?\d*([eE][-+]?\d+)?"
 
 
 def first_line(error: BaseException) -> str:
@@ -18,7 +20,13 @@ def printable(text: str) -> str:
 
 def not_a_formula(text: str) -> str:
     """Spell a cell so that a spreadsheet shows it, and does not run it."""
-    return f"'{text}" if normalize("NFKC", text).lstrip().startswith(FORMULA_SIGNS) else text
+    is_formula = re.match(FORMULA, normalize("NFKC", text)) and not re.fullmatch(NUMBER, text)
+    return f"'{text}" if is_formula else text
+
+
+def as_typed(cell: str) -> str:
+    """Undo `not_a_formula`."""
+    return cell[1:] if cell[:1] == "'" and not_a_formula(cell[1:]) == cell else cell
 
 
 def strict_json(value: object, indent: int | None = None) -> str:

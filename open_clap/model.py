@@ -68,9 +68,9 @@ class CLAP(nn.Module):
         self.tokenizer = tokenizer
         # In the order of the forward pass, by which gradients are bundled for their exchange.
         self.audio_tower = audio_tower
-        self.audio_projection = _projection(audio_tower.dim, config.embed_dim)
+        self.audio_projection = _projection(audio_tower.dim, config)
         self.text_tower = text_tower
-        self.text_projection = _projection(text_tower.dim, config.embed_dim)
+        self.text_projection = _projection(text_tower.dim, config)
         if config.clap_mlploss:
             self.audio_transform = _transform(config.embed_dim)
             self.text_transform = _transform(config.embed_dim)
@@ -325,7 +325,8 @@ class CLAP(nn.Module):
             raise InputError("--truncate-dim cannot cut what --clap-mlploss's MLPs read")
         for projection in (self.audio_projection, self.text_projection):
             last: Any = projection[-1]
-            last.weight, last.bias = (nn.Parameter(x[:dim].clone()) for x in last.parameters())
+            for name, rows in [*last.named_parameters()]:
+                setattr(last, name, nn.Parameter(rows[:dim].clone()))
             last.out_features = dim
         self.frame_head = None
         self.config = replace(config, embed_dim=dim, frame_head=False)
@@ -358,9 +359,15 @@ def create_model(
 
 
 def _transform(dim: int) -> nn.Sequential:
-    first, activation, last = _projection(dim, dim)
+    first, activation, last = _mlp(dim, dim)
     return nn.Sequential(first, activation, nn.Dropout(TRANSFORM_DROPOUT), last)
 
 
-def _projection(width: int, dim: int) -> nn.Sequential:
+def _projection(width: int, config: ModelConfig) -> nn.Sequential:
+    if config.projection == "mlp":
+        return _mlp(width, config.embed_dim)
+    return nn.Sequential(nn.LayerNorm(width, 1e-6), nn.Linear(width, config.embed_dim, bias=False))
+
+
+def _mlp(width: int, dim: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(width, dim), nn.ReLU(), nn.Linear(dim, dim))

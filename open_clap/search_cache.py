@@ -9,12 +9,12 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import open_clap
 from open_clap.errors import InputError
 from open_clap.folders import cache_folder
 from open_clap.model import CLAP
+from open_clap.weights.base_weights import fingerprint as weights_fingerprint
 
 WAIT_SECONDS, PIECES_IN_A_COMMIT = 60, 32
 
@@ -96,7 +96,5 @@ def open_cache(model: str, folder: Path | None, paths: Sequence[str]) -> Iterato
 
 def fingerprint(model: CLAP) -> str:
     """Hash all that is stored depends on. Under sliding windows, that is the text tower too."""
-    digest = hashlib.sha256(f"{open_clap.__version__} {model.config}".encode())
-    for tensor in model.state_dict().values():
-        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+    about = f"{open_clap.__version__} {model.config} {weights_fingerprint(model.state_dict())}"
+    return hashlib.sha256(about.encode()).hexdigest()[:32]

@@ -42,12 +42,12 @@ def test_the_library_stands_alone_and_imports_lazily():
     code = (
         "import pkgutil, sys, importlib, open_clap\n"
         "for module in pkgutil.walk_packages(open_clap.__path__, 'open_clap.'):\n"
-        "    importlib.import_module(module.name)\n"
+        "    'integrations.' in module.name or importlib.import_module(module.name)\n"
         "print(*sys.modules)\n"
     )
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "open_clap.towers.htsat" in modules
-    assert not {"training", "transformers", "av", "soxr"} & set(modules)
+    assert not {"training", "transformers", "av", "soxr", "mteb", "pyarrow"} & set(modules)
 
 
 def test_every_import_is_declared_and_no_version_is_capped():

@@ -6,8 +6,8 @@ from dataclasses import Field, fields
 from typing import Any
 
 from open_clap.errors import choices_of, flag
-from training import check, detection, linear_probe, pack, zero_shot
-from training.settings.evaluation_flags import SCORING
+from training import check, compare, detection, linear_probe, pack, score, zero_shot
+from training.settings.evaluation_flags import IN_BULK, SCORING
 from training.settings.flags import PRETRAINING
 from training.settings.schema import NESTED, TYPES, descriptions, is_switch, sections, takes_several
 
@@ -17,6 +17,9 @@ COMMANDS: dict[str, Container[str]] = {
     "zero-shot": zero_shot.SETTINGS,
     "retrieval": SCORING,
     "detection": detection.SETTINGS,
+    "compare": compare.SETTINGS,
+    "score": score.SETTINGS,
+    "embed": IN_BULK,
     "pack": pack.SETTINGS,
     "check": check.SETTINGS,
 }
@@ -26,8 +29,8 @@ HEAD = """\
 <!-- Written by `make docs`, from the docstrings of the settings. -->
 
 Each is also a key in a [config](training.md#settings), without its leading dashes. The defaults are
-those of `training.main`. A command's `--help` shows its own defaults, and the few flags that are
-not settings, such as `--config` and `--shard-size`.
+those of `training.main`. A command's `--help-all` shows its own defaults, and the few flags that
+are not settings, such as `--config` and `--shard-size`.
 """
 COLUMNS = "| Flag | Default | Meaning | Commands |\n|---|---|---|---|\n"
 # Or Markdown would take them for markup.

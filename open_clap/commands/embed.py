@@ -1,13 +1,17 @@
-"""`open-clap embed`."""
+"""`open-clap embed`, for audio files and for text. `training.embed` takes tables and shards."""
 
+import json
 from functools import partial
+from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
-import numpy as np
 import torch
 
-from open_clap.atomic import new_file, writable_file
+from open_clap.atomic import writable_file
 from open_clap.devices import working_device
+from open_clap.embedding_file import SUFFIXES, write_embeddings
+from open_clap.errors import InputError
 from open_clap.files import each_usable, embed_files, find_audio, require_some_usable
 from open_clap.weights.loading import load
 
@@ -24,14 +28,22 @@ def run(
     kernels: bool = False,
     trust_code: bool = False,
     truncate_dim: int | None = None,
+    text: list[str] | None = None,
 ) -> dict[str, Any]:
-    paths, target = find_audio(files), writable_file(output, "--output", (".npz",))
+    listed = [Path(file) for file in files if file.lower().endswith(".txt")]
+    texts = [*(text or ()), *(line for path in listed for line in _lines(path))]
+    paths = find_audio([file for file in files if Path(file) not in listed])
+    if bool(paths) == bool(texts) or (texts and (window or hop)):
+        raise InputError("give audio or text to embed, and not both; --window is for audio")
+    target = writable_file(output, "--output", SUFFIXES)
     model = load(pretrained, device=working_device(device), kernels=kernels, trust_code=trust_code)
     model.truncate(truncate_dim)
     skipped: list[str] = []
     arrays: dict[str, Any] = {}
     with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bf16"):
-        if window is None and hop is None:
+        if texts:
+            found = [("", model.embed_text(texts, batch_size=batch_size).cpu())]
+        elif window is None and hop is None:
             embedded = embed_files(model, paths, batch_size, skipped)
             found = [(path, row[None].cpu()) for path, row in embedded]
         else:
@@ -40,12 +52,26 @@ def run(
             )
             windows = list(each_usable(paths, (partial(over_time, p) for p in paths), skipped))
             found = [(path, some.embeddings.cpu()) for path, some in windows]
-            arrays["starts"] = np.array([at for _, some in windows for at in some.starts.tolist()])
-    require_some_usable(paths, skipped)
+            arrays["starts"] = [at for _, some in windows for at in some.starts.tolist()]
+    if paths:
+        require_some_usable(paths, skipped)
 
-    arrays["embeddings"] = torch.cat([rows for _, rows in found]).numpy()
-    arrays["paths"] = np.array([path for path, rows in found for _ in rows])
-    with new_file(target) as path, path.open("wb") as file:
-        np.savez(file, **arrays)
+    names = {"texts": texts} if texts else {"paths": [path for path, rows in found for _ in rows]}
+    arrays = {**names, **arrays, "embeddings": torch.cat([rows for _, rows in found]).numpy()}
+    write_embeddings(target, arrays)
     count, dim = arrays["embeddings"].shape
     return {"output": output, "num_embeddings": count, "dim": dim, "skipped": skipped}
+
+
+def _lines(path: Path) -> list[str]:
+    """Read a text from each line that is not blank."""
+    try:
+        content = path.read_bytes()
+        lines = content.decode(json.detect_encoding(content)).replace("\r", "\n").split("\n")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text: save it in UTF-8") from error
+    if not (texts := [normalize("NFC", line.strip()) for line in lines if line.strip()]):
+        raise InputError(f"{path} has no text")
+    return texts

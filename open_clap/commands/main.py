@@ -3,27 +3,33 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
 
 from open_clap.commands.parser import Parser
 from open_clap.commands.start import collect_less
-from open_clap.errors import InputError
+from open_clap.errors import InputError, flag
 from open_clap.messages import strict_json
 
 FILES_HELP = "audio files, or folders to look through"
+SOURCE = r"(?i)\.(csv|tsv|jsonl?|ndjson|parquet|arrow|xlsx|scp|tar|tgz)(\.(gz|bz2|xz|zst))?$|::|://"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments[:1] == ["download"]:
         # Its flags are the trainer's, which this library does not import.
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "training.download", *arguments[1:]])
+        _become("training.download", arguments[1:])
     collect_less()
     logging.basicConfig(format="warning: %(message)s")
     try:
         options = vars(_parser().parse_args(arguments or ["--help"]))
+        if options["command"] == "embed":
+            _pass_on_a_source(options, options.pop("captions"))
         result = import_module(f"open_clap.commands.{options.pop('command')}").run(**options)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -31,6 +37,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     print(strict_json(result))
+
+
+def _become(module: str, arguments: Sequence[str]) -> NoReturn:
+    os.execv(sys.executable, [sys.executable, "-P", "-m", module, *arguments])
+
+
+def _pass_on_a_source(options: dict[str, Any], captions: bool) -> None:
+    """Leave a table or shards to `training.embed`, since their readers are the trainer's."""
+    files = options["files"]
+    if not (captions or any(re.search(SOURCE, x) or any(Path(x).glob("*.tar")) for x in files)):
+        return
+    if len(files) != 1 or any(options[name] for name in ("text", "window", "hop")):
+        raise InputError("a table or shards are embedded alone, with no --text or --window")
+    names = ("pretrained", "output", "device", "precision", "truncate_dim", "kernels", "trust_code")
+    given = {name: options[name] for name in names}
+    given |= {"eval_batch_size": options["batch_size"], "captions": captions}
+    flags = [flag(name) + ("" if x is True else f"={x}") for name, x in given.items() if x]
+    _become("training.embed", [*files, *flags])
 
 
 def _parser() -> Parser:
@@ -41,7 +65,7 @@ def _parser() -> Parser:
         one = commands.add_parser(name, help=summary, description=summary)
         one.add_argument(
             "--pretrained",
-            required=True,
+            required=name != "distance",
             metavar="MODEL",
             help="a run folder, model folder, transformers CLAP name or folder, or LAION .pt file",
         )
@@ -63,9 +87,14 @@ def _parser() -> Parser:
         text = "use only this many of each embedding's first numbers"
         one.add_argument("--truncate-dim", type=_positive, help=text)
 
-    embed = command("embed", "Write the embeddings of audio files to a .npz file.")
-    embed.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
-    embed.add_argument("--output", required=True, help="gets the arrays `embeddings` and `paths`")
+    embed = command("embed", "Write the embeddings of audio or of text to a file.")
+    also = "; or a table, shards, or .txt files with a text on each line"
+    embed.add_argument("files", nargs="*", metavar="FILE", help=FILES_HELP + also)
+    embed.add_argument("--text", nargs="+", action="extend", help="texts, in place of audio")
+    embed.add_argument(
+        "--captions", action="store_true", help="embed a table's or shards' captions"
+    )
+    embed.add_argument("--output", required=True, help="a .npz or .parquet file")
     embed.add_argument("--window", type=float, help="embed windows of these seconds; adds `starts`")
     embed.add_argument("--hop", type=float, help="seconds between the windows' starts [a window]")
     embed.add_argument(
@@ -108,9 +137,18 @@ def _parser() -> Parser:
     truncation(search)
     search.add_argument("--cache", help="a folder for the embeddings [~/.cache/open_clap/search]")
 
+    distance = command("distance", "Measure FAD and KAD between two sets of audio.")
+    for name in ("reference", "generated"):
+        distance.add_argument(name, help="a folder, or a file from embed, which needs no model")
+    distance.add_argument(
+        "--bandwidth", type=float, help="of KAD's kernel [the median distance within the reference]"
+    )
+
     export = command("export", "Write a model in another format, with its card.", embeds=False)
     export.add_argument(
-        "--format", required=True, choices=["transformers", "laion", "onnx", "open_clap"]
+        "--format",
+        required=True,
+        choices=["transformers", "laion", "onnx", "sentence-transformers", "open_clap"],
     )
     export.add_argument("--output", required=True, help="a new folder")
     export.add_argument("--ema", action="store_true", help="take a run's moving average")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 from open_clap.atomic import new_folder
@@ -22,11 +23,24 @@ def _write_own(model: CLAP, folder: Path) -> str:
     return "```python\nimport open_clap\n\nmodel = open_clap.load(folder)\n```\n"
 
 
+def _write_sentence_transformer(model: CLAP, folder: Path) -> str:
+    if not find_spec("sentence_transformers"):
+        raise InputError("this format needs: pip install sentence-transformers")
+    from open_clap.integrations.sentence_transformers import as_sentence_transformer
+
+    as_sentence_transformer(model, device="cpu").save(str(folder), create_model_card=False)
+    return (
+        "With open_clap installed:\n\n```python\nfrom sentence_transformers import "
+        "SentenceTransformer\n\nmodel = SentenceTransformer(folder, trust_remote_code=True)\n```\n"
+    )
+
+
 WRITERS: dict[str, Callable[[CLAP, Path], str]] = {
     "transformers": write_transformers,
     "laion": write_laion,
     "onnx": write_onnx,
     "open_clap": _write_own,
+    "sentence-transformers": _write_sentence_transformer,
 }
 """Each fills a folder, and returns the card's text on how to use it."""
 
@@ -39,9 +53,13 @@ def export_model(model: CLAP, folder: str | Path, format: str, source: str | Non
     """
     if format not in WRITERS:
         raise InputError(f"--format must be one of {', '.join(WRITERS)}, got {format!r}")
+    if model.is_truncated and format != "onnx":
+        raise InputError(f"a truncated model cannot be saved in the {format} format")
+    if model.config.projection != "mlp" and format in ("transformers", "laion"):
+        raise InputError(f"the {format} format needs --projection mlp")
     if model.config.clap_mlploss and format in ("transformers", "onnx"):
         raise InputError(f"the {format} format cannot hold the MLPs of --clap-mlploss")
-    if model.config.frame_head and format != "open_clap":
+    if model.config.frame_head and format in ("transformers", "laion", "onnx"):
         log.warning("the %s format has no place for the frame head, which is left out", format)
     with new_folder(Path(folder)) as partial, inferring(model, gradients=False):
         card = model_card(model, partial, WRITERS[format](model, partial), source)

@@ -17,6 +17,7 @@ from open_clap.towers.huggingface_audio import HuggingFaceAudio
 from open_clap.towers.huggingface_text import HuggingFaceText
 from open_clap.towers.pann import PANN
 from open_clap.towers.patch_transformer import PatchTransformer
+from open_clap.towers.pe_audio import PEAudio
 from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
 from open_clap.towers.text_transformer import TextTransformer
 from open_clap.towers.wav2vec2 import Wav2Vec2
@@ -37,6 +38,7 @@ AUDIO_FAMILIES: dict[str, type[HuggingFaceAudio]] = {
     "audio-spectrogram-transformer": AST,
     "data2vec-audio": Wav2Vec2,
     "hubert": Wav2Vec2,
+    "pe_audio_encoder": PEAudio,
     "wav2vec2": Wav2Vec2,
     "wavlm": Wav2Vec2,
     "whisper": Whisper,

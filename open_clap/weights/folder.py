@@ -21,8 +21,8 @@ from open_clap.weights.pretrained import OWN_LAYOUT, Pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 
 FORMAT_VERSION = 2
-"""Version 2 adds the frame head and patch-transformer. A model with neither is written as version
-1, which more can read."""
+NEW_IN_VERSION_2 = ("frame_head", "patch_frames", "projection")
+"""A model that needs none of these settings is written as version 1, which more can read."""
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 NOTES_FILE = "training.json"
@@ -47,9 +47,11 @@ def describe(model: CLAP, folder: Path) -> None:
     if model.is_truncated:
         raise InputError("a truncated model cannot be saved: save it whole, and cut it on loading")
     description = {"format_version": FORMAT_VERSION, **asdict(model.config)}
-    if not (model.config.frame_head or model.audio_tower.patch_frames):
+    config, usual = model.config, ModelConfig()
+    is_plain = all(getattr(config, name) == getattr(usual, name) for name in NEW_IN_VERSION_2)
+    if is_plain and not model.audio_tower.patch_frames:
+        description = {key: one for key, one in description.items() if key not in NEW_IN_VERSION_2}
         description["format_version"] = 1
-        del description["frame_head"], description["patch_frames"]
     (folder / CONFIG_FILE).write_text(json.dumps(description, indent=2) + "\n")
     if model.notes != TrainingNotes():
         (folder / NOTES_FILE).write_text(json.dumps(asdict(model.notes), indent=2) + "\n")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,18 +91,24 @@ def open_transformers(
         settings |= {"data_truncating": "fusion", "mel_scale": "htk"}
         settings["fusion_type"] = "channel_map" if one_stack else "aff_2d"
 
-    def read() -> Mapping[str, Tensor]:
-        for file in WEIGHTS_FILES:
-            if path := _if_present(fetch, file):
-                return read_tensor_file(path)
-            if index := _if_present(fetch, f"{file}.index.json"):
-                parts = (read_tensor_file(fetch(part)) for part in _parts(index))
-                return {key: tensor for part in parts for key, tensor in part.items()}
-        raise InputError(f"cannot find or download {' or '.join(WEIGHTS_FILES)} in {name}")
-
     return Pretrained(
-        name=name, settings=settings, layout=TRANSFORMERS_LAYOUT, read=read, text_files=folder
+        name=name,
+        settings=settings,
+        layout=TRANSFORMERS_LAYOUT,
+        read=partial(read_weights, name, fetch),
+        text_files=folder,
     )
+
+
+def read_weights(name: str, fetch: Callable[[str], Path]) -> Mapping[str, Tensor]:
+    """Read the tensors of a model in transformers' format, from one file or from shards."""
+    for file in WEIGHTS_FILES:
+        if path := _if_present(fetch, file):
+            return read_tensor_file(path)
+        if index := _if_present(fetch, f"{file}.index.json"):
+            parts = (read_tensor_file(fetch(part)) for part in _parts(index))
+            return {key: tensor for part in parts for key, tensor in part.items()}
+    raise InputError(f"cannot find or download {' or '.join(WEIGHTS_FILES)} in {name}")
 
 
 def _if_present(fetch: Callable[[str], Path], file: str) -> Path | None:

@@ -16,7 +16,7 @@ from tests.support.sources import open_source, write_tar
 from training.data.sources import index
 
 VERSIONS = sorted(Path(__file__).parent.glob("version_*"))
-# Version 2 is of a model with a frame head, and of a LoRA checkpoint.
+# Version 2 is only of some models and checkpoints.
 RELEASED = [folder for folder in VERSIONS if (folder / "run").is_dir()]
 NEWER = "format version 99, and this open_clap reads up to [12]: upgrade open_clap"
 
@@ -47,6 +47,11 @@ def test_a_lora_run_loads_and_resumes(expected, version):
 def test_a_frame_head_gives_what_it_did():
     expected = json.loads((VERSIONS[1] / "expected.json").read_text())
     assert samples.frame_logits(VERSIONS[1] / "model") == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_patch_transformer_with_linear_projections_gives_what_it_did():
+    expected = json.loads((VERSIONS[1] / "patches.json").read_text())
+    assert samples.embeddings(VERSIONS[1] / "patches") == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_model_with_no_frame_head_is_still_written_as_version_1(expected):

@@ -79,6 +79,16 @@ def test_users_terms_never_wait_either(on_null_gpu, gpu_flags, tmp_path, extra):
     assert run.after_warm_up("syncs") == run.after_warm_up("unpinned_bytes") == 0
 
 
+def test_terms_on_tokens_and_stored_outputs_never_wait(on_null_gpu, gpu_flags, tmp_path):
+    (config := tmp_path / "terms.yaml").write_text("losses: [nested, caption, self-distillation]")
+    patches = f"--config {config} --amodel patch-transformer --drop-tokens 0.5 --ema-decay 0.9"
+    cached = f"--freeze-audio --cache-frozen --cache-views 2 --output {tmp_path / 'cached'}"
+    for extra in (patches, cached):
+        run = on_null_gpu(gpu_flags(extra), 2, LAST_STEP=4)
+        assert "CUDA graphs" in run.stderr and "going on without" not in run.stderr
+        assert run.after_warm_up("syncs") == run.after_warm_up("unpinned_bytes") == 0
+
+
 @pytest.mark.parametrize(("extra", "processes"), [("--precision amp", 1), ("--parallel fsdp", 2)])
 def test_frames_and_order_never_wait(on_null_gpu, gpu_flags, table, tmp_path, extra, processes):
     (config := tmp_path / "terms.yaml").write_text("losses: [infonce, frames, order]")
@@ -118,6 +128,7 @@ def test_evaluating_saving_and_resuming(on_null_gpu, gpu_flags, table, tmp_path,
         "--amodel spectrogram-transformer --compile --no-cuda-graphs --freeze-audio",
         "--amodel spectrogram-transformer --tmodel text-transformer",
         "--amodel PANN-nano",
+        "--amodel patch-transformer --patch-frames 2 --drop-tokens 0.5 --drop-tokens-until 1",
     ],
 )
 def test_lengths_cause_no_compiling_or_recording_after_the_first_step(

@@ -12,7 +12,8 @@ from tests.support.ranks import spawn
 def run(command, arguments, processes=None):
     """In this process, unless a number of real ones is given. A string is split at its spaces."""
     arguments = arguments.split() if isinstance(arguments, str) else [*map(str, arguments)]
-    arguments = ["--device=cpu", "--workers=0", *arguments]
+    own = {"score": ["--device=cpu"], "embed": ["--device=cpu"], "pack": ["--workers=0"]}
+    arguments = [*own.get(command, ["--device=cpu", "--workers=0"]), *arguments]
     if processes:
         return json.loads(spawn(arguments, processes, f"training.{command}").stdout)
     with patch.object(sys, "argv", [command, *arguments]):

@@ -119,7 +119,11 @@ def test_a_command_says_that_it_has_started_before_it_imports_torch(
 
 
 @pytest.mark.parametrize(
-    "command", ["main", "lp_main", "zero_shot", "retrieval", "pack", "check", "report", "download"]
+    "command",
+    [
+        *("main", "lp_main", "zero_shot", "retrieval", "pack", "check", "report", "download"),
+        *("score", "compare", "embed"),
+    ],
 )
 def test_help_needs_no_torch_and_writes_nothing(tmp_path, command):
     env = {"PYTHONPROFILEIMPORTTIME": "1", "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}

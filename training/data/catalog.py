@@ -79,7 +79,7 @@ class Catalog:
         if spec.is_in_python:
             return self._dataset(spec, columns, training)
         if columns:
-            raise InputError(f"a loss term reads the column {columns[0]}, and {spec.name} has none")
+            raise InputError(f"the column {columns[0]} is asked for, and {spec.name} has none")
         if spec.location in SYNTHETIC:
             return Synthetic(spec.name, SYNTHETIC[spec.location])
         reading = spec.reading(self.config.reading)

@@ -15,10 +15,16 @@ Statistic = Callable[[Tensor], Tensor]
 
 
 def intervals(statistics: Mapping[str, Statistic], clips: int, resamples: int) -> dict[str, float]:
-    """Bootstrap each metric's interval, as `<name>_low` and `<name>_high`.
+    """Bootstrap each metric's interval, as `<name>_low` and `<name>_high`."""
+    return {
+        f"{name}_{end}": values.nanquantile(share).item()
+        for name, values in resampled(statistics, clips, resamples).items()
+        for end, share in (("low", 0.025), ("high", 0.975))
+    }
 
-    The draws depend on nothing but the number of clips.
-    """
+
+def resampled(statistics: Mapping[str, Statistic], clips: int, resamples: int) -> dict[str, Tensor]:
+    """Compute each metric's (resamples,) values. The draws depend only on the number of clips."""
     random, at_once = random_for(0, Use.BOOTSTRAP), max(1, COUNTS_AT_ONCE // clips)
     values: dict[str, list[Tensor]] = {}
     for start in range(0, resamples, at_once):
@@ -27,11 +33,7 @@ def intervals(statistics: Mapping[str, Statistic], clips: int, resamples: int) -
         weights = torch.from_numpy(counts).double()
         for name, statistic in statistics.items():
             values.setdefault(name, []).append(statistic(weights))
-    return {
-        f"{name}_{end}": torch.cat(some).nanquantile(share).item()
-        for name, some in values.items()
-        for end, share in (("low", 0.025), ("high", 0.975))
-    }
+    return {name: torch.cat(some) for name, some in values.items()}
 
 
 def mean_over_queries(values: Tensor, clip_of: Tensor | None = None) -> Statistic:

@@ -7,7 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from training.evaluation.bootstrap import intervals, mean_average_precision, mean_over_queries
+from training.evaluation.bootstrap import (
+    Statistic,
+    intervals,
+    mean_average_precision,
+    mean_over_queries,
+)
 from training.evaluation.ranking import recalls
 
 MAX_CONFUSED = 1000
@@ -24,13 +29,16 @@ class Classification:
     def metrics(self, names: Collection[str], resamples: int = 0) -> dict[str, float]:
         """Compute any of `acc`, `top5`, `map` and `mauc`, leaving out one that no class has."""
         values = {name: self._values(name).nanmean() for name in names}
-        statistics = {
+        wanted = {name: one for name, one in self.statistics().items() if name in names}
+        metrics = {name: value.item() for name, value in values.items() if not value.isnan()}
+        return metrics | intervals(wanted, len(self.scores), resamples)
+
+    def statistics(self) -> dict[str, Statistic]:
+        """Give the metrics that can be computed for resampled clips."""
+        return {
             "acc": mean_over_queries(self.hits(1)),
             "map": mean_average_precision(self.scores, self.truth),
         }
-        wanted = {name: statistics[name] for name in names if name in statistics}
-        metrics = {name: value.item() for name, value in values.items() if not value.isnan()}
-        return metrics | intervals(wanted, len(self.scores), resamples)
 
     def hits(self, k: int) -> Tensor:
         """(clips,), the chance that a true class is among the first `k`."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from open_clap.losses import cross_entropies
-from training.evaluation.bootstrap import intervals, mean_over_queries
+from training.evaluation.bootstrap import Statistic, intervals, mean_over_queries
 from training.evaluation.ranking import rank
 
 DIRECTIONS = ("text_to_audio", "audio_to_text")
@@ -41,17 +41,22 @@ class Retrieval:
         self._loss = _loss(scale * audio, text, self.clip_of.to(audio.device), captions_of)
 
     def metrics(self, resamples: int = 0) -> dict[str, float]:
-        metrics, statistics = {}, {}
+        metrics = {}
         for way, figures in self.queries.items():
-            clip_of = self.clip_of if way == "text_to_audio" else None
-            for name in MEANS:
-                metrics[f"{way}_{name}"] = figures[name].mean().item()
-                statistics[f"{way}_{name}"] = mean_over_queries(figures[name], clip_of)
+            metrics |= {f"{way}_{name}": figures[name].mean().item() for name in MEANS}
             metrics[f"{way}_mean_rank"] = figures["rank"].mean().item()
             metrics[f"{way}_median_rank"] = figures["rank"].quantile(0.5).floor().item()
         by_clip = self.queries["audio_to_text"]
         metrics |= {LAION_KEY: by_clip["mAP@10_laion"].mean().item(), "loss": self._loss}
-        return metrics | intervals(statistics, len(by_clip["rank"]), resamples)
+        return metrics | intervals(self.statistics(), len(by_clip["rank"]), resamples)
+
+    def statistics(self) -> dict[str, Statistic]:
+        """Give the metrics that can be computed for resampled clips, which keep their ranks."""
+        return {
+            f"{way}_{name}": mean_over_queries(self.queries[way][name], clip_of)
+            for way, clip_of in zip(DIRECTIONS, (self.clip_of, None), strict=True)
+            for name in MEANS
+        }
 
 
 @torch.no_grad()

@@ -72,21 +72,21 @@ def evaluate_model(model: CLAP | Location, data: Any, **flags: Any) -> dict[str,
     with join_world(settings.hardware) as world, console(world.is_main), ExitStack() as stack:
         if built:
             stack.callback(built.to, built.device)
-        settings = _with_precision(replace(settings, run=replace(settings.run, output=None)), world)
+        settings = with_precision(replace(settings, run=replace(settings.run, output=None)), world)
         protocols = protocols_for(settings.model)
-        sets = world.together(lambda: _open(settings, protocols, world, datasets))
+        sets = world.together(lambda: open_sets(settings, protocols, world, datasets))
         return _evaluate(settings, protocols, sets, world, built)
 
 
 def evaluate_weights(settings: Settings, protocol: str, every_checkpoint: bool) -> dict[str, Any]:
     """Do the work of the command `protocol`, such as `zero_shot`, on every rank."""
     with join_world(settings.hardware) as world, console(world.is_main):
-        settings = _with_precision(settings, world)
+        settings = with_precision(settings, world)
         if settings.run.name or settings.tracking.trackers:
             output = str(world.on_main(lambda: output_folder(settings)))
             settings = replace(settings, run=replace(settings.run, output=output))
         log.info("Opening the data")
-        sets = world.together(lambda: _open(settings, [protocol], world))
+        sets = world.together(lambda: open_sets(settings, [protocol], world))
         evaluate = partial(_evaluate, protocols=[protocol], sets=sets, world=world)
         visit = partial(checkpoints_to_visit, settings.run.pretrained, every_checkpoint)
         checkpoints = world.on_main(visit)
@@ -100,7 +100,7 @@ def evaluate_weights(settings: Settings, protocol: str, every_checkpoint: bool) 
         return result
 
 
-def _with_precision(settings: Settings, world: World) -> Settings:
+def with_precision(settings: Settings, world: World) -> Settings:
     precision = resolve_precision(settings.hardware.precision, world.device)
     return replace(settings, hardware=replace(settings.hardware, precision=precision))
 
@@ -116,17 +116,19 @@ def _track(settings: Settings, result: dict[str, Any]) -> None:
     trackers.close()
 
 
-def _open(
+def open_sets(
     settings: Settings,
     protocols: Sequence[str],
     world: World,
     datasets: Mapping[str, Any] | None = None,
+    quiet: bool = False,
 ) -> list[ValidationSet]:
+    """Open the sets and, unless `quiet`, check that they suit these ways of scoring."""
     catalog = Catalog.create(settings.data, datasets)
     timed = "detection" in protocols
     if not (sets := open_validation(catalog, settings.evaluation, settings.loop, world, timed)):
         raise InputError("nothing to evaluate on: give --val-data")
-    for data in sets:
+    for data in () if quiet else sets:
         warn_of_omissions(data.source)
         if "retrieval" in protocols:
             data.note_shared_captions()
@@ -148,7 +150,7 @@ def _evaluate(
 ) -> dict[str, Any]:
     folder = Path(settings.run.output).expanduser() if settings.run.output else None
     log.info("Building the model")
-    model = world.together(lambda: _load(settings, sets, built))
+    model = world.together(lambda: load_model(settings, sets, built))
     weights = world.on_main(lambda: describe_weights(model, pinned(settings.run.pretrained)))
     record = provenance(
         weights, settings.model, settings.hardware.precision, sets, texts="zero_shot" in protocols
@@ -183,7 +185,8 @@ def _evaluate(
     return result
 
 
-def _load(settings: Settings, sets: list[ValidationSet], built: CLAP | None) -> CLAP:
+def load_model(settings: Settings, sets: list[ValidationSet], built: CLAP | None = None) -> CLAP:
+    """Load the model to score, unless it is `built`, and check that it can hear the sets."""
     model = starting_model(settings) if built is None else built
     if dim := settings.evaluation.truncate_dim:
         model = (deepcopy(model) if built else model).truncate(dim)

@@ -70,7 +70,7 @@ def showcase_of(data: ValidationSet, retrieved: Retrieved, front_end: FrontEndCo
                         [*data.annotations[clip].texts(data.prompts)[:CAPTIONS_SHOWN]],
                         ranks[row],
                         retrieved.captions[int(figures["best"][row])],
-                        *_seen_and_heard(reader.read(data.source.item(clip)).audio, front_end),
+                        *seen_and_heard(reader.read(data.source.item(clip)).audio, front_end),
                     )
                 )
     low, high = retrieved.sample.min().item(), retrieved.sample.max().item()
@@ -106,7 +106,8 @@ def read_showcases(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _seen_and_heard(audio: Tensor, front_end: FrontEndConfig) -> tuple[Picture, Tensor | None]:
+def seen_and_heard(audio: Tensor, front_end: FrontEndConfig) -> tuple[Picture, Tensor | None]:
+    """Draw a waveform's or log-mels' spectrogram. Also return the waveform, if there is one."""
     log_mel, waveform = audio, None
     if audio.ndim == 1:
         lacking = max(0, front_end.fft_samples - len(audio))

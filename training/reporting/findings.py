@@ -1,7 +1,8 @@
 """Say in words what looks wrong with a run, and what to try."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 from training.reporting.history import History
 from training.reporting.meters import STARVED_SHARE
@@ -12,10 +13,13 @@ NEAR_CHANCE, ALL_ALIKE = 0.98, 0.995
 LOWEST_SCALE, HIGHEST_SCALE = 1.01, 99.5
 MANY = 0.01
 OVERFITTED = 1.2
+# A score has fallen once it has lost more than this share, and more than this many clips' worth.
+FALLEN_SHARE, FALLEN_CLIPS = 0.05, 1.5
+WATCHED = ("zero_shot_acc", "text_to_audio_mAP@10")
 
 
 def findings(run: History) -> list[str]:
-    checks = (_collapse, _scale, _starving, _skipping, _overfitting)
+    checks = (_collapse, _scale, _starving, _skipping, _overfitting, _forgetting)
     return [text for check in checks for text in check(run)]
 
 
@@ -82,6 +86,24 @@ def _overfitting(run: History) -> Iterator[str]:
                 yield (
                     f"The loss on {name} was lowest at step {step}, and has risen from "
                     f"{lowest:.2f} to {losses[-1][1]:.2f}. The model may be overfitting."
+                )
+
+
+def _forgetting(run: History) -> Iterator[str]:
+    return forgetting(run.results)
+
+
+def forgetting(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Name each set whose latest score is well below the one before training."""
+    start = results[0] if results and not results[0]["step"] else {}
+    for name in (key.removesuffix("/num_samples") for key in start if key.endswith("/num_samples")):
+        for key in [key for key in (f"{name}/{one}" for one in WATCHED) if start.get(key)][:1]:
+            now = [one[key] for one in results if one.get(key) is not None][-1]
+            allowed = max(FALLEN_SHARE * start[key], FALLEN_CLIPS / start[f"{name}/num_samples"])
+            if start[key] - now > allowed:
+                yield (
+                    f"The model is forgetting: {key} has fallen from {start[key]:.3f} at the start "
+                    f"to {now:.3f}. Try a lower --lr, or training.compare --interpolate 0.5."
                 )
 
 

@@ -41,7 +41,7 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
         names = [str(folder.path) for folder in folders]
     runs = [History.read(folder, name) for folder, name in zip(folders, names, strict=True)]
     sets = list({name: None for run in runs for name in run.sets()})
-    page = _template().render(
+    page = template("report.html").render(
         runs=runs,
         edges=charts,
         findings=[(run.name, text) for run in runs for text in findings(run)],
@@ -55,7 +55,8 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
 
 
 @cache
-def _template() -> Any:
+def template(name: str) -> Any:
+    """Load one of the pages beside this file. All that is put into it is escaped."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     loader = PackageLoader(__package__, ".")
@@ -65,7 +66,7 @@ def _template() -> Any:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-    ).get_template("report.html")
+    ).get_template(name)
 
 
 def _training_charts(runs: Sequence[History]) -> Iterator[Chart | None]:

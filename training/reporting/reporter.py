@@ -8,11 +8,12 @@ from tqdm import tqdm
 
 from open_clap.config import FrontEndConfig
 from training.checkpoint.folder import RunFolder
-from training.checkpoint.jsonl import JsonlLog
+from training.checkpoint.jsonl import JsonlLog, read_records
 from training.evaluation.outcome import Outcome
 from training.evaluation.reports.tables import headlines
 from training.evaluation.validation_set import ValidationSet
 from training.reporting.examples import showcase_of, store_showcases
+from training.reporting.findings import forgetting
 from training.reporting.guard import Guard
 from training.reporting.page import write_report
 from training.reporting.timelines import timelines_of
@@ -60,6 +61,8 @@ class Reporter:
         self._results.append({"step": step, "epoch": epoch, **metrics})
         shown = (f"{key} {value:.3f}" for key, value in headlines(metrics).items())
         log.info("step %d: %s", step, ", ".join(shown))
+        for warning in forgetting([*read_records(self._folder.results)[:1], metrics]):
+            log.warning("%s", warning)
         self._trackers.log(step, metrics)
         self._is_stale = True
 

@@ -88,7 +88,7 @@ class DataConfig:
     dataset_type: Literal["auto", "csv", "webdataset", "toy"] = "auto"
     """Take each source for a table, or shards, whatever its suffix. toy is the demo's sounds."""
     train_where: tuple[str, ...] = ()
-    """Train on the rows where all of these hold, each COLUMN=A,B or COLUMN!=A,B."""
+    """Train on the rows where all of these hold, each COLUMN=A,B, COLUMN!=A,B or COLUMN>0.2."""
     val_where: tuple[str, ...] = ()
     """Evaluate on the rows where all of these hold."""
     exclude: tuple[str, ...] = ()

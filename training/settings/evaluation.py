@@ -36,7 +36,7 @@ class EvaluationConfig:
     class_descriptions: str | None = None
     """More texts for zero-shot's classes: JSON from label to text, or a table with description."""
     truncate_dim: int | None = None
-    """In training.retrieval and training.zero_shot: use only the embeddings' first numbers."""
+    """Outside training: use only the embeddings' first numbers."""
     bootstrap: int = 0
     """Resamples of the clips for 95% intervals; with 0 there are none."""
     detection: DetectionConfig = field(default_factory=DetectionConfig)

@@ -1,7 +1,8 @@
 """The command line of the evaluation commands. Imports no torch."""
 
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
+from typing import Any
 
 from open_clap.commands.parser import Parser
 from open_clap.config import ModelConfig
@@ -29,6 +30,8 @@ SCORING = {
     *("eval_batch_size", "truncate_dim", "bootstrap", "prefetch_factor", "threads"),
     *WRITING,
 }
+IN_BULK = SCORING - WRITING - names_in(LayoutConfig) - {"val_data", "val_where", "bootstrap"}
+IN_BULK = IN_BULK - {"workers", "prefetch_factor"} | {"kernels"}
 
 
 def parse_evaluation(
@@ -47,9 +50,23 @@ def parse_evaluation(
         action="store_true",
         help="Evaluate each checkpoint of the run folder in --pretrained, for one table.",
     )
+    settings, own = parse_with_model(parser, names, rank, None, defaults, overrides)
+    return settings, own["every_checkpoint"]
+
+
+def parse_with_model(
+    parser: Parser,
+    names: Container[str],
+    rank: int,
+    argv: Sequence[str] | None = None,
+    defaults: Callable[[Layer], Layer] = lambda _: DEFAULTS,
+    overrides: Layer = UNTRACKED,
+) -> tuple[Settings, dict[str, Any]]:
+    """Parse a command that needs `--pretrained`. Also return the parser's own arguments."""
+    argv = sys.argv[1:] if argv is None else argv
     settings, own = parse_command(
-        sys.argv[1:], parser, names, overrides, defaults, announce=True, rank=rank
+        argv, parser, names, overrides, defaults, announce=True, rank=rank
     )
     if not settings.run.pretrained:
         raise InputError("give --pretrained: the weights to evaluate")
-    return settings, own["every_checkpoint"]
+    return settings, own

@@ -30,6 +30,10 @@ from training.settings.schema import (
 from training.settings.sections import PRETRAINED, Settings
 
 PRETRAINING = TYPES.keys() - names_in(ProbeConfig) - {"truncate_dim"}
+USUAL = (
+    *("train_data", "val_data", "audio_root", "output", "pretrained", "lp_freeze", "lp_loss"),
+    *("batch_size", "epochs", "lr", "micro_batch_size", "precision", "workers", "prompt"),
+)
 
 
 def parse_settings(
@@ -107,7 +111,7 @@ def parse_command(
         if rank == 0:
             print(text, file=sys.stderr, flush=True)
 
-    _add_flags(parser, names, {**defaults({}), **(overrides or {})})
+    _add_flags(parser, names, {**defaults({}), **(overrides or {})}, "--help-all" in argv)
     # torchrun passes on the `--` that keeps it from reading our flags as its own.
     parsed, unknown = parser.parse_known_args([a for a in argv if a != "--"])
     if unknown:
@@ -145,21 +149,27 @@ def parse_command(
     return build(Settings, with_defaults(merged)), own
 
 
-def _add_flags(parser: Parser, names: Container[str], defaults: Layer) -> None:
+def _add_flags(parser: Parser, names: Container[str], defaults: Layer, shows_all: bool) -> None:
+    """Add the settings' flags. Help shows only the `USUAL` ones, unless it `shows_all`."""
     parser.argument_default = argparse.SUPPRESS
+    parser.add_argument("--help-all", action="help", help="List every flag, by subject.")
     parser.add_argument(
         "--config",
         help=f"A YAML file whose keys are flags' names, or one of {', '.join(shipped_configs())}.",
     )
-    for section in sections():
-        group = parser.add_argument_group(section.__doc__)
-        for setting in fields(section):
-            if setting.name in names and setting.name not in NESTED:
-                shown = _default(defaults.get(setting.name, setting.default))
-                text = f"{descriptions(section)[setting.name]}{shown}".replace("%", "%%")
-                group.add_argument(flag(setting.name), help=text, **_form(setting))
-            elif setting.name in SETTINGS:
-                group.add_argument(flag(setting.name), help=argparse.SUPPRESS, **_form(setting))
+    usual = parser.add_argument_group("What most runs need")
+    groups = {section: parser.add_argument_group(section.__doc__) for section in sections()}
+    settings = [(section, setting) for section in groups for setting in fields(section)]
+    places = {name: place for place, name in enumerate(() if shows_all else USUAL)}
+    for section, setting in sorted(settings, key=lambda one: places.get(one[1].name, len(USUAL))):
+        name, text = setting.name, argparse.SUPPRESS
+        is_own = name in names and name not in NESTED
+        if is_own and (shows_all or name in USUAL):
+            shown = _default(defaults.get(name, setting.default))
+            text = f"{descriptions(section)[name]}{shown}".replace("%", "%%")
+        if is_own or name in SETTINGS:
+            group = usual if name in places else groups[section]
+            group.add_argument(flag(name), help=text, **_form(setting))
     add_laion_flags(parser)
 
 

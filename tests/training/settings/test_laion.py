@@ -80,10 +80,19 @@ def test_all_105_flags_parse_and_each_has_an_effect_or_a_note(capsys):
 
 def test_help_shows_none_of_the_flags_that_are_not_needed(capsys):
     with pytest.raises(SystemExit):
-        parse_settings(["--help"])
+        parse_settings(["--help-all"])
     words = set(capsys.readouterr().out.split())
     assert "--kappa" in words and not words & {*map(flag, NOT_NEEDED), "--C", "--lp-mlp"}
     assert not Path(open_clap.__file__).parents[1].joinpath("evaluate").exists()
+
+
+def test_help_leads_with_a_dozen_flags(capsys):
+    with pytest.raises(SystemExit):
+        parse_settings(["--help"])
+    lines = capsys.readouterr().out.splitlines()
+    shown = [line.split()[0] for line in lines if line.startswith("  --")]
+    assert shown[:4] == ["--help-all", "--config", "--train-data", "--val-data"]
+    assert len(shown) == 14
 
 
 def test_the_flags_that_stand_for_settings(table, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,9 @@ from open_clap.errors import AudioError
 Row = Mapping[str, Any]
 PROBLEM = "\0problem"
 """The key under which a reader says why a row is of no use."""
+SCORE = "clap_score"
+"""The column that marks a table as written by `training.score`."""
+MISSING = ("", "na", "n/a", "#n/a", "none", "null")
 
 STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
 ITEM = re.compile(rf"(?:np\.str_\()?({STRING})\)?|(-?\d+)(?:\.0*)?(?![\d.])")
@@ -83,3 +87,16 @@ def seconds_in(cell: Any) -> float | None:
         raise AudioError(f"has the time {text!r}, which is not in seconds or h:mm:ss")
     parts = text.replace(",", ".").split(":")
     return sum(float(part) * 60**place for place, part in enumerate(reversed(parts)))
+
+
+def number_in(cell: Any) -> float:
+    """Parse a number such as `-0.5` or `-0,5`. A blank cell, or `NA`, is NaN."""
+    text = normalize("NFKC", cell_text(cell)).strip().replace("\N{MINUS SIGN}", "-")
+    if text.casefold() in MISSING:
+        return math.nan
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise ValueError(f"the comma in {text} could be a point or mark thousands")
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        raise ValueError(f"{text[:50]!r} is not a number") from None

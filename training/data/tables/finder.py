@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from unicodedata import normalize
 
@@ -24,6 +24,9 @@ from training.data.sources.remote_shards import download_shards
 from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
 
+SHARDS_REMEMBERED = 256
+IN_SHARD = "#"
+"""Joins a shard's path and a member's name."""
 ABSOLUTE = r"[/\\]|[A-Za-z]:[/\\]"
 
 
@@ -36,12 +39,18 @@ class Finder:
         self._prefix = f"{root}/"
         self._claims: dict[str, str] = {}
         """The path on another machine that each file was taken for."""
+        self._in_shard = lru_cache(SHARDS_REMEMBERED)(self._list_shard)
 
     def by_path(self, name: str) -> Entry | None:
         if "://" in name and is_url(name.strip()):
             return self._downloaded(name.strip())
         if isinstance(self.root, str):
             return self._downloaded(within(self.root, name.strip().replace("\\", "/")))
+        shard, in_shard, member = name.partition(f".tar{IN_SHARD}")
+        if in_shard and (found := self._in_shard(f"{shard}.tar").get(member)):
+            if len(found) > 1:
+                raise AudioError(f"{shard}.tar has more than one {member}")
+            return found[0]
         return self._on_disk(name) or next(filter(None, map(self._on_disk, _spellings(name))), None)
 
     def by_id(self, name: str) -> Entry | None:
@@ -82,6 +91,16 @@ class Finder:
             # A hole may be filled later. Other folders go unwatched: runs may be written there.
             self._watch(path.rpartition("/")[0])
         return None
+
+    def _list_shard(self, name: str) -> dict[str, list[Entry]]:
+        members: dict[str, list[Entry]] = {}
+        if shard := self._on_disk(name):
+            self._watch(shard.file)
+            for entry in index_shards(
+                [Path(shard.file)], TextChoice(), self._cache, True
+            ).entries():
+                members.setdefault(entry.member, []).append(entry)
+        return members
 
     def _downloaded(self, url: str) -> Entry | None:
         try:

@@ -11,9 +11,9 @@ from typing import Any, TextIO
 
 from open_clap.errors import InputError
 from open_clap.formats import parse_json
-from open_clap.messages import first_line
+from open_clap.messages import as_typed, first_line
 from training.data.sources.compressed import COMPRESSED_SUFFIXES, require_plausible
-from training.data.tables.cells import Row, Rows, cell_text
+from training.data.tables.cells import SCORE, Row, Rows, cell_text
 from training.data.tables.events import is_audacity, is_raven, read_audacity, read_raven
 from training.data.tables.speech import KALDI_AUDIO, is_lhotse, kaldi_files, read_kaldi, read_lhotse
 from training.data.tables.text import (
@@ -88,7 +88,14 @@ def _delimited(file: TextIO, path: Path, is_header: IsHeader, header: str | None
         if not (first := next(filter(str.strip, copy), "")) or is_audacity(first):
             return read_audacity(lines, path)
     rows = read_csv(lines, path, lambda names: is_header(names) or is_raven(names), header)
+    if SCORE in rows.columns:
+        return rows._replace(rows=((number, _unescaped(row)) for number, row in rows.rows))
     return read_raven(rows, path) if is_raven(rows.columns) else rows
+
+
+def _unescaped(row: Row) -> Row:
+    """Take off the apostrophes that keep a spreadsheet from running the cells that we wrote."""
+    return {name: as_typed(cell) if isinstance(cell, str) else cell for name, cell in row.items()}
 
 
 @contextmanager
@@ -185,7 +192,7 @@ def _excel(
             names = max(names, found, key=len)
         filled = ((number, cells) for number, cells in rest if "".join(cells).strip())
         rows = ((number, dict(zip(names, cells, strict=False))) for number, cells in filled)
-        return Rows(names, rows, "row")
+        return Rows(names, ((n, _unescaped(x) if SCORE in names else x) for n, x in rows), "row")
 
     with naming_damage(), warnings.catch_warnings(action="ignore"):
         with zipfile.ZipFile(path) as archive:

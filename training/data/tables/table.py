@@ -1,14 +1,14 @@
 """A table whose rows give audio, and captions, labels or both. Rows with one audio are one clip."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
-from typing import Self
 
 from open_clap.credentials import redacted, without_credentials
 from open_clap.errors import AudioError, InputError
@@ -17,7 +17,8 @@ from training.data.sources.cache import IndexCache, Watch, counted, stamp
 from training.data.sources.index import Entry, Index, Omitted, build_index
 from training.data.sources.locations import id_in, local_or_remote
 from training.data.sources.sidecars import name_label
-from training.data.tables.cells import PROBLEM, Row, cell_text, cell_texts, unlisted
+from training.data.tables.cells import PROBLEM, Row, cell_text
+from training.data.tables.conditions import Condition
 from training.data.tables.embedded import Embedded
 from training.data.tables.events import NO_EVENTS, spell_event
 from training.data.tables.finder import Finder
@@ -44,6 +45,8 @@ AUDIOSET_FILES = ("class_labels_indices.csv", "ontology.json")
 STRONG_NAMES, AUDIOSET_ID = "mid_to_display_name.tsv", r"\s*/[gmt]/\w+"
 IDS = ("mid", "id", "index", "label")
 NAMES = ("display_name", "name")
+WHOLE_ROW = "\0row"
+"""In place of a column: each row's number, captions, labels and other cells, as a JSON list."""
 
 
 class Table:
@@ -66,15 +69,16 @@ class Table:
         """
         self.is_timed = is_timed
         self._column = column.strip().lower()
-        self._homes, self._files, self._config, self._where = files, [*files], config, where
+        self._homes, self.files, self._config, self._where = files, [*files], config, where
+        self._count = count()
         self._conditions = [Condition.parse(text) for text in where]
         self._root = local_or_remote(config.audio_root) if config.audio_root else None
 
     def index(self, cache: IndexCache) -> Index:
         roots = [without_credentials(str(self._root or home)) for home in self._homes.values()]
         reading = asdict(self._config) | {"audio_root": roots}
-        key = ["table", self._files, reading, self._where, self._column, *["timed"] * self.is_timed]
-        inputs = [path for file in self._files for path in files_of(file)]
+        key = ["table", self.files, reading, self._where, self._column, *["timed"] * self.is_timed]
+        inputs = [path for file in self.files for path in files_of(file)]
         copies = cache.path([key, [*map(stamp, inputs)]], ".audio")
 
         def build(watch: Watch) -> Index:
@@ -100,7 +104,7 @@ class Table:
     def with_events(self) -> "Table":
         """Return the table with its times read, if its first file has any."""
         config = self._config
-        with open_rows(self._files[0], self._is_header, config.columns, config.sheet) as table:
+        with open_rows(self.files[0], self._is_header, config.columns, config.sheet) as table:
             if not self._is_header(columns := table.columns):
                 return self
         if EVENT_LABEL in columns and not config.label_column:
@@ -113,7 +117,7 @@ class Table:
     def ids(self) -> set[str] | None:
         """Every id that the rows' audio may have; None for a table that gives paths."""
         ids: set[str] = set()
-        for file in self._files:
+        for file in self.files:
             for layout, _, _, row in self._rows(file):
                 names = layout.names(row)
                 if names.are_paths or isinstance(
@@ -125,20 +129,21 @@ class Table:
 
     def values(self, column: str) -> set[str]:
         """What the selected rows have in a column, spelt as a condition would select it."""
-        condition = Condition(column.strip().lower(), frozenset(), negated=True)
-        rows = (row for file in self._files for *_, row in self._rows(file, condition.column))
+        condition = Condition(column.strip().lower())
+        rows = (row for file in self.files for *_, row in self._rows(file, condition.column))
         return {value for row in rows for value in condition.values_in(row)}
 
     def _build(self, cache: IndexCache, watch: Watch, copies: Path, by_id: bool) -> Index:
+        self._count = count()
         with ExitStack() as stack:
             embedded = Embedded(copies, stack, self._config.run_commands, cache.timeout)
             # Label tracks are a table for each recording, and share their folder.
             finder = lru_cache(None)(lambda root: Finder(root, cache, watch))
             found = chain.from_iterable(
-                self._entries(file, cache, watch, embedded, finder, by_id) for file in self._files
+                self._entries(file, cache, watch, embedded, finder, by_id) for file in self.files
             )
             index = build_index(
-                found, stack.enter_context(counted(None, self._files[0], "rows")).update
+                found, stack.enter_context(counted(None, self.files[0], "rows")).update
             )
         if embedded.used:
             watch(copies)
@@ -163,7 +168,7 @@ class Table:
         label_names = self._label_names(file, layout, first[0][-1], root, cache, watch)
         audio_column, column = layout.audio or "", self._column
         says_events = EVENT_LABEL in layout.labels or self.is_timed
-        if layout.ignored_start and not (by_id or column or says_events):
+        if layout.ignored_start and not (by_id or says_events) and column in ("", WHOLE_ROW):
             log.warning(
                 f"{file} has the column {layout.ignored_start}, but each clip is a whole file. If "
                 "they are stretches, give --start-column and --end-column; else --start-column ''"
@@ -192,7 +197,10 @@ class Table:
                     continue
                 name, path, size, offset, member, _, _, _, _, front_end = audio
                 name = (layout.id and id_in(layout.id_of(row))) or name
-                labels = [cell_text(row.get(column))] if column else labels
+                if column == WHOLE_ROW:
+                    labels = [_spelt(next(self._count), captions, labels, layout, row)]
+                elif column:
+                    labels = [cell_text(row.get(column))]
                 yield name, path, size, offset, member, start, end, captions, labels, front_end
             except AudioError as error:
                 yield Omitted(f"{file}, {unit} {number}: {error}")
@@ -211,8 +219,8 @@ class Table:
                 layout = find_layout(columns, self._config)
                 for name in (*needed, *(condition.column for condition in self._conditions)):
                     require_column(name, columns, "selecting rows")
-                if self._column:
-                    require_column(self._column, columns, "a loss term")
+                if self._column not in ("", WHOLE_ROW):
+                    require_column(self._column, columns, "a loss term or --group-by")
             except InputError as error:
                 raise InputError(f"{file} {error}") from error
             selected, seen, width = False, set[str](), len(columns)
@@ -221,12 +229,16 @@ class Table:
                 if len(columns) != width:
                     wider, width = find_layout(columns, config), len(columns)
                     layout = replace(layout, **{time: getattr(wider, time) for time in TIMES})
-                if not conditions or all(condition.holds(row) for condition in conditions):
+                try:
+                    is_wanted = not conditions or all(one.holds(row) for one in conditions)
+                except ValueError as error:
+                    raise InputError(f"{file}, {unit} {number}: {error}") from None
+                if is_wanted:
                     selected = True
                     yield layout, unit, number, row
                 elif not selected and len(seen) < VALUES_SHOWN:
                     seen |= {f"{c.column}={v}" for c in self._conditions for v in c.values_in(row)}
-        if not selected and len(self._files) == 1:
+        if not selected and len(self.files) == 1:
             reason = f" with {' and '.join(self._where)}; it has {', '.join(sorted(seen))}"
             raise InputError(f"{file} has no row{reason if seen else ''}")
 
@@ -260,12 +272,24 @@ class Table:
         omissions = index.omissions()
         missing, allowed = omissions.missing, self._config.allow_missing and index.clips
         if missing > index.clips and not allowed:
-            root = redacted(str(self._root or self._homes[self._files[0]]))
+            root = redacted(str(self._root or self._homes[self.files[0]]))
             raise InputError(
                 f"{missing} of the {missing + index.clips} audio files of a table are not under "
                 f"{root} ({omissions.absent[0]}); --audio-root says where they are"
                 + (", and --allow-missing goes on without them" if index.clips else "")
             )
+
+
+def _spelt(
+    number: int, captions: list[str], labels: list[str], layout: TableLayout, row: Row
+) -> str:
+    """Spell a `WHOLE_ROW`. Its other cells are those that a scored table does not write anew."""
+    used = {*layout.captions, *{"label"} & {*layout.labels}}
+    used |= {"start", "end"} & {layout.start, layout.end}
+    if layout.audio == "audio" or not isinstance(row.get(layout.audio or ""), str):
+        used.add(layout.audio)
+    cells = {name: cell for name, cell in row.items() if name not in used and name[:1] > "\0"}
+    return json.dumps([number, captions, labels, cells], default=str)
 
 
 def _texts_of_events(
@@ -317,34 +341,6 @@ def _finding(finder: Finder, layout: TableLayout, by_id: bool) -> Callable[[Row]
         return at_path(cell) if isinstance(cell, str) and "." in cell else find(layout.names(row))
 
     return find_in
-
-
-@dataclass(frozen=True)
-class Condition:
-    column: str
-    values: frozenset[str]
-    negated: bool
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        if not (parts := re.fullmatch(r"(.+?)(!?)==?(.*)", text)):
-            raise InputError(f"select rows by COLUMN=A,B or COLUMN!=A,B, got {text!r}")
-        values = frozenset(map(_plain, parts[3].split(",")))
-        return cls(parts[1].strip().lower(), values, bool(parts[2]))
-
-    def holds(self, row: Row) -> bool:
-        return self.values.isdisjoint(self.values_in(row)) == self.negated
-
-    def values_in(self, row: Row) -> list[str]:
-        return [*map(_plain, cell_texts(unlisted(row.get(self.column))) or [""])]
-
-
-def _plain(value: str) -> str:
-    """Spell a cell in the one way that conditions compare.
-
-    pandas writes the fold 1 as `1.0` once its column has a gap, and Excel `True` as `TRUE`.
-    """
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", value.strip().casefold())
 
 
 def find_audioset_names(table: Path, root: Path, names: Sequence[str] = AUDIOSET_FILES) -> Path:

@@ -1,0 +1,131 @@
+"""Swap a third of ESC-10's captions, and see what `training.score` finds, gains and costs.
+
+Prints a JSON object. Finished training runs are kept.
+"""
+
+import argparse
+import csv
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from sklearn.metrics import roc_auc_score
+
+from open_clap.audio.encode import encode_losslessly
+
+MODEL = "--pretrained=laion/clap-htsat-fused"
+THRESHOLD = 0.2
+
+
+def command(*words: object) -> dict[str, Any]:
+    """Run a module, and add its `seconds` and its `peak_mb` to its result."""
+    started, full = time.perf_counter(), [sys.executable, "-m", *map(str, words)]
+    process = subprocess.Popen(full, stdout=subprocess.PIPE)
+    assert process.stdout
+    printed = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(full)} failed")
+    costs = {"seconds": time.perf_counter() - started, "peak_mb": usage.ru_maxrss * 1024 / 1e6}
+    return json.loads(printed) | costs
+
+
+def read(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return [*csv.DictReader(file)]
+
+
+def write(path: Path, rows: list[dict[str, Any]]) -> Path:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def write_noisy(esc10: Path, path: Path) -> Path:
+    rows, draw = read(esc10 / "all.csv"), random.Random(0)
+    labels, swapped = sorted({row["label"] for row in rows}), draw.sample(rows, len(rows) // 3)
+    noisy = []
+    for row in rows:
+        label = (
+            draw.choice([x for x in labels if x != row["label"]])
+            if row in swapped
+            else row["label"]
+        )
+        noisy.append(
+            {
+                "audio": esc10.absolute() / row["audio"],
+                "caption": f"This is a sound of {label.replace('_', ' ')}.",
+                "fold": row["fold"],
+                "swapped": int(row in swapped),
+            }
+        )
+    return write(path, noisy)
+
+
+def finding(esc10: Path, output: Path) -> dict[str, Any]:
+    """Score the noisy table, and embed the same files. Both times include starting up."""
+    noisy = write_noisy(esc10, output / "noisy.csv")
+    scoring = command("training.score", noisy, MODEL, f"--output={output}/scored.csv")
+    embedding = command("open_clap", "embed", esc10 / "audio", MODEL, f"--output={output}/all.npz")
+    rows = read(output / "scored.csv")
+    truth, scores = ([float(row[name]) for row in rows] for name in ("swapped", "clap_score"))
+    return {
+        "auroc": 1 - roc_auc_score(truth, scores),
+        "seconds": {"score": scoring["seconds"], "embed": embedding["seconds"]},
+    }
+
+
+def training(esc10: Path, output: Path) -> dict[str, Any]:
+    """Train `small` on folds 1 and 2 with and without the low scores, and compare on fold 3."""
+    for name, more in {"noisy": "", "filtered": f"::where=clap_score>{THRESHOLD}"}.items():
+        data = f"--train-data={output}/scored.csv::where=fold=1,2{more}"
+        command("training.main", "--config=small", data, f"--output={output / name}")
+    models = output / "noisy", output / "filtered"
+    found = command("training.compare", "--pretrained", *models, f"--val-data={esc10}/test.csv")
+    return {key: value for key, value in found.items() if "zero_shot_acc" in key}
+
+
+def memory(_: Path, output: Path) -> dict[str, Any]:
+    """Score tables of very short stretches, each with its own caption, with a small model."""
+    import numpy as np
+
+    import open_clap
+
+    if not (model := output / "tiny").exists():
+        sizes = {
+            f"{side}_{x}": n for side in ("audio", "text") for x, n in (("width", 32), ("depth", 1))
+        }
+        config = open_clap.model_config(
+            amodel="patch-transformer", tmodel="text-transformer", **sizes
+        )
+        open_clap.save(open_clap.create_model(config), model)
+    suffix, content = encode_losslessly(np.random.RandomState(0).rand(48000, 1).astype("f"), 48000)
+    (audio := output / f"noise{suffix}").write_bytes(content)
+    peaks = {}
+    for count in (4000, 40000):
+        rows = [{"audio": audio.name, "caption": n, "end": 0.03 + n / 1e7} for n in range(count)]
+        given = write(output / "long.csv", rows), f"--pretrained={model}", "--eval-batch-size=64"
+        peaks[str(count)] = command("training.score", *given, f"--output={output}/o.csv")["peak_mb"]
+    return {"peak_mb_by_rows": peaks}
+
+
+def main() -> None:
+    parts = {one.__name__: one for one in (finding, training, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("esc10", type=Path, help="has all.csv, test.csv and audio/")
+    parser.add_argument("--output", type=Path, default=Path("logs/cleaning"))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=[*parts])
+    flags = parser.parse_args()
+    flags.output.mkdir(parents=True, exist_ok=True)
+    print(json.dumps({name: parts[name](flags.esc10, flags.output) for name in flags.parts}))
+
+
+if __name__ == "__main__":
+    main()

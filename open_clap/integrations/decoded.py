@@ -1,0 +1,19 @@
+"""Audio as Hugging Face's `datasets` hands it out."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from open_clap.audio.arrays import open_audio
+
+
+def waveform_of(audio: Any, rate: int) -> Tensor:
+    """Turn an `Audio` cell or a path into (samples,) at `rate`. A bare array is at that rate."""
+    own_rate = rate
+    if isinstance(audio, dict) and audio.get("array") is None:
+        audio = audio.get("bytes") or audio["path"]
+    elif not isinstance(audio, str | bytes | np.ndarray | Tensor):
+        audio, own_rate = np.asarray(audio["array"], np.float32), audio["sampling_rate"]
+    return torch.cat([*open_audio(audio, own_rate, rate).chunks()])

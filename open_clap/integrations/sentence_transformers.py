@@ -1,0 +1,87 @@
+"""Use and train a model as one of sentence-transformers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modality import infer_modality
+from sentence_transformers.base.modules import InputModule
+from torch.nn import functional as F
+
+from open_clap.audio.fit import covering_clips, stack_clips
+from open_clap.audio.recording import Recording
+from open_clap.errors import InputError
+from open_clap.files import has_audio_suffix
+from open_clap.huggingface import Location
+from open_clap.integrations.decoded import waveform_of
+from open_clap.model import CLAP
+from open_clap.weights.folder import write_folder
+from open_clap.weights.loading import load
+
+
+def as_sentence_transformer(model: CLAP | Location, **options: Any) -> SentenceTransformer:
+    """Wrap a model, or anything that `open_clap.load` takes. `options` go to the wrapper."""
+    module = CLAPModule(model if isinstance(model, CLAP) else load(model))
+    return SentenceTransformer(modules=[module], **options)
+
+
+class CLAPModule(InputModule):
+    """Embeds texts, paths of audio files, and dicts with an `array` and its `sampling_rate`."""
+
+    def __init__(self, model: CLAP) -> None:
+        super().__init__()
+        if model.config.clap_mlploss:
+            raise InputError("sentence-transformers has no place for the MLPs of --clap-mlploss")
+        self.model, self.max_seq_length = model, model.config.text_max_length
+
+    @property
+    def modalities(self) -> list[Any]:
+        return ["text", "audio"]
+
+    def get_embedding_dimension(self) -> int:
+        return self.model.config.embed_dim
+
+    def preprocess(self, inputs: Sequence[Any], prompt: str | None = None, **_: Any) -> dict:
+        """Make a batch's tensors. Each recording becomes the clips that cover it."""
+        inputs = [x.get("audio", x.get("text", x)) if isinstance(x, dict) else x for x in inputs]
+        kinds = {self._kind(one) for one in inputs}
+        if kinds == {"text"}:
+            ids, mask = self.model.tokenizer([(prompt or "") + text for text in inputs])
+            return {"input_ids": ids, "attention_mask": mask}
+        if kinds != {"audio"}:
+            raise InputError("encode texts and audio in separate calls")
+        framing, clips, owners = self.model.config.front_end, [], []
+        for row, audio in enumerate(inputs):
+            recording = Recording.in_memory(waveform_of(audio, framing.sample_rate))
+            clips += (own := [*covering_clips(recording, framing)])
+            owners += [row] * len(own)
+        audio, lengths, views = stack_clips(clips)
+        shares = F.one_hot(torch.tensor(owners)).T.float()
+        features = {"input_values": audio, "lengths": lengths, "shares": shares}
+        return features if views is None else {**features, "views": views}
+
+    def forward(self, features: dict[str, Any], **_: Any) -> dict[str, Any]:
+        if "input_ids" in features:
+            rows = self.model.encode_text(features["input_ids"], features["attention_mask"])
+        else:
+            given = features["input_values"], features["lengths"], features.get("views")
+            rows = F.normalize(features["shares"] @ self.model.encode_clips(*given))
+        return {**features, "sentence_embedding": rows}
+
+    def save(self, output_path: str, *_: Any, **__: Any) -> None:
+        """Write a model folder, so that `open_clap.load` opens the same one."""
+        write_folder(self.model, Path(output_path))
+
+    @classmethod
+    def load(cls, model_name_or_path: str, subfolder: str = "", *_: Any, **options: Any) -> Self:
+        wanted = ("token", "cache_folder", "revision", "local_files_only")
+        where = {name: options[name] for name in wanted if name in options}
+        return cls(
+            load(cls.load_dir_path(model_name_or_path, subfolder, **where) or model_name_or_path)
+        )
+
+    def _kind(self, given: Any) -> object:
+        is_file = isinstance(given, str) and has_audio_suffix(given) and Path(given).is_file()
+        return "audio" if is_file else infer_modality(given, self.modalities)

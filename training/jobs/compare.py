@@ -1,0 +1,150 @@
+"""Score several models on the same sets, and test each against the first."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from open_clap.atomic import write_text, writing_to
+from open_clap.audio.excerpt import Excerpt
+from open_clap.errors import InputError
+from open_clap.inference import inferring
+from open_clap.messages import printable, strict_json
+from open_clap.model import CLAP
+from open_clap.weights.interpolation import interpolate
+from training.data.catalog import Catalog
+from training.distributed.console import console
+from training.distributed.join import join_world
+from training.distributed.world import World
+from training.evaluation.comparison import ClassChange, class_changes, differences
+from training.evaluation.contrastive import PROTOCOLS, score_sets
+from training.evaluation.outcome import Outcome
+from training.evaluation.reports.spreadsheet import write_csv
+from training.evaluation.reports.tables import HEADLINES, aligned
+from training.evaluation.validation_set import ValidationSet
+from training.jobs.evaluate import load_model, open_sets, with_precision
+from training.optim.precision import Precision
+from training.settings.sections import Settings
+
+log = logging.getLogger(__name__)
+
+CLASSES_SHOWN, FEWEST_GROUPS = 5, 20
+
+Outcomes = dict[str, Outcome]
+
+
+def compare(
+    models: Sequence[Settings], group_by: str | None, shares: Sequence[float]
+) -> dict[str, Any]:
+    """Do the work of `training.compare`, on every rank.
+
+    Returns:
+        The second model's differences from the first. `comparisons` has those of each later one.
+    """
+    settings = models[0]
+    with join_world(settings.hardware) as world, console(world.is_main):
+        log.info("Opening the data")
+        sets = world.together(lambda: open_sets(settings, PROTOCOLS, world))
+        groups = world.together(lambda: [_groups(data, settings, group_by) for data in sets])
+        if folder := settings.run.output and Path(settings.run.output).expanduser():
+            world.on_main(lambda: _write(folder, {}, None))
+        scored = _score(models, shares, world)
+        (baseline, first), comparisons = next(scored), []
+        changes: dict[str, list[list[Any]]] = {data.name: [] for data in sets}
+        for name, outcomes in scored:
+            log.info("\nA: %s\nB: %s", printable(baseline), printable(name))
+            comparisons.append(figures := dict[str, Any](model=name))
+            for data, own in zip(sets, groups, strict=True):
+                a, b = first[data.name], outcomes[data.name]
+                found = differences(data.name, a, b, own, data.resamples)
+                classes = class_changes(a, b)
+                log.info("%s", _table(data.name, found, classes))
+                changes[data.name] += [[name, *one, one.b - one.a] for one in classes]
+                for metric, some in found.items():
+                    figures |= {f"{data.name}/{metric}/{key}": x for key, x in some.items()}
+                for key, ends in zip(("gained", "lost"), _ends(classes), strict=True):
+                    figures[f"{data.name}/classes_{key}"] = {x.name: x.b - x.a for x in ends}
+        result = {"baseline": baseline, **comparisons[0], "comparisons": comparisons}
+        if folder:
+            world.on_main(lambda: _write(folder, changes, result))
+        return result
+
+
+def _score(
+    models: Sequence[Settings], shares: Sequence[float], world: World
+) -> Iterator[tuple[str, Outcomes]]:
+    """Yield each model's name and outcomes, then each blend's. One is in memory at a time."""
+    for settings, share in [*((one, None) for one in models), *((models[1], x) for x in shares)]:
+        name = str(settings.run.pretrained)
+        name = name if share is None else f"{share:g} of {name}"
+        log.info("Scoring %s", printable(name))
+        yield name, _outcomes(with_precision(settings, world), models[0], share, world)
+
+
+def _outcomes(settings: Settings, first: Settings, share: float | None, world: World) -> Outcomes:
+    def load() -> tuple[CLAP, list[ValidationSet]]:
+        sets = open_sets(settings, PROTOCOLS, world, quiet=True)
+        model = load_model(settings, sets)
+        return model if share is None else interpolate(model, load_model(first, []), share), sets
+
+    model, sets = world.together(load)
+    precision = Precision(settings.hardware.precision, world.device)
+    with inferring(model.to(world.device), gradients=False), precision.autocast():
+        return {data.name: score_sets(model, [data])[data.name] for data in sets}
+
+
+def _groups(data: ValidationSet, settings: Settings, column: str | None) -> Tensor:
+    """Number (clips,) what is resampled as one: a column's cell, or else a clip's audio file."""
+    source, clips = data.source, range(len(data.source))
+    if column:
+        source = Catalog.create(settings.data).open(data.spec, data.where, columns=[column])
+        keys: list[Any] = [source.item(clip).columns[column].strip() or clip for clip in clips]
+    elif source.has_files:
+        audio = [source.item(clip).audio for clip in clips]
+        keys = [(x.file, x.place) if isinstance(x, Excerpt) else id(x) for x in audio]
+    else:
+        keys = [*clips]
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    if len(numbers) < 2 and column:
+        raise InputError(
+            f"all clips of {data.name} have the same {column}, so none can be resampled"
+        )
+    if len(numbers) < FEWEST_GROUPS:
+        what = f"values of {column}" if column else "recordings"
+        log.warning(
+            "%s has just %d %s, so its p-values are too small", data.name, len(numbers), what
+        )
+    return torch.tensor([numbers[key] for key in keys] if len(numbers) > 1 else clips)
+
+
+def _ends(classes: Sequence[ClassChange]) -> list[list[ClassChange]]:
+    """Pick the classes that gained most, and those that lost most."""
+    gained = [one for one in classes if one.b > one.a][:CLASSES_SHOWN]
+    return [gained, [one for one in reversed(classes) if one.b < one.a][:CLASSES_SHOWN]]
+
+
+def _table(name: str, found: dict[str, dict[str, float]], classes: Sequence[ClassChange]) -> str:
+    rows = [[printable(name), "A", "B", "B - A", "95% interval", "p"]]
+    for metric in (metric for metric in found if metric in HEADLINES):
+        cells = "{a:.3f} {b:.3f} {difference:+.3f} [{low:+.3f},{high:+.3f}] {p_value:.3f}"
+        rows.append(
+            [metric, *(one.replace(",", ", ") for one in cells.format(**found[metric]).split())]
+        )
+    lines = ["", *aligned(rows)]
+    for word, ends in zip(("Gained", "Lost"), _ends(classes), strict=True):
+        shown = ", ".join(f"{printable(one.name)} {one.b - one.a:+.2f}" for one in ends)
+        lines += [f"{word} most: {shown}"] * bool(ends)
+    return "\n".join(lines)
+
+
+def _write(folder: Path, changes: dict[str, list[list[Any]]], result: object) -> None:
+    with writing_to(folder):
+        for name, rows in changes.items():
+            if rows:
+                header = ("model", "class", "clips", "a", "b", "difference")
+                write_csv(folder / f"compare-{name}-classes.csv", header, rows)
+        if result:
+            write_text(folder / "compare.json", strict_json(result, indent=2) + "\n")
