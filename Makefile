@@ -44,8 +44,11 @@ gpu: $(if $(KIT),,install)
 gpu-kit:
 	$(PYTHON) -m benchmarks.gpu_kit
 
+# Writes the two generated pages, and the manual as a site in site/.
 docs: install
 	$(BIN)/python -m training.flag_reference >docs/flags.md
+	$(BIN)/python docs/write_api.py >docs/api.md
+	$(BIN)/mkdocs build
 
 lint: install
 	$(BIN)/ruff check .

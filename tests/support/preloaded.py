@@ -5,11 +5,11 @@ import os
 
 from transformers import AutoModel, AutoTokenizer, ClapProcessor, RobertaModel  # noqa: F401
 
-from training.reporting.page import _template
+from training.reporting.page import template
 from training.settings.flags import parse_settings
 
 parse_settings(["--config=small"])
-_template()
+template("report.html")
 if "TRITON_LIBCUDA_PATH" in os.environ:
     # On the null GPU. This reads all of Triton's files.
     from triton.runtime.cache import triton_key

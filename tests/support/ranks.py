@@ -19,6 +19,7 @@ from unittest.mock import patch
 FORKS = multiprocessing.get_context("forkserver")
 PRELOADED = [
     *("training.trainer", "training.jobs.probe", "training.jobs.evaluate"),
+    *("training.jobs.score", "training.jobs.compare", "training.jobs.embed"),
     *("tests.support.models", "tests.support.ranks", "torch.distributed.fsdp"),
     *("av", "matplotlib.figure", "pyarrow.compute", "sklearn.metrics"),
     *("PIL.PngImagePlugin", "soxr", "torch.utils.tensorboard", "tests.support.preloaded"),

@@ -1,22 +1,23 @@
-"""The README's commands, and a folder with the files that they name."""
+"""The commands of the README and the guides, and a folder with the files that they name."""
 
 import re
 import shlex
+import shutil
 
 import av
 
 from tests.support.runs import ROOT
-from tests.support.sounds import tone, write_sounds
+from tests.support.sounds import tone, write_sounds, write_wav
 
 TEXT = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", TEXT, re.M | re.S)
+def blocks(language, text=TEXT):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
 
-def commands():
-    lines = "".join(blocks("sh")).replace("\\\n", "").splitlines()
+def commands(text=TEXT):
+    lines = "".join(blocks("sh", text)).replace("\\\n", "").splitlines()
     return [shlex.split(line, comments=True) for line in lines]
 
 
@@ -26,6 +27,13 @@ def write_inputs(folder):
     (table,) = blocks("csv")
     (folder / "test.csv").write_text(table)
     (folder / "train.csv").write_text(table + "".join(f"tones/{row}\n" for row in tones))
+    for name in ("general.csv", "noisy.csv"):
+        shutil.copy(folder / "train.csv", folder / name)
+    for name in ("real", "generated", "recordings"):
+        (folder / name).mkdir()
+        for number in range(2):
+            write_wav(folder / name / f"{number}.wav", tone(300 + 200 * number, 2, 16000), 16000)
+    shutil.copy(folder / "real/0.wav", folder / "recordings/farm.wav")
     (folder / "sounds").mkdir()
     for number, name in enumerate(re.findall(r"^sounds/[^,]+", table, re.M)):
         frame = av.AudioFrame.from_ndarray(tone(400 + 900 * number, 1, 16000)[None], "fltp", "mono")
