@@ -14,9 +14,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from sklearn.metrics import roc_auc_score
 
+import open_clap
+from open_clap.audio.decode import read_audio, resample
 from open_clap.audio.encode import encode_losslessly
+from training.reporting.media import as_mp3
+from training.score import DUPLICATE_COSINE
 
 MODEL = "--pretrained=laion/clap-htsat-fused"
 THRESHOLD = 0.2
@@ -92,12 +98,29 @@ def training(esc10: Path, output: Path) -> dict[str, Any]:
     return {key: value for key, value in found.items() if "zero_shot_acc" in key}
 
 
+def copies(esc10: Path, _: Path) -> dict[str, Any]:
+    """Count the altered copies that pass for duplicates, and the other recordings that do."""
+    model = open_clap.load(MODEL.partition("=")[2])
+    rate = model.config.front_end.sample_rate
+    # A name is a fold, a recording and a take. One take of each recording is kept.
+    files = {path.name.rsplit("-", 1)[0]: path for path in sorted(esc10.glob("audio/*"))}
+    clips = [read_audio(path, rate) for path in files.values()]
+    originals = model.embed_audio(clips, sample_rate=rate)
+    changes = {
+        "MP3 at 64 kbit/s": lambda clip: as_mp3(torch.from_numpy(clip), rate),
+        "6 dB quieter": lambda clip: clip / 2,
+        "without its first 0.1 s": lambda clip: clip[rate // 10 :],
+        "resampled to 16 kHz": lambda clip: resample(resample(clip, rate, 16000), 16000, rate),
+    }
+    cosines = {"other recordings": (originals @ originals.T).tril(-1).amax(1)}
+    for name, change in changes.items():
+        altered = model.embed_audio([*map(change, clips[::4])], sample_rate=rate)
+        cosines[name] = (altered * originals[::4]).sum(1)
+    return {name: f"{(x >= DUPLICATE_COSINE).sum()} of {len(x)}" for name, x in cosines.items()}
+
+
 def memory(_: Path, output: Path) -> dict[str, Any]:
     """Score tables of very short stretches, each with its own caption, with a small model."""
-    import numpy as np
-
-    import open_clap
-
     if not (model := output / "tiny").exists():
         sizes = {
             f"{side}_{x}": n for side in ("audio", "text") for x, n in (("width", 32), ("depth", 1))
@@ -117,7 +140,8 @@ def memory(_: Path, output: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parts = {one.__name__: one for one in (finding, training, memory)}
+    # A child's peak memory starts at its parent's, so `copies` loads its model last.
+    parts = {one.__name__: one for one in (finding, training, memory, copies)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("esc10", type=Path, help="has all.csv, test.csv and audio/")
     parser.add_argument("--output", type=Path, default=Path("logs/cleaning"))

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import cast
 
 import torch
 
@@ -18,7 +19,7 @@ from benchmarks.contender import BATCH_SIZE, STEPS
 from benchmarks.random_roberta import END, PAD, START, save_random_roberta
 from benchmarks.state import state_for
 from benchmarks.workload import CLIP_SAMPLES, caption_lengths
-from open_clap.towers.base import length_mask
+from open_clap.towers.base import AudioTower, length_mask
 from training.data.batch import Batch
 from training.data.order import Order, Slot
 from training.data.token_dropping import TokenDropping
@@ -31,10 +32,14 @@ from training.train import train_step
 RECIPES = ("htsat-tiny-roberta", "patch-roberta")
 
 
+def audio_tower_of(state: TrainState) -> AudioTower:
+    return cast(AudioTower, state.task.model.audio_tower)
+
+
 def batch_for(settings: Settings, lengths: torch.Tensor, state: TrainState) -> Batch:
     """Make noise of these lengths, with the same captions each time, as the loader would."""
     torch.manual_seed(0)
-    size, tower = len(lengths), state.task.model.audio_tower
+    size, tower = len(lengths), audio_tower_of(state)
     tokens = caption_lengths(size)
     mask = length_mask(tokens, int(tokens.max()))
     ids = torch.randint(3, 50_000, mask.shape).scatter(1, tokens[:, None] - 1, END)
@@ -101,7 +106,7 @@ def main() -> None:
                 for _ in range(1 + flags.rounds)
             ]
     seconds = {name: median(one[name] for one in rounds[1:]) for name in cases}
-    towers = {name: state.task.model.audio_tower for name, state in states.items()}
+    towers = {name: audio_tower_of(state) for name, state in states.items()}
     result = {
         "seconds_a_step": seconds,
         "speedup": {

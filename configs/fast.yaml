@@ -1,5 +1,5 @@
 # `small`'s scale, with what reached a good score soonest in benchmarks/time_to_quality.py.
-# docs/performance.md has the table. With only some hundreds of clips, `small-tuned` overfits less.
+# docs/performance.md has the table.
 amodel: patch-transformer
 audio-width: 128
 audio-depth: 3

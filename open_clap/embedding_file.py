@@ -20,7 +20,7 @@ def write_embeddings(path: Path, arrays: Mapping[str, Any]) -> None:
     """Write `embeddings` (rows, dim) and what describes its rows. Parquet's names are singular."""
     with new_file(path) as partial, partial.open("wb") as file:
         if path.suffix.lower() == ".npz":
-            return np.savez(file, **{name: np.asarray(one) for name, one in arrays.items()})
+            return np.savez(file, **arrays)
         import pyarrow as pa
         from pyarrow.parquet import write_table
 

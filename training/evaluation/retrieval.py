@@ -41,7 +41,7 @@ class Retrieval:
         self._loss = _loss(scale * audio, text, self.clip_of.to(audio.device), captions_of)
 
     def metrics(self, resamples: int = 0) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for way, figures in self.queries.items():
             metrics |= {f"{way}_{name}": figures[name].mean().item() for name in MEANS}
             metrics[f"{way}_mean_rank"] = figures["rank"].mean().item()

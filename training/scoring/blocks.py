@@ -170,8 +170,8 @@ def open_blocks(settings: Settings, world: World, output: Path) -> Iterator[Bloc
 
 
 def embedding_column(rows: Mapping[int, Tensor]) -> pa.Array:
-    values = torch.stack([*rows.values()]).cpu().numpy() if rows else []
-    return pa.array([*values], pa.list_(pa.float32()))
+    values = [*torch.stack([*rows.values()]).cpu().numpy()] if rows else []
+    return pa.array(values, pa.list_(pa.float32()))
 
 
 def _from_log_mels(

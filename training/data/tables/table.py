@@ -287,7 +287,7 @@ def _spelt(
     used = {*layout.captions, *{"label"} & {*layout.labels}}
     used |= {"start", "end"} & {layout.start, layout.end}
     if layout.audio == "audio" or not isinstance(row.get(layout.audio or ""), str):
-        used.add(layout.audio)
+        used.add(layout.audio or "")
     cells = {name: cell for name, cell in row.items() if name not in used and name[:1] > "\0"}
     return json.dumps([number, captions, labels, cells], default=str)
 
