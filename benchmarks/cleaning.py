@@ -116,7 +116,12 @@ def copies(esc10: Path, _: Path) -> dict[str, Any]:
     for name, change in changes.items():
         altered = model.embed_audio([*map(change, clips[::4])], sample_rate=rate)
         cosines[name] = (altered * originals[::4]).sum(1)
-    return {name: f"{(x >= DUPLICATE_COSINE).sum()} of {len(x)}" for name, x in cosines.items()}
+    return {
+        name: {
+            str(at): f"{(x >= at).sum()} of {len(x)}" for at in (0.85, 0.9, 0.95, DUPLICATE_COSINE)
+        }
+        for name, x in cosines.items()
+    }
 
 
 def memory(_: Path, output: Path) -> dict[str, Any]:
