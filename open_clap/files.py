@@ -27,7 +27,7 @@ def find_audio(places: Sequence[str]) -> list[str]:
     for place in places:
         if not Path(place).exists():
             raise InputError(f"{place}: no such file or folder")
-        found = _audio_under(place) if Path(place).is_dir() else [place]
+        found = audio_under(place) if Path(place).is_dir() else [place]
         if not found:
             raise InputError(f"{place} has no audio files")
         paths += found
@@ -70,6 +70,6 @@ def require_some_usable(paths: Sequence[str], skipped: Sequence[str]) -> None:
         raise InputError(f"no file could be decoded, such as {skipped[0]}")
 
 
-def _audio_under(root: str) -> list[str]:
+def audio_under(root: str) -> list[str]:
     paths = (Path(folder, name) for folder, names in walk(root, log.warning) for name in names)
     return sorted(str(path) for path in paths if has_audio_suffix(path.name))

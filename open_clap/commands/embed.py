@@ -30,9 +30,10 @@ def run(
     truncate_dim: int | None = None,
     text: list[str] | None = None,
 ) -> dict[str, Any]:
-    listed = [Path(file) for file in files if file.lower().endswith(".txt")]
-    texts = [*(text or ()), *(line for path in listed for line in _lines(path))]
-    paths = find_audio([file for file in files if Path(file) not in listed])
+    # Among audio files, as in `clips/*`, a .txt file is skipped like any other that is not audio.
+    listed = files if all(file.lower().endswith(".txt") for file in files) else []
+    texts = [*(text or ()), *(line for file in listed for line in _lines(Path(file)))]
+    paths = [] if listed else find_audio(files)
     if bool(paths) == bool(texts) or (texts and (window or hop)):
         raise InputError("give audio or text to embed, and not both; --window is for audio")
     target = writable_file(output, "--output", SUFFIXES)

@@ -43,10 +43,19 @@ def _become(module: str, arguments: Sequence[str]) -> NoReturn:
     os.execv(sys.executable, [sys.executable, "-P", "-m", module, *arguments])
 
 
+def _is_source(place: str) -> bool:
+    """Whether this is a table or shards. A folder that also has audio files stands for those."""
+    if not Path(place).is_dir():
+        return bool(re.search(SOURCE, place))
+    from open_clap.files import audio_under
+
+    return any(Path(place).glob("*.tar")) and not audio_under(place)
+
+
 def _pass_on_a_source(options: dict[str, Any], captions: bool) -> None:
     """Leave a table or shards to `training.embed`, since their readers are the trainer's."""
     files = options["files"]
-    if not (captions or any(re.search(SOURCE, x) or any(Path(x).glob("*.tar")) for x in files)):
+    if not (captions or (files and all(map(_is_source, files)))):
         return
     if len(files) != 1 or any(options[name] for name in ("text", "window", "hop")):
         raise InputError("a table or shards are embedded alone, with no --text or --window")

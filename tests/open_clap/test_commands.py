@@ -59,6 +59,14 @@ def test_embed_writes_the_good_files_and_names_the_bad(model):
     np.testing.assert_allclose(written["embeddings"], model.embed_audio(PATHS), atol=1e-5)
 
 
+@pytest.mark.parametrize("skipped", [[], ["clips/notes.txt", "clips/list.csv", "clips/old.tar"]])
+def test_tables_and_archives_among_audio_files_do_not_take_their_place(model, run, skipped):
+    for name in ("notes.txt", "list.csv", "old.tar"):
+        Path("clips", name).write_text("not audio")
+    assert run("embed", "clips", *skipped, "--output", "out.npz")["skipped"] == skipped
+    assert np.load("out.npz")["paths"].tolist() == PATHS
+
+
 def test_embed_over_time(model, run):
     write_wav(Path("long.wav"), tone(440, 1.2, 8000), 8000)
     run("embed", "long.wav", "long.wav", "--output", "out.npz", "--window", "0.5", "--hop", "0.4")
@@ -101,7 +109,7 @@ def test_search_embeds_only_what_is_new_to_this_model(model, run):
         ("embed absent.wav --output out.npz", "absent.wav: no such file"),
         ("embed clips --output clips/a.wav", "ends in .npz"),
         ("embed clips --output clips/a.wav/out.npz", "cannot write"),
-        ("embed model/config.json --output out.npz", "no file could be decoded"),
+        ("embed model/model.safetensors --output out.npz", "no file could be decoded"),
         ("embed clips --output out.npz --window 5", "at most 1 s"),
         ("embed clips --output out.npz --device tpu", "--device must be"),
         ("embed clips --output out.npz --pretrained absent.pt", "absent.pt: no such file"),

@@ -1,6 +1,7 @@
 """Run a function over many inputs in worker processes."""
 
 import atexit
+import gc
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils import signal_handling
 
+from open_clap.commands.start import without_collecting
 from open_clap.errors import InputError
 from training.distributed.allocator import keep_freed_memory
 from training.distributed.stopping import ignore_stop_signals
@@ -41,7 +43,9 @@ def in_workers(
     # Python ends its children with SIGTERM when it exits, and then waits for them.
     atexit.unregister(_kill_children)
     atexit.register(_kill_children)
-    for result in _watched(iter(loader)) if workers else loader:
+    with without_collecting():  # until each worker is set up
+        results = iter(loader)
+    for result in _watched(results) if workers else results:
         note_result()
         if isinstance(result, InputError):
             raise result
@@ -106,6 +110,10 @@ def _set_up_worker(_: int) -> None:
     # A worker that died of one would crash its rank before that could save.
     ignore_stop_signals()
     keep_freed_memory()
+    # Never free the garbage that a fork brought along: an FFmpeg filter graph would wait for ever
+    # for its threads, which stayed in the parent.
+    gc.freeze()
+    gc.enable()
 
 
 def _kill_children() -> None:

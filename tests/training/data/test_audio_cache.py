@@ -14,6 +14,7 @@ from open_clap import InputError
 from open_clap.audio.decode import DECODER_VERSION
 from open_clap.audio.encode import encode_losslessly, to_16_bits
 from open_clap.audio.excerpt import Excerpt
+from open_clap.commands.start import without_collecting
 from tests.support.runs import assert_identical, train, weights
 from tests.support.sounds import tone, write_wav
 from tests.support.sources import reader
@@ -165,8 +166,10 @@ def test_a_damaged_entry_is_written_anew(tmp_path, cache_of, damage):
 
 def in_processes(*actions):
     processes = [get_context("fork").Process(target=action) for action in actions]
-    for process in processes:
-        process.start()
+    # As in a loader's workers, this process's garbage must not be freed in its forks.
+    with without_collecting():
+        for process in processes:
+            process.start()
     for process in processes:
         process.join()
     return [process.exitcode for process in processes]
