@@ -14,7 +14,7 @@ import pytest
 import open_clap
 from open_clap.errors import flag
 from tests.support import readme
-from tests.support.models import FUSED, tiny_model
+from tests.support.models import FUSED, tiny_model, tiny_roberta
 from tests.support.ranks import spawn
 from tests.support.runs import ROOT
 from training.flag_reference import flag_reference
@@ -28,9 +28,8 @@ SHORTER = ["--max-steps=2", "--global-batch-size=4", "--report-to=none"]
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
-    """A folder with the files that the pages name, and a tiny model by the published one's name."""
+    """A folder with the files that the pages name. Tests add a tiny "published" model."""
     readme.write_inputs(tmp_path)
-    open_clap.save(tiny_model(amodel="HTSAT-nano"), tmp_path / FUSED)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -78,6 +77,8 @@ def follow(page):
 
 
 def test_the_readmes_commands_run_in_turn(home):
+    towers = {"amodel": "HTSAT-nano", "tmodel": tiny_roberta(home / "roberta")}
+    open_clap.save(tiny_model(**towers, text_pooling="pooler"), home / FUSED)
     results = follow(readme.TEXT)
     assert {"test/zero_shot_acc", "test/text_to_audio_R@1", "test/acc"} <= results.keys()
     assert len(results["results"]) == 2 and "model.safetensors" in results["files"]
@@ -90,6 +91,7 @@ def test_the_readmes_commands_run_in_turn(home):
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda page: page.stem)
 def test_a_guides_commands_run_in_turn(home, guide):
     text = guide.read_text(encoding="utf-8")
+    open_clap.save(tiny_model(), home / FUSED)
     if guide.stem == "evaluate":
         open_clap.save(tiny_model(), home / "runs/tuned")
     results, names = follow(text), {}

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.ranks import spawn
-from tests.support.runs import column, launch, pretrain, records
+from tests.support.runs import column, pretrain, records
 from tests.support.sounds import tone, write_wav
 from tests.support.sources import write_files
 from training.settings.flags import parse_settings
@@ -17,8 +17,8 @@ def data(folder):
     return ["--train-data", folder / "train.csv", "--val-data", folder / "test.csv"]
 
 
-def test_small_learns_spoken_digits_on_two_processes(recordings, tmp_path):
-    result = launch(["--config=small", *data(recordings / "fsdd"), "--output", tmp_path], 2)
+def test_fast_learns_spoken_digits_on_two_processes(recordings, tmp_path):
+    result = spawn(["--config=fast", *data(recordings / "fsdd"), "--output", tmp_path], 2)
     metrics = json.loads(result.stdout)
     assert metrics["test/num_samples"] == 300 and metrics["test/zero_shot_acc"] >= 0.95
 
