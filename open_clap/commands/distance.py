@@ -1,6 +1,5 @@
 """`open-clap distance`."""
 
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +26,15 @@ def run(
     places, skipped = {"reference": reference, "generated": generated}, list[str]()
     stored = {x: read_embeddings(Path(x)) for x in places.values() if x.lower().endswith(SUFFIXES)}
     files = {place: find_audio([place]) for place in places.values() if place not in stored}
-    if files and not pretrained:
-        raise InputError(f"give --pretrained: the model that is to embed {min(files)}")
-    model = cache(
-        lambda: load(pretrained or "", device=working_device(device), trust_code=trust_code)
-    )
-    for place, paths in files.items():
-        bad: list[str] = []
-        rows = [row.cpu() for _, row in embed_files(model(), paths, batch_size, bad)]
-        require_some_usable(paths, bad)
-        stored[place], skipped = torch.stack(rows).numpy(), skipped + bad
+    if files:
+        if not pretrained:
+            raise InputError(f"give --pretrained: the model that is to embed {min(files)}")
+        model = load(pretrained, device=working_device(device), trust_code=trust_code)
+        for place, paths in files.items():
+            bad: list[str] = []
+            rows = [row.cpu() for _, row in embed_files(model, paths, batch_size, bad)]
+            require_some_usable(paths, bad)
+            stored[place], skipped = torch.stack(rows).numpy(), skipped + bad
     sets: list[np.ndarray] = [stored[place] for place in places.values()]
     return {
         "fad": fad(*sets),

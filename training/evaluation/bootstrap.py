@@ -17,10 +17,15 @@ Statistic = Callable[[Tensor], Tensor]
 def intervals(statistics: Mapping[str, Statistic], clips: int, resamples: int) -> dict[str, float]:
     """Bootstrap each metric's interval, as `<name>_low` and `<name>_high`."""
     return {
-        f"{name}_{end}": values.nanquantile(share).item()
+        f"{name}_{end}": value
         for name, values in resampled(statistics, clips, resamples).items()
-        for end, share in (("low", 0.025), ("high", 0.975))
+        for end, value in interval(values).items()
     }
+
+
+def interval(values: Tensor) -> dict[str, float]:
+    """Find the `low` and `high` ends of the middle 95% of a metric's (resamples,) values."""
+    return {"low": values.nanquantile(0.025).item(), "high": values.nanquantile(0.975).item()}
 
 
 def resampled(statistics: Mapping[str, Statistic], clips: int, resamples: int) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
-from training.evaluation.bootstrap import Statistic, resampled
+from training.evaluation.bootstrap import Statistic, interval, resampled
 from training.evaluation.outcome import Outcome
 
 ROUNDING = 1e-12
@@ -68,15 +68,13 @@ def paired_test(
         first, second = a[metric](once).item(), b[metric](once).item()
         difference = second - first
         as_far = ((drawn - difference).abs() >= abs(difference) - ROUNDING).sum().item()
-        low, high = (drawn.nanquantile(share).item() for share in (0.025, 0.975))
         found[metric] = {
             "a": first,
             "b": second,
             "difference": difference,
-            "low": low,
-            "high": high,
+            **interval(drawn),
+            "p_value": (1 + as_far) / (1 + resamples),
         }
-        found[metric]["p_value"] = (1 + as_far) / (1 + resamples)
     return found
 
 
