@@ -10,7 +10,7 @@ import numpy as np
 
 from open_clap.atomic import new_file
 from open_clap.errors import InputError
-from open_clap.messages import first_line
+from open_clap.messages import first_line, valid_unicode
 
 SUFFIXES = (".npz", ".parquet")
 ROWS_AT_ONCE = 8192
@@ -26,10 +26,8 @@ def write_embeddings(path: Path, arrays: Mapping[str, Any]) -> None:
 
         embeddings, columns = arrays["embeddings"], {}
         for name in (name for name in arrays if name != "embeddings"):
-            # A file's name need not be Unicode.
             columns[name[:-1]] = [
-                one.encode(errors="backslashreplace").decode() if isinstance(one, str) else one
-                for one in arrays[name]
+                valid_unicode(one) if isinstance(one, str) else one for one in arrays[name]
             ]
         values = pa.array(np.asarray(embeddings).reshape(-1))
         columns["embedding"] = pa.FixedSizeListArray.from_arrays(values, embeddings.shape[1])

@@ -18,6 +18,11 @@ def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
+def valid_unicode(text: str) -> str:
+    """Escape whatever is not Unicode, as a file's name need not be."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
 def not_a_formula(text: str) -> str:
     """Spell a cell so that a spreadsheet shows it, and does not run it."""
     is_formula = re.match(FORMULA, normalize("NFKC", text)) and not re.fullmatch(NUMBER, text)

@@ -8,6 +8,7 @@ import numpy as np
 
 from open_clap.atomic import write_text
 from open_clap.errors import AudioError
+from open_clap.messages import valid_unicode
 from training.data.clip_reader import ClipReader
 from training.data.source import Item
 from training.reporting.examples import seen_and_heard
@@ -44,4 +45,4 @@ def write_page(
             sound = None if waveform is None else as_text(as_mp3(waveform, rate))
             pairs.append((score, file, caption, as_text(as_png(picture)), sound))
     page = template("scores.html").render(name=name, histogram=histogram(scores), pairs=pairs)
-    write_text(path, page.encode(errors="backslashreplace").decode())
+    write_text(path, valid_unicode(page))

@@ -14,6 +14,7 @@ from pyarrow.parquet import ParquetWriter
 from open_clap.atomic import naming_write_errors, new_file, writing_to
 from open_clap.audio.encode import encode_losslessly
 from open_clap.audio.excerpt import Excerpt
+from open_clap.messages import valid_unicode
 from training.data.catalog import Catalog
 from training.data.source import Annotations, Item, Source
 from training.data.sources.index import IndexedSource
@@ -144,7 +145,7 @@ def _typed(cell: Any, kind: pa.DataType) -> Any:
 
 def _text(cell: Any) -> str:
     text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
-    return "" if cell is None else text.encode(errors="backslashreplace").decode()
+    return "" if cell is None else valid_unicode(text)
 
 
 def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:

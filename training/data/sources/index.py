@@ -19,6 +19,7 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.commands.start import without_collecting
 from open_clap.errors import InputError
 from open_clap.formats import require_known_format
+from open_clap.messages import valid_unicode
 from training.data.source import LOG_MEL_SUFFIX, Annotations, Item, Omissions, Source
 from training.data.sources.locations import split_suffix, stamp
 
@@ -152,7 +153,7 @@ def joined(parts: Sequence[Index], more_omitted: Sequence[Omitted] = ()) -> Inde
     omitted = [*(one for part in parts for one in part.omitted()), *more_omitted]
     rest = pa.table(
         {
-            "reason": pa.array([_valid(one.reason) for one in omitted], pa.large_string()),
+            "reason": pa.array([valid_unicode(one.reason) for one in omitted], pa.large_string()),
             "lost": pa.array([one.lost for one in omitted], pa.int64()),
         }
     )
@@ -172,11 +173,6 @@ def _identities(entries: Sequence[Any]) -> str:
     return "".join(lines)
 
 
-def _valid(text: str) -> str:
-    """Escape whatever is not Unicode, as a file's name need not be."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
-
-
 def _as_arrow(entries: Sequence[Any]) -> Any:
     import pyarrow as pa
 
@@ -191,9 +187,13 @@ def _as_arrow(entries: Sequence[Any]) -> Any:
         (one or file)[-SUFFIX_CHARACTERS:]
         for one, file in zip(columns["member"], columns["file"], strict=True)
     ]
-    suffixes = {end: _valid(split_suffix("x" + end)[1]) for end in {*ends}}
+    suffixes = {end: valid_unicode(split_suffix("x" + end)[1]) for end in {*ends}}
     columns["suffix"] = [*map(suffixes.get, ends)]
-    for name, escaped in {"id": _valid, "member": _valid, "file": os.fsencode}.items():
+    for name, escaped in {
+        "id": valid_unicode,
+        "member": valid_unicode,
+        "file": os.fsencode,
+    }.items():
         if not "".join(columns[name]).isascii():
             columns[name] = [*map(escaped, columns[name])]
     columns |= {"reason": pa.nulls(len(entries), text), "lost": pa.nulls(len(entries), pa.int64())}
