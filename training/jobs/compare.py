@@ -51,6 +51,9 @@ def compare(
         groups = world.together(lambda: [_groups(data, settings, group_by) for data in sets])
         if folder := settings.run.output and Path(settings.run.output).expanduser():
             world.on_main(lambda: _write(folder, {}, None))
+        if shares:
+            # Models that cannot be blended are refused before any is scored.
+            world.together(lambda: _load(models[1], settings, shares[0], []))
         scored = _score(models, shares, world)
         (baseline, first), comparisons = next(scored), []
         changes: dict[str, list[list[Any]]] = {data.name: [] for data in sets}
@@ -87,13 +90,19 @@ def _score(
 def _outcomes(settings: Settings, first: Settings, share: float | None, world: World) -> Outcomes:
     def load() -> tuple[CLAP, list[ValidationSet]]:
         sets = open_sets(settings, PROTOCOLS, world, quiet=True)
-        model = load_model(settings, sets)
-        return model if share is None else interpolate(model, load_model(first, []), share), sets
+        return _load(settings, first, share, sets), sets
 
     model, sets = world.together(load)
     precision = Precision(settings.hardware.precision, world.device)
     with inferring(model.to(world.device), gradients=False), precision.autocast():
         return {data.name: score_sets(model, [data])[data.name] for data in sets}
+
+
+def _load(
+    settings: Settings, first: Settings, share: float | None, sets: list[ValidationSet]
+) -> CLAP:
+    model = load_model(settings, sets)
+    return model if share is None else interpolate(model, load_model(first, []), share)
 
 
 def _groups(data: ValidationSet, settings: Settings, column: str | None) -> Tensor:

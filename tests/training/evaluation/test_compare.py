@@ -7,6 +7,7 @@ from scipy.stats import ttest_rel
 import open_clap
 from open_clap import InputError
 from tests.support.evaluations import figures, read_csv, run
+from tests.support.models import tiny_model
 from tests.support.runs import train
 from training import evaluate_model
 from training.evaluation.bootstrap import mean_average_precision, mean_over_queries
@@ -55,6 +56,15 @@ def test_a_blend_is_the_interpolated_model(table, model_folder, tuned):
     blend = open_clap.interpolate(open_clap.load(tuned), open_clap.load(model_folder), 0.3)
     expected = evaluate_model(blend, table, workers=0)["sounds/zero_shot_map"]
     assert result["comparisons"][1]["sounds/zero_shot_map/b"] == pytest.approx(expected)
+
+
+def test_models_that_cannot_be_blended_are_refused_before_any_is_scored(
+    table, model_folder, tmp_path, monkeypatch
+):
+    open_clap.save(tiny_model(audio_width=48), other := tmp_path / "other")
+    monkeypatch.setattr("training.jobs.compare.score_sets", lambda *_: pytest.fail("it scored"))
+    with pytest.raises(InputError, match="cannot interpolate between two models that differ"):
+        run("compare", f"--pretrained {model_folder} {other} --val-data {table} --interpolate 0.3")
 
 
 def test_clips_of_one_recording_are_resampled_together(table, model_folder, tuned, tmp_path):
