@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -122,6 +123,16 @@ def few_page_faults():
     collect_less()
     # Loader workers fork from this process, and their collections would copy all its objects.
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def few_context_switches():
+    """Ranks outnumber cores, and a woken thread of Gloo's would spin in place of the one it needs.
+
+    Under this policy, which child processes inherit, a thread that wakes waits for its turn.
+    """
+    if sys.platform == "linux":
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(autouse=True)

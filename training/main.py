@@ -4,9 +4,11 @@
         --train-data train.csv --val-data test.csv --output runs/first
 """
 
+import gc
 import sys
 from typing import Any
 
+from open_clap.commands.start import without_collecting
 from training.command import run_command
 from training.distributed.launcher import find_placement
 from training.settings.flags import parse_settings
@@ -16,7 +18,11 @@ def main() -> dict[str, Any]:
     rank = find_placement().rank
     settings = parse_settings(sys.argv[1:], description=__doc__, announce=True, rank=rank)
     # Only now, so that help and a mistyped flag do not wait for torch.
-    from training.trainer import Trainer
+    with without_collecting():
+        from training.trainer import Trainer
+
+        # What was imported lasts to the end, where collecting it would take another second.
+        gc.freeze()
 
     return Trainer.from_settings(settings).fit()
 
