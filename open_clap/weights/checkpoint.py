@@ -28,7 +28,7 @@ INDEX_CLASSES = {
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.serialization": {"_get_layout"},
-    "torch": {"Size", "float32", "float64", "float16", "bfloat16", "int64", "int32", "bool"},
+    "torch": {"Size", *(name for name, x in vars(torch).items() if isinstance(x, torch.dtype))},
 }
 
 

@@ -3,10 +3,13 @@ import pickle
 import shutil
 
 import pytest
+import torch
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING
 
 import open_clap
 from open_clap import InputError
-from open_clap.weights.checkpoint import checksums
+from open_clap.weights.checkpoint import checksums, fill_from_checkpoint, stored_tensors
 from tests.support.models import tiny_encoder
 from tests.support.ranks import spawn
 from tests.support.runs import (
@@ -162,9 +165,12 @@ def test_a_resume_is_refused_if_its_encoder_has_changed(published, table, tmp_pa
     assert snapshot(run / "checkpoints") == before and not (run / "model").exists()
 
 
-def test_loading_a_checkpoint_runs_nothing_that_it_names(parent, tmp_path):
+@pytest.mark.parametrize("through_getattr", [False, True])
+def test_loading_a_checkpoint_runs_nothing_that_it_names(parent, tmp_path, through_getattr):
     class Payload:
         def __reduce__(self):
+            if through_getattr:
+                return getattr, (torch.Size, "__subclasses__")
             return open, (str(tmp_path / "ran"), "w")
 
     copy = shutil.copytree(parent / "checkpoints" / "step_000000003", tmp_path / "copy")
@@ -174,3 +180,25 @@ def test_loading_a_checkpoint_runs_nothing_that_it_names(parent, tmp_path):
     with pytest.raises(InputError, match="which will not be run"):
         open_clap.load(copy)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [lambda x, _: (getattr, (type(x), x.name)), lambda x, _: (type(x), (x.value,))],
+    ids=["as Python 3.11.2 does", "as later ones do"],
+)
+def test_a_checkpoint_opens_however_its_python_pickled_enums(table, tmp_path, monkeypatch, reduce):
+    monkeypatch.setattr(_MEM_FORMAT_ENCODING, "__reduce_ex__", reduce)
+    train(table, tmp_path, "--max-steps 1")
+    loaded = open_clap.load(tmp_path / "checkpoints" / "step_000000001")
+    assert_identical(loaded.state_dict(), weights(tmp_path))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.complex64, torch.float8_e5m2])
+def test_a_checkpoint_gives_back_a_plugins_tensor_of_any_type(tmp_path, dtype):
+    tensor = torch.arange(4).to(dtype)
+    dcp.save({"codes": tensor}, checkpoint_id=tmp_path, no_dist=True)
+    found = {"codes": torch.empty_like(stored_tensors(tmp_path)["codes"], device="cpu")}
+    fill_from_checkpoint(found, tmp_path)
+    assert (found["codes"].dtype, found["codes"].tolist()) == (dtype, [0, 1, 2, 3])
