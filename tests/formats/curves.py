@@ -17,6 +17,8 @@ from tests.support.runs import column
 from tests.support.sounds import tone, write_sounds
 
 SHARED = "--global-batch-size 12 --max-steps 6 --warmup 2 --lr 1e-3 --log-every 1 --precision fp32"
+# Above 4 kHz some clips hold only the FFT's rounding, which differs between processors.
+FMAX = 3500
 PRETRAINING = {
     "plain": "",
     "htsat": "--amodel HTSAT-nano --enable-fusion --micro-batch-size 6 --max-steps 3",
@@ -33,7 +35,7 @@ NAMES = [*PRETRAINING, *PROBES]
 
 def write_inputs(folder):
     torch.manual_seed(0)
-    open_clap.save(tiny_model(), folder / "model")
+    open_clap.save(tiny_model(fmax=FMAX), folder / "model")
     return write_sounds(folder, clips=48), folder / "model"
 
 
@@ -48,7 +50,7 @@ def record(name, table, model, run):
         outputs = [one[label] for one in answers for label in sorted(one)]
     else:
         own = PRETRAINING[name].format(model=model).split()
-        evaluations.run("main", [*TINY_FLAGS, *given, *own])
+        evaluations.run("main", [*TINY_FLAGS, f"--fmax={FMAX}", *given, *own])
         trained = open_clap.load(run)
         rows = trained.embed_audio(sounds, sample_rate=16000), trained.embed_text("a low hum")
         outputs = torch.cat(rows).flatten().tolist()

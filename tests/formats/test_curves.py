@@ -20,7 +20,6 @@ def inputs(tmp_path_factory):
 def test_a_short_run_gives_the_released_curve_and_model(name, inputs, tmp_path):
     torch.manual_seed(0)
     found, expected = curves.record(name, *inputs, tmp_path / "run"), RELEASED[name]
-    # Between processors, rounding alone moves SigLIP's larger loss by nearly 1e-5.
-    assert found["loss"] == pytest.approx(expected["loss"], abs=1e-5, rel=1e-5 * (name == "siglip"))
+    assert found["loss"] == pytest.approx(expected["loss"], abs=1e-5)
     assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
     assert found["outputs"] == pytest.approx(expected["outputs"], abs=1e-4)
