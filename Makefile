@@ -25,14 +25,14 @@ demo: install
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(DEMO_PROCESSES) \
 		-m training.main --config demo 2>&1 >/dev/null
 
-# Most tests wait on one thread, so two files run at once.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+# Most tests use one thread, and some only wait, so three files at once keep two cores busy.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 test: install
-	$(PYTEST)
+	$(PYTEST) --numprocesses 3
 
 # Lint, types, and the tests that start no program and load no published weights.
 check: lint
-	$(PYTEST) --quick -rfE
+	$(PYTEST) --numprocesses 2 --quick -rfE
 
 # The GPU tests, a real run and the benchmarks, in ten minutes. With a kit it installs nothing, and
 # uses the machine's own Python.
