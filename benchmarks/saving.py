@@ -34,7 +34,7 @@ def main() -> None:
 
     keep_freed_memory()
     settings = parse_settings(["--keep-checkpoints=1"])
-    world, model = World(device=choose_device("auto")), starting_model(settings)
+    world, model = World(device=choose_device("auto")), starting_model(settings.start)
     state = state_for(settings, world, model)
     size, samples = options.batch_size, settings.model.front_end.clip_samples
     ids, mask = model.tokenizer([f"a dog barks {n} times, far away" for n in range(size)])

@@ -20,7 +20,7 @@ def main() -> dict[str, str]:
     from training.tuning.starting_model import starting_model
 
     # Whatever building the model fetches is just what training will ask for.
-    config = starting_model(settings, to_train=True).config
+    config = starting_model(settings.start, to_train=True).config
     if settings.loss.teacher:
         load(settings.loss.teacher, trust_code=settings.run.trust_code)
     return {"amodel": config.amodel, "tmodel": config.tmodel, "cache": HF_HUB_CACHE}

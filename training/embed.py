@@ -10,7 +10,7 @@ from typing import Any
 from open_clap.commands.parser import Parser
 from training.command import run_command
 from training.distributed.launcher import find_placement
-from training.settings.evaluation_flags import IN_BULK, parse_with_model
+from training.settings.evaluation_flags import IN_BULK, parse_bulk
 
 
 def main() -> dict[str, Any]:
@@ -19,7 +19,7 @@ def main() -> dict[str, Any]:
     parser.add_argument("source", metavar="SOURCE", help="Anything that --train-data takes.")
     parser.add_argument("--output", required=True, metavar="FILE", help="A .npz or .parquet file.")
     parser.add_argument("--captions", action="store_true", help="Embed its captions instead.")
-    settings, own = parse_with_model(parser, IN_BULK, find_placement().rank)
+    settings, own = parse_bulk(parser, IN_BULK, find_placement().rank)
     from training.jobs.embed import embed
 
     return embed(settings, own["source"], own["output"], own["captions"])

@@ -13,7 +13,7 @@ from open_clap.commands.parser import Parser
 from open_clap.errors import InputError
 from training.command import run_command
 from training.distributed.launcher import find_placement
-from training.settings.evaluation_flags import IN_BULK, parse_with_model
+from training.settings.evaluation_flags import IN_BULK, parse_bulk
 
 SETTINGS = {*IN_BULK, "val_data", "val_where"}
 DUPLICATE_COSINE = 0.97
@@ -36,7 +36,7 @@ def main() -> dict[str, Any]:
         metavar="X",
         help=f"The least cosine between near-duplicates. [{DUPLICATE_COSINE}]",
     )
-    settings, own = parse_with_model(parser, SETTINGS, find_placement().rank)
+    settings, own = parse_bulk(parser, SETTINGS, find_placement().rank)
     if not 0 < (least := own["duplicate_cosine"]) < 1:
         raise InputError(f"--duplicate-cosine must lie between 0 and 1, got {least}")
     from training.jobs.score import score

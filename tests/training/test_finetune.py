@@ -38,7 +38,7 @@ def export(run, format):
 
 
 def test_step_0_is_the_published_model_and_training_moves_it(run, fused, recordings):
-    start = starting_model(parse_settings(["--config", str(run / "config.yaml")]))
+    start = starting_model(parse_settings(["--config", str(run / "config.yaml")]).start)
     assert start.config == fused.config
     assert_identical(start.state_dict(), fused.state_dict())
 

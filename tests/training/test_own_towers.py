@@ -102,13 +102,13 @@ def test_what_is_no_audio_tower_is_refused(tmp_path, name, message):
 def test_another_text_tower_keeps_the_audio_side_of_published_weights(fused):
     given = f"--pretrained {FUSED} --tmodel text-transformer --text-width 768 --text-depth 1"
     settings = parse_settings(given.split())
-    ours, theirs = starting_model(settings, to_train=True).state_dict(), fused.state_dict()
+    ours, theirs = starting_model(settings.start, to_train=True).state_dict(), fused.state_dict()
     kept = [name for name in theirs if not name.startswith("text_")]
     assert_identical({name: ours[name] for name in kept}, {name: theirs[name] for name in kept})
     # Of the same shape, and yet new: nn.Linear draws within this bound.
     assert 0.9 < ours["text_projection.0.weight"].abs().max() * 768**0.5 <= 1
     with pytest.raises(InputError, match="was trained with --tmodel"):
-        starting_model(settings)
+        starting_model(settings.start)
 
 
 def test_a_run_with_another_text_tower_saves_it(model_folder, roberta, table, tmp_path):

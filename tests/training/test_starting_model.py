@@ -21,7 +21,7 @@ SMALL_TEXT = "--tmodel text-transformer --text-width 32 --text-depth 1"
 
 
 def start(arguments):
-    return starting_model(parse_settings(arguments.split()))
+    return starting_model(parse_settings(arguments.split()).start)
 
 
 def audio_checkpoint(path, amodel, layout):

@@ -16,12 +16,12 @@ from training.distributed.console import console
 from training.distributed.join import join_world
 from training.evaluation.embed import Embedder
 from training.scoring.blocks import Blocks, open_blocks
-from training.settings.sections import Settings
+from training.settings.sections import BulkSettings
 
 log = logging.getLogger(__name__)
 
 
-def embed(settings: Settings, location: str, output: str, captions: bool) -> dict[str, Any]:
+def embed(settings: BulkSettings, location: str, output: str, captions: bool) -> dict[str, Any]:
     """Do the work of `training.embed`, on every rank."""
     with join_world(settings.hardware) as world, console(world.is_main):
         target = world.on_main(lambda: writable_file(output, "--output", SUFFIXES))

@@ -187,7 +187,7 @@ def _evaluate(
 
 def load_model(settings: Settings, sets: list[ValidationSet], built: CLAP | None = None) -> CLAP:
     """Load the model to score, unless it is `built`, and check that it can hear the sets."""
-    model = starting_model(settings) if built is None else built
+    model = starting_model(settings.start) if built is None else built
     if dim := settings.evaluation.truncate_dim:
         model = (deepcopy(model) if built else model).truncate(dim)
     for data in sets:

@@ -56,7 +56,7 @@ def run_probes(settings: Settings, every_checkpoint: bool = False) -> dict[str, 
 
 def _probe_weights(settings: Settings, world: World, alone: bool) -> dict[str, Any]:
     folds = settings.probe.fold_column
-    features = cache(lambda: Features(starting_model(settings)))
+    features = cache(lambda: Features(starting_model(settings.start)))
     # Of many probes, each would otherwise hold a copy of the same frozen model.
     frozen = partial(FrozenProbeTask, features=features, copy_model=alone and not folds)
 

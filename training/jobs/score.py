@@ -31,7 +31,7 @@ from training.scoring.blocks import Blocks, embedding_column, open_blocks
 from training.scoring.duplicates import nearest
 from training.scoring.page import histogram, write_page
 from training.scoring.pairs import Pair, Pairs, write_pairs
-from training.settings.sections import Settings
+from training.settings.sections import BulkSettings
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ Names = dict[int, str]
 
 
 def score(
-    settings: Settings, location: str, output: str, duplicates: bool, least_cosine: float
+    settings: BulkSettings, location: str, output: str, duplicates: bool, least_cosine: float
 ) -> dict[str, Any]:
     """Do the work of `training.score`, on every rank."""
     with join_world(settings.hardware) as world, console(world.is_main):

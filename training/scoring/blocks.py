@@ -31,7 +31,7 @@ from training.data.clip_reader import ClipReader
 from training.data.source import Samples, Source, listed
 from training.distributed.world import World
 from training.optim.precision import Precision, resolve_precision
-from training.settings.sections import Settings
+from training.settings.sections import BulkSettings
 from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Blocks:
     """A job's model, and the folder beside its output in which the finished blocks wait."""
 
     model: CLAP
-    settings: Settings
+    settings: BulkSettings
     world: World
     folder: Path
     key: str
@@ -150,12 +150,12 @@ class Blocks:
 
 
 @contextmanager
-def open_blocks(settings: Settings, world: World, output: Path) -> Iterator[Blocks]:
+def open_blocks(settings: BulkSettings, world: World, output: Path) -> Iterator[Blocks]:
     """Load the model, and lock the job's folder. That is deleted once the job has succeeded."""
     folder, hardware = output.with_name(f".{output.name}.blocks"), settings.hardware
     with ExitStack() as stack:
         log.info("Building the model")
-        model = world.together(lambda: starting_model(settings))
+        model = world.together(lambda: starting_model(settings.start))
         model.truncate(settings.evaluation.truncate_dim)
         precision = resolve_precision(hardware.precision, world.device)
         key = world.on_main(lambda: f"{fingerprint(model.state_dict())} {model.config} {precision}")

@@ -11,7 +11,7 @@ from training.settings.data import LayoutConfig
 from training.settings.flags import parse_command
 from training.settings.layers import Layer
 from training.settings.schema import READING, names_in
-from training.settings.sections import Settings
+from training.settings.sections import BulkSettings, Settings
 
 # A config that was written for training must not make an evaluation log to its trackers.
 UNTRACKED = {"report_to": ""}
@@ -52,6 +52,14 @@ def parse_evaluation(
     )
     settings, own = parse_with_model(parser, names, rank, None, defaults, overrides)
     return settings, own["every_checkpoint"]
+
+
+def parse_bulk(
+    parser: Parser, names: Container[str], rank: int
+) -> tuple[BulkSettings, dict[str, Any]]:
+    """Parse a command that runs a model over a whole source."""
+    whole, own = parse_with_model(parser, names, rank)
+    return BulkSettings(whole.start, whole.data, whole.evaluation, whole.hardware), own
 
 
 def parse_with_model(

@@ -183,6 +183,16 @@ class RunConfig:
             raise InputError("--skip-mismatch has no effect without pretrained weights")
 
 
+@dataclass(frozen=True)
+class Start:
+    """All that decides the weights of a model before its first step."""
+
+    model: ModelConfig
+    run: RunConfig
+    seed: int
+    init: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     run: RunConfig = field(default_factory=RunConfig)
@@ -229,10 +239,24 @@ class Settings:
             raise InputError("the loss term self-distillation predicts what --drop-tokens drops")
 
     @property
+    def start(self) -> Start:
+        return Start(self.model, self.run, self.loop.seed, self.tuning.init)
+
+    @property
     def embeds_once(self) -> bool:
         """Whether a probe's training clips give the same features in every epoch."""
         varies = self.augment != AugmentConfig() or self.shortcuts.cache_views
         return self.probe.lp_freeze and not varies
+
+
+@dataclass(frozen=True)
+class BulkSettings:
+    """The sections that `training.embed` and `training.score` read."""
+
+    start: Start
+    data: DataConfig
+    evaluation: EvaluationConfig
+    hardware: HardwareConfig
 
 
 def default_run_name() -> str | None:

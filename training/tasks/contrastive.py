@@ -100,7 +100,9 @@ class ContrastiveTask(Task):
         settings, name = self.settings, self.settings.loss.teacher
         teacher = load(name, trust_code=settings.run.trust_code) if name else None
         if self._start is None:
-            self.model = starting_model(settings, saved_progress(vars(settings.run)), to_train=True)
+            self.model = starting_model(
+                settings.start, saved_progress(vars(settings.run)), to_train=True
+            )
         else:
             self.model = deepcopy(self._start).cpu().train()
             if settings.model.frame_head and not self.model.frame_head:
@@ -280,7 +282,7 @@ class ContrastiveTask(Task):
         if "audio" in own.sides and self.settings.shortcuts.drop_tokens:
             raise InputError("--cache-frozen runs the audio tower once: give --drop-tokens 0")
         for frozen in (own, taught):
-            require_cacheable(frozen, self.data, self.settings)
+            require_cacheable(frozen, self.data)
         self.validation = [with_caching(data, own.sides) for data in self.validation]
 
     def _choose_scalars(self) -> None:

@@ -20,7 +20,6 @@ from training.data.stored_outputs import CLIPS_IN_A_BLOCK, StoredOutputs
 from training.data.training_set import TrainingSet
 from training.evaluation.embed import Embedded, Embedder, EncodeText
 from training.evaluation.validation_set import ValidationSet
-from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class Frozen(NamedTuple):
     sees_stripes: bool = True
 
 
-def require_cacheable(frozen: Frozen, data: Data, settings: Settings) -> None:
+def require_cacheable(frozen: Frozen, data: Data) -> None:
     """Refuse what would make stored outputs differ from those of running the towers each time."""
     for source in data.sources:
         source.require_index("--cache-frozen")
@@ -42,12 +41,13 @@ def require_cacheable(frozen: Frozen, data: Data, settings: Settings) -> None:
             raise InputError(f"--cache-frozen cannot store {source.name}, whose clips have times")
     if "audio" not in frozen.sides:
         return
-    if settings.augment.mixup:
+    heard = data.as_heard_by(frozen.model)
+    if heard.augment.mixup:
         raise InputError("--cache-frozen cannot store --mixup's mixtures, which never repeat")
-    if settings.shortcuts.cache_views:
+    if heard.views:
         return
-    masks, front_end = settings.spec_augment, frozen.model.config.front_end
-    if frozen.hears_effects and settings.augment.changes_level:
+    masks, front_end = heard.spec_augment, frozen.model.config.front_end
+    if frozen.hears_effects and heard.augment.changes_level:
         cause = "audio effects differ in each epoch: leave them out"
     elif frozen.sees_stripes and (masks.time_masks or masks.mel_masks):
         cause = "SpecAugment differs in each epoch: give --time-masks 0 --mel-masks 0"

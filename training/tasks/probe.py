@@ -241,7 +241,7 @@ class FrozenProbeTask(ProbeTask):
         self.probe = self._add_head(self._features().model)
         self.model = self.probe.head
         if self.settings.shortcuts.cache_frozen and not self.settings.embeds_once:
-            require_cacheable(self._frozen, self.data, self.settings)
+            require_cacheable(self._frozen, self.data)
 
     @property
     def _frozen(self) -> Frozen:
@@ -332,7 +332,7 @@ class FineTuningTask(ProbeTask):
     def build_model(self) -> None:
         if self.settings.shortcuts.cache_frozen:
             raise InputError("--cache-frozen needs --lp-freeze")
-        self.model = self.probe = self._add_head(starting_model(self.settings))
+        self.model = self.probe = self._add_head(starting_model(self.settings.start))
         for name, parameter in self.probe.model.named_parameters():
             if not name.startswith(("audio_tower.", "audio_projection.")):
                 parameter.requires_grad_(False)

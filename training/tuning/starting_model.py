@@ -9,26 +9,24 @@ from open_clap.model import CLAP
 from open_clap.weights.loading import assemble
 from training.data.seeding import Use, torch_seed_for
 from training.settings.from_weights import open_weights
-from training.settings.sections import Settings
+from training.settings.sections import Start
 from training.tuning.initialisers import initialise
 
 
-def starting_model(
-    settings: Settings, stand_in: Path | None = None, to_train: bool = False
-) -> CLAP:
+def starting_model(start: Start, stand_in: Path | None = None, to_train: bool = False) -> CLAP:
     """Build the seeded model, with any pretrained weights; `stand_in` replaces those now gone."""
-    run = settings.run
+    run = start.run
     whole, audio, text = (
         open_weights(name, stand_in) if name else None
         for name in (run.pretrained, run.pretrained_audio, run.pretrained_text)
     )
-    torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS))
+    torch.manual_seed(torch_seed_for(start.seed, Use.WEIGHTS))
     return assemble(
-        settings.model,
+        start.model,
         whole=whole,
         audio=audio,
         text=text,
         skip_mismatch=run.skip_mismatch,
         may_swap_text=to_train,
-        initialise=partial(initialise, name=name) if (name := settings.tuning.init) else None,
+        initialise=partial(initialise, name=start.init) if start.init else None,
     )
