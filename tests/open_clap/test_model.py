@@ -22,6 +22,13 @@ def test_a_clip_embeds_the_same_alone_and_in_a_batch(amodel):
     assert torch.pdist(together).min() > 1e-3
 
 
+def test_log_mels_embed_as_their_audio_does():
+    model, lengths = tiny_model(amodel="HTSAT-nano").eval(), torch.tensor([16000, 16000])
+    audio = torch.tensor([[0.1], [0.01]]) * torch.randn(2, 16000)
+    found = model.encode_log_mels(model.audio_tower.front_end(audio), lengths)
+    torch.testing.assert_close(found, model.encode_audio(audio, lengths))
+
+
 @pytest.mark.parametrize("pooling", ["mean", "cls"])
 def test_a_caption_embeds_the_same_alone_and_in_a_batch(pooling):
     model = tiny_model(text_pooling=pooling).eval()

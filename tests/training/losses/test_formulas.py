@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from open_clap import InputError, losses
 from training.losses.pairs import Embeddings, Pairs
 from training.losses.registry import create_terms
-from training.losses.softmax import infonce
+from training.losses.softmax import infonce, softmax_loss
 from training.settings.flags import parse_settings
 
 N = range(6)
@@ -28,7 +28,7 @@ class Case:
         self.inputs = [getattr(self, name).clone().requires_grad_() for name in names]
         vars(self).update(zip(names, self.inputs, strict=True))
 
-    def ours(self):
+    def ours(self, loss=None):
         """As two ranks would, with three rows each."""
         given = {"bias": self.bias.expand(3, 1)}
         if self.settings.model.clap_mlploss:
@@ -42,8 +42,8 @@ class Case:
         embeddings = Embeddings(self.a, self.t, self.s_a.expand(3, 1))
         terms = create_terms(self.config.terms(self.settings.model.clap_mlploss))
         shares = (Pairs(embeddings=embeddings, rows=N[at : at + 3], **given) for at in (0, 3))
-        values = [sum(one.weight * one(pairs, self.config) for one in terms) for pairs in shares]
-        return torch.cat(values).mean()
+        loss = loss or (lambda *given: sum(one.weight * one(*given) for one in terms))
+        return torch.cat([loss(pairs, self.config) for pairs in shares]).mean()
 
     def target(self, i, j):
         if not self.mixup:
@@ -125,6 +125,12 @@ def test_a_loss_and_its_gradients_follow_the_formula(flags, logits_per_tile, mon
         for loss in (case.ours(), case.formula())
     )
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("flags", ["", "--clap-mlploss", "--clap-mlploss --teacher x --kappa 2"])
+def test_the_released_softmax_loss_is_all_of_infonce(flags):
+    case = Case(flags)
+    torch.testing.assert_close(case.ours(softmax_loss), case.formula(), rtol=1e-5, atol=1e-5)
 
 
 def test_a_batch_with_no_negatives_has_no_loss():
