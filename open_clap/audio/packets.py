@@ -73,6 +73,8 @@ def decode_frames(container: "InputContainer", excerpt: Excerpt) -> Iterator["Au
     stream, by_time = container.streams.audio[0], format_of(container) in MARKS_GAPS
     decoder, name = _decoder(container, excerpt), excerpt.name
     tick, lost, due = float(stream.time_base or 0), 0.0, None
+    # How far the timestamps have moved from the count of samples, in jumps too small to be gaps.
+    drift = 0.0
     try:
         for packet in container.demux(stream):
             try:
@@ -84,8 +86,10 @@ def decode_frames(container: "InputContainer", excerpt: Excerpt) -> Iterator["Au
             for frame in frames:
                 rate, pts = frame.sample_rate, frame.pts
                 time = (due or 0.0) if pts is None else pts * tick
-                if by_time and due is not None and (lost or (time - due) * rate > MIN_GAP_SAMPLES):
-                    lost = time - due if 0 < time - due < MAX_GAP_SECONDS else 1e-9
+                jump = 0.0 if due is None else time - due
+                if by_time and (lost or jump * rate > MIN_GAP_SAMPLES):
+                    lost = drift + jump if 0 < drift + jump < MAX_GAP_SECONDS else 1e-9
+                drift = 0.0 if lost or abs(jump) * rate > MIN_GAP_SAMPLES else drift + jump
                 if lost:
                     warn_once(f"{name}: is damaged, and silence stands for what is lost")
                     yield from _silence(frame, round(min(lost, MAX_GAP_SECONDS) * rate))
