@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 
@@ -39,6 +40,8 @@ def write_inputs(folder):
     return write_sounds(folder, clips=48), folder / "model"
 
 
+# How PyTorch draws these has changed between versions. No draw here comes near the bounds.
+@patch("torch.nn.init.trunc_normal_", torch.nn.init.normal_)
 def record(name, table, model, run):
     """Each step's loss and gradient norm, and what the trained model makes of two sounds."""
     given = [*SHARED.split(), f"--train-data={table}", f"--output={run}"]

@@ -18,4 +18,5 @@ def test_a_worker_frees_its_own_garbage_and_not_its_parents():
 
     with without_collecting():
         inherited = weakref.ref(Cycle())
-        assert [*in_workers(what_is_left, [0], 1)] == [(True, False, True)]
+        found = in_workers(what_is_left, [0], 1, multiprocessing_context="fork")
+        assert [*found] == [(True, False, True)]
