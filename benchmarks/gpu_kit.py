@@ -1,8 +1,9 @@
 """Gather what a GPU machine with no network lacks, for `make gpu` to find there.
 
 That machine has Python 3.12 on x86-64 Linux with torch 2.11, torchaudio, torchvision, Triton,
-transformers, timm, numba, Arrow, pandas, scikit-learn, TensorBoard, peft and pytest. The kit gets
-the other wheels that we and the peers need, and the esc30 recordings.
+transformers, timm, numba, Arrow, pandas, scikit-learn, TensorBoard, peft, matplotlib, pytest and
+pytest-xdist; and for the peers h5py, lazy-loader, msgpack, requests and tiktoken. The kit gets the
+other wheels that we and the peers need, and the esc30 recordings.
 """
 
 import argparse
