@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Container, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,7 @@ def read_config_file(name: str) -> dict[str, Any]:
     """Return the settings that the file gives, typed, by field name."""
     path = _find(name)
     try:
-        # Nodes keep each value as it was typed, so `name: 007` and `lr: 1e-4` mean what they
-        # would as flags, and a repeated key is seen.
-        _require_small(content := path.read_bytes())
-        root = yaml.compose(content, _Loader)
+        root = _compose(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise InputError(
             f"cannot read the config {path}: {' '.join(str(error).split())}"
@@ -75,6 +73,16 @@ def nested_value(name: str, value: Any) -> Any:
         raise InputError(f"groups must be a dict of dicts of plain values: {error}") from error
     assert node
     return _groups(node, Path("groups"))
+
+
+@lru_cache(maxsize=8)  # A run reads its own config each time that it updates its report.
+def _compose(content: bytes) -> yaml.Node | None:
+    """Parse to nodes, which keep each value as it was typed.
+
+    So `name: 007` and `lr: 1e-4` mean what they would as flags, and a repeated key is seen.
+    """
+    _require_small(content)
+    return yaml.compose(content, _Loader)
 
 
 def _require_small(content: bytes) -> None:
