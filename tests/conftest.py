@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,7 +24,7 @@ from tests.support.sounds import write_sounds
 from training.distributed.allocator import keep_freed_memory
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
-NOT_QUICK, SLOW_FIXTURES = "left to `make test`", {"published", "recordings", "page"}
+NOT_QUICK, SLOW_FIXTURES = "left to `make test`", {"published", "recordings", "page", "compiler"}
 STARTS_A_PROGRAM = {"spawn", "launch", "Job", "Popen"}
 PROCESSOR_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "merges.txt"),
@@ -68,7 +69,8 @@ def no_programs_if_quick(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("quick"):
             patch.setattr(subprocess.Popen, "__init__", start)
-            patch.setattr(Server, "start", lambda *_: pytest.skip(NOT_QUICK))
+            for starter in (Server, BaseProcess):
+                patch.setattr(starter, "start", lambda *_: pytest.skip(NOT_QUICK))
         yield
 
 
@@ -182,6 +184,12 @@ def ffmpeg():
     if not shutil.which("ffmpeg"):
         absent("needs the ffmpeg command")
     return lambda *given: subprocess.check_output(["ffmpeg", "-v", "error", "-y", *map(str, given)])
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    if not shutil.which("c++"):
+        absent("needs a C++ compiler, which Inductor runs")
 
 
 @pytest.fixture(scope="session")

@@ -93,7 +93,8 @@ def test_terms_on_tokens_and_stored_outputs_never_wait(on_null_gpu, gpu_flags, t
 def test_frames_and_order_never_wait(on_null_gpu, gpu_flags, table, tmp_path, extra, processes):
     (config := tmp_path / "terms.yaml").write_text("losses: [infonce, frames, order]")
     scenes = f"scenes:{table}::where=label=low_hum"
-    extra += f" --config {config} --micro-batch-size 4 --max-steps 4 --val-data {scenes}"
+    extra += f" --config {config} --micro-batch-size 4 --max-steps 4"
+    extra += f" --examples --val-data {scenes}"
     run = on_null_gpu(gpu_flags(extra, f"scenes:{table}"), processes)
     assert "Speed-ups: kernels; no compiling" in run.stderr and "no CUDA graphs" in run.stderr
     assert run.after_warm_up("syncs") == run.after_warm_up("unpinned_bytes") == 0
@@ -108,7 +109,7 @@ def test_frames_and_order_never_wait(on_null_gpu, gpu_flags, table, tmp_path, ex
     ],
 )
 def test_evaluating_saving_and_resuming(on_null_gpu, gpu_flags, table, tmp_path, extra, processes):
-    extra += f" --tmodel text-transformer --val-data {table} --bootstrap 0 --workers 1"
+    extra += f" --tmodel text-transformer --examples --val-data {table} --bootstrap 0 --workers 1"
     arguments = gpu_flags(f"{extra} --max-steps 5 --save-every 3")
     first, folder = on_null_gpu(arguments, processes), tmp_path / "run"
     for _, before, saving, after in first.steps:

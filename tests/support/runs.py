@@ -20,7 +20,8 @@ from training.tasks.contrastive import ContrastiveTask
 from training.trainer import Trainer
 
 ROOT = Path(__file__).parents[2]
-QUICK = "--global-batch-size 12 --max-steps 6 --warmup 2 --log-every 1 --workers 0"
+# Choosing and encoding the examples for the report would take a third of a run.
+QUICK = "--global-batch-size 12 --max-steps 6 --warmup 2 --log-every 1 --workers 0 --no-examples"
 
 
 def flags(table, output, extra=""):
@@ -35,6 +36,7 @@ def flags(table, output, extra=""):
 def keywords(data, output, **extra):
     """The run of `flags`, as the keywords of a `Trainer`."""
     quick = {"global_batch_size": 12, "max_steps": 6, "warmup": 2, "log_every": 1, "workers": 0}
+    quick["examples"] = False
     fixed = {"train_data": data, "output": output, "device": "cpu", "precision": "fp32"}
     return ({} if "model" in extra else FRONT_END | TOWERS) | quick | fixed | extra
 

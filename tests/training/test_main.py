@@ -31,7 +31,7 @@ from training.settings.flags import parse_settings
 
 def test_a_run_writes_its_folder_and_prints_its_result(table, tmp_path):
     extra = f"--val-data dev={table} --max-steps 9 --log-every 2 --split-opt --lr-pretrained 1e-5"
-    result = launch(flags(table, tmp_path, extra))
+    result = launch(flags(table, tmp_path, f"{extra} --examples"))
     assert json.loads(result.stdout) == records(tmp_path, "results")[-1]
     assert re.search(r"step 2/9, .* left", result.stderr) and "Warning" not in result.stderr
     assert result.stderr.endswith(f"Run folder: {tmp_path}\n")

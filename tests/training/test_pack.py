@@ -109,7 +109,7 @@ def test_features_train_like_their_audio_and_another_front_end_refuses_them(tabl
     packed(table, mels := tmp_path / "mels", "features", flags=FRONT_END_FLAGS)
     assert np.load(io.BytesIO(samples(mels)[0]["npy"])).dtype == np.float16
     audio, features = (
-        train(s, tmp_path / s.stem / "run", f"--val-data v={s}") for s in (table, mels)
+        train(s, tmp_path / s.stem / "run", f"--examples --val-data v={s}") for s in (table, mels)
     )
     expected = column(tmp_path / table.stem / "run", "loss")
     assert column(mels / "run", "loss") == pytest.approx(expected, rel=0.02)

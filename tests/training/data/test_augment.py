@@ -138,7 +138,7 @@ def test_without_torchaudio_only_its_flags_fail(table, tmp_path):
         tmp_path, {"torchaudio/__init__.py": "raise OSError('libtorchaudio.so: no symbol')"}
     )
     env = {"PYTHONPATH": str(tmp_path)}
-    hub = f"--max-steps 1 --gain-db 3 --noise-snr-db 10 --val-data {table}"
+    hub = f"--max-steps 1 --gain-db 3 --noise-snr-db 10 --examples --val-data {table}"
     launch(flags(table, tmp_path / "plain", hub), env=env)
     said = launch(flags(table, tmp_path / "run", "--speed-factor 1.1"), env=env, status=2).stderr
     assert "--speed-factor needs torchaudio" in said and "no symbol" in said

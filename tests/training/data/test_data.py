@@ -26,7 +26,7 @@ def test_a_table_a_folder_and_shards_give_the_same_evaluation(table, tmp_path):
         files = {name: (table.parent / name).read_bytes(), f"{name}.txt": caption}
         write_files(tmp_path / "folder" / label, files)
     pack(DataConfig(), FrontEndConfig(), str(table), tmp_path / "shards", "original", 20, 4242)
-    extra = f"--val-data table={table} {tmp_path / 'folder'} {tmp_path / 'shards'}"
+    extra = f"--examples --val-data table={table} {tmp_path / 'folder'} {tmp_path / 'shards'}"
     state, batches, _ = prepare(flags(table, "unused", extra))
     for batch in batches:
         train_step(state, batch)
@@ -87,7 +87,7 @@ def test_balanced_classes_and_similar_lengths_reach_the_batches(tmp_path):
 def test_a_cut_off_shard_is_named_and_too_many_lost_clips_stop_the_run(tmp_path):
     shard = write_shards(tmp_path / "data", [200, 10, 40]) / "1.tar"
     shard.write_bytes(shard.read_bytes()[:8000])
-    result = train(shard.parent, tmp_path / "run", f"--val-data {shard} --max-steps 1")
+    result = train(shard.parent, tmp_path / "run", f"--examples --val-data {shard} --max-steps 1")
     assert "1.tar: is cut off" in (tmp_path / "run" / "out.log").read_text()
     assert (result["1/num_samples"], result["1/num_bad"]) == (2, 8)
     (shard.parent / "2.tar").write_bytes(b"")

@@ -93,7 +93,7 @@ def kinds(tmp_path_factory, s3):
 
 
 def fit(location, folder, processes):
-    arguments = f"{EXTRA} --val-data set={location}"
+    arguments = f"{EXTRA} --examples --val-data set={location}"
     if processes == 1:
         train(location, folder, arguments)
     else:

@@ -25,7 +25,7 @@ def test_processes_and_workers_do_not_change_the_curve(table, tmp_path):
 
 def test_evaluation_is_the_same_on_uneven_shares_and_idle_ranks(table, tmp_path, parallel):
     pair = write_sounds(tmp_path, clips=2, name="pair")
-    extra = f"--val-data {table} {pair} --eval-batch-size 7 --lr 0 --max-steps 1"
+    extra = f"--examples --val-data {table} {pair} --eval-batch-size 7 --lr 0 --max-steps 1"
     expected = train(table, tmp_path / "one", extra)
     spawn(flags(table, tmp_path / "three", f"{extra} --parallel {parallel}"), processes=3)
     assert records(tmp_path / "three", "results") == [pytest.approx(expected)]

@@ -80,7 +80,7 @@ def test_ranks_and_micro_batches_give_the_gradient_of_one_batch(mixed, tmp_path,
 
 
 def test_a_run_evaluates_shows_timelines_and_resumes_bit_for_bit(mixed, events, tmp_path):
-    extra = f"--val-data {events} --save-every 3 --speed-factor 0.8 1.2 --bootstrap 0"
+    extra = f"--examples --val-data {events} --save-every 3 --speed-factor 0.8 1.2 --bootstrap 0"
     result = train(mixed, tmp_path, extra)
     whole = weights(tmp_path)
     assert 0 < result["events/frame_map"] < 1 and "events/text_to_audio_R@1" in result

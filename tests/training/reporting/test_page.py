@@ -23,7 +23,9 @@ def runs(table, tmp_path_factory):
         lines.append(f"<b>{number}.wav,{number} {ATTACK}")
     (folder / "marked.csv").write_text("\n".join(lines))
     for name, extra in (("first", ""), ("<i>second", "--lr 0.003 --seed 1")):
-        train(table, folder / name, f"--val-data {folder}/marked.csv --val-every 3 {extra}")
+        train(
+            table, folder / name, f"--examples --val-data {folder}/marked.csv --val-every 3 {extra}"
+        )
     return folder / "first", folder / "<i>second"
 
 
@@ -113,7 +115,7 @@ def test_each_trouble_is_put_in_words(run, words):
 
 
 def test_a_real_collapse_is_seen(table, tmp_path):
-    train(table, tmp_path, f"--val-data {table} --lr 3")
+    train(table, tmp_path, f"--examples --val-data {table} --lr 3")
     assert "looks collapsed" in (tmp_path / "report.html").read_text()
 
 
@@ -125,7 +127,7 @@ def test_a_report_that_cannot_be_written_does_not_end_training(
 
     for name in ("write_report", "showcase_of"):
         monkeypatch.setattr(f"training.reporting.reporter.{name}", fail)
-    train(table, tmp_path, f"--val-data {table}")
+    train(table, tmp_path, f"--examples --val-data {table}")
     assert capsys.readouterr().err.count("the work goes on: it broke") == 2
     assert len(records(tmp_path, "results")) == 2 and (tmp_path / "model").is_dir()
 

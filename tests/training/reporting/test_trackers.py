@@ -16,7 +16,7 @@ NAMES = "--wandb-project mine --wandb-group pair --wandb-notes hello"
 def run(table, tmp_path_factory):
     """Stopped at step 3, and resumed."""
     folder = tmp_path_factory.mktemp("tracked")
-    arguments = flags(table, folder, f"--report-to all --val-data {table} {NAMES}")
+    arguments = flags(table, folder, f"--report-to all --examples --val-data {table} {NAMES}")
     for fault in ("SIGTERM@3", ""):
         spawn(arguments, 2, "tests.support.faulty_main", env=OFFLINE | {"FAULT": fault})
     return folder
@@ -77,7 +77,7 @@ def test_wandb_has_the_logged_values_in_one_run_across_a_resume(run):
 
 @pytest.mark.parametrize("private", [False, True])
 def test_examples_go_to_wandb_on_request_and_nowhere_if_private(table, tmp_path, private):
-    extra = f"--report-to all --val-data {table} --wandb-examples --max-steps 1"
+    extra = f"--report-to all --examples --val-data {table} --wandb-examples --max-steps 1"
     spawn(flags(table, tmp_path, extra + " --no-examples" * private), env=OFFLINE)
     assert (b" of a low hum" in everything_in(tmp_path)) != private
     assert (b"take " in everything_in(tmp_path / "wandb")) != private

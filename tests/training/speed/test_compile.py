@@ -32,7 +32,7 @@ def test_compiled_steps_match_eager_ones_and_never_recompile(table, tmp_path, mo
 
 
 def test_a_replayed_micro_batch_drops_the_units_that_its_first_pass_did(
-    table, monkeypatch, roberta, device
+    table, monkeypatch, roberta, device, compiler
 ):
     """With Inductor itself, whose own random numbers are what could differ."""
     extra = f"--tmodel {roberta} --micro-batch-size 6 --grad-checkpointing --freeze-audio"

@@ -111,7 +111,7 @@ def test_a_spawned_worker_can_be_sent_the_source(rows, make):
 def test_sets_mix_with_files_and_a_bad_row_is_replaced_and_named(rows, table, tmp_path):
     faulty = [*rows[:11], {"audio": np.full(999, np.nan), "sample_rate": 8000, "caption": "a"}]
     validation = {"mine": rows[:6], "theirs": table}
-    given = keywords([table, faulty], tmp_path, val_data=validation, max_steps=5)
+    given = keywords([table, faulty], tmp_path, val_data=validation, max_steps=5, examples=True)
     result = Trainer(**given, max_bad_fraction=0.5).fit()
     assert (result["mine/num_samples"], result["theirs/num_samples"]) == (6, 48)
     assert {"share/sounds", "share/train-2"} < records(tmp_path)[0].keys()
@@ -164,7 +164,9 @@ def test_rows_with_the_same_audio_are_one_clip_as_in_a_table(rows, make, model_f
 
 
 def test_a_generator_serves_each_fit_and_only_training_is_cut_short(rows, tmp_path):
-    given = keywords(iter(rows), tmp_path, val_data=iter(rows), train_num_samples=12, max_steps=1)
+    given = keywords(
+        iter(rows), tmp_path, val_data=iter(rows), train_num_samples=12, max_steps=1, examples=True
+    )
     trainer = Trainer(**given)
     assert trainer.fit()["val/num_samples"] == trainer.fit()["val/num_samples"] == 48
     assert trainer.task.data.order.clips == 12

@@ -117,7 +117,7 @@ def test_a_token_reaches_no_file_and_may_be_renewed(server, tmp_path, form):
         location = form.format(server.token, url=f"{server.url}/data")
         arguments = flags("DATA", run, f"--report-to all --save-every 3 --index-folder {run}-index")
         arguments[arguments.index("DATA")] = location
-        result = spawn([*arguments, "--val-data", location], env=env)
+        result = spawn([*arguments, "--examples", "--val-data", location], env=env)
         said += result.stdout + result.stderr
         written = [path for path in tmp_path.glob("run*/**/*") if path.is_file()]
         assert not [path for path in written if b"SECRET" in path.read_bytes()]

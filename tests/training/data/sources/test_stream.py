@@ -90,7 +90,7 @@ def test_ranks_and_workers_share_out_the_shards_or_their_clips(server, tmp_path,
 def test_two_processes_train_on_a_stream_evaluate_on_it_whole_and_resume(server, tmp_path):
     write_shards(tmp_path / "data", [3, 20, 1])
     url, run = f"{server.url}/data/{{0..2}}.tar", tmp_path / "run"
-    arguments = flags(url, run, f"--val-data {url} --workers 1")
+    arguments = flags(url, run, f"--examples --val-data {url} --workers 1")
     spawn(arguments, processes=2)
     assert records(run, "results")[-1]["data/num_samples"] == 24
     shutil.rmtree(run / "model")
