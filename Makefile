@@ -30,7 +30,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup --no-loadsc
 test: install
 	$(PYTEST) --numprocesses 3
 
-# Lint, types, and the tests that start no program and load no published weights.
+# Lint, types, and the tests that start no process and load no published weights.
 check: lint
 	$(PYTEST) --numprocesses 2 --quick -rfE
 

@@ -33,7 +33,7 @@ PROCESSOR_FILES = (
 
 
 def pytest_addoption(parser):
-    help = "skip the tests that start a program or load published weights, as `make check` does"
+    help = "skip the tests that start a process or load published weights, as `make check` does"
     parser.addoption("--quick", action="store_true", help=help)
 
 
@@ -41,8 +41,9 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """A file's tests share a worker. So do all the big ones, as two at once run out of memory."""
     for item in items:
-        group = "big" if item.get_closest_marker("big") else item.nodeid.partition("::")[0]
-        item.add_marker(pytest.mark.xdist_group(group))
+        # Or each worker would train that model.
+        group = "finder" if "tone_finder" in item.fixturenames else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("big" if item.get_closest_marker("big") else group))
     # They take longest, and would leave the other worker idle at the end.
     items.sort(key=lambda item: not item.get_closest_marker("big"))
 
