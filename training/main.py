@@ -21,8 +21,10 @@ def main() -> dict[str, Any]:
     with without_collecting():
         from training.trainer import Trainer
 
-        # What was imported lasts to the end, where collecting it would take another second.
-        gc.freeze()
+        # What was imported lasts to the end, where collecting it would take another second. In
+        # another program, this would also keep that one's objects for good.
+        if __name__ == "__main__":
+            gc.freeze()
 
     return Trainer.from_settings(settings).fit()
 

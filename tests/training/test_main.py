@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pty
@@ -5,13 +6,16 @@ import re
 import subprocess
 import sys
 import termios
+import weakref
 from contextlib import suppress
 
 import pytest
+import torch
 import yaml
 
 import open_clap
 from open_clap import InputError
+from tests.support import evaluations
 from tests.support.ranks import spawn
 from tests.support.runs import (
     ROOT,
@@ -55,6 +59,16 @@ def test_a_run_writes_its_folder_and_prints_its_result(table, tmp_path):
     assert re.search(r"World size 1, ddp: rank 0 on \S+ cpu\n", result.stderr)
     assert "step 9/9" in (tmp_path / "out.log").read_text()
     assert open_clap.load(tmp_path).config.embed_dim == 16
+
+
+def test_main_leaves_its_callers_garbage_to_be_collected(table, tmp_path):
+    garbage = torch.nn.Module()
+    garbage.itself = [garbage]
+    left = weakref.ref(garbage)
+    evaluations.run("main", flags(table, tmp_path, "--max-steps 1"))
+    del garbage
+    gc.collect()
+    assert left() is None
 
 
 def test_config_yaml_repeats_the_run_from_another_folder(table, tmp_path, monkeypatch):
