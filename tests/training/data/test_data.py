@@ -26,7 +26,7 @@ def test_a_table_a_folder_and_shards_give_the_same_evaluation(table, tmp_path):
         files = {name: (table.parent / name).read_bytes(), f"{name}.txt": caption}
         write_files(tmp_path / "folder" / label, files)
     pack(DataConfig(), FrontEndConfig(), str(table), tmp_path / "shards", "original", 20, 4242)
-    extra = f"--examples --val-data table={table} {tmp_path / 'folder'} {tmp_path / 'shards'}"
+    extra = f"--val-data table={table} {tmp_path / 'folder'} {tmp_path / 'shards'}"
     state, batches, _ = prepare(flags(table, "unused", extra))
     for batch in batches:
         train_step(state, batch)
