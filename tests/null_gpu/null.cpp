@@ -1,10 +1,12 @@
-// A GPU that computes nothing. Preloaded, these functions take the place of CUDA's runtime and
-// driver, cuBLAS, cuFFT, cuDNN and NCCL, as far as PyTorch and Triton use them. See README.md.
+// A GPU that runs no kernel. Preloaded, these functions take the place of CUDA's runtime and
+// driver, cuBLAS, cuFFT, cuDNN and NCCL, as far as PyTorch and Triton use them. Under
+// `run --compute` they also queue the work that null_gpu/compute.py does on the CPU. See README.md.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <driver_types.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,10 +18,11 @@
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
+
+#include "queues.h"
 
 namespace {
-
-using Handle = void*;  // A stream, event, graph, module or descriptor.
 
 double setting(const char* name, double otherwise) {
   const char* text = getenv(name);
@@ -35,6 +38,11 @@ double setting(const char* name, double otherwise) {
 #define TRUTH bool(SETTING("NULL_GPU_BOOL", 1))
 #define CAN_PIN bool(SETTING("NULL_GPU_HOST_REGISTER", 1))
 const size_t LARGEST_KEPT_COPY = 1 << 16;
+// In every format of floats, these bytes are NaN.
+const int RUBBISH = 0xff;
+const size_t WORKSPACE_WRITTEN = 1 << 12;
+// A host that asks this often about work that is not done, and queues none, is waiting for it.
+const int QUERIES_THAT_WAIT = 1000;
 
 struct Card { const char* name; int processors, threads, shared_kib, shared_per_block_kib; };
 Card card() {
@@ -46,7 +54,16 @@ Card card() {
 #define CARD card()
 
 struct Block { size_t size; int device; };  // Pinned host memory is on device -1.
-struct Capture { long id; pthread_t thread; int mode; long nodes = 0; bool broken = false; };
+struct Graph { long nodes = 0; std::vector<Job> jobs; };
+struct Capture { long id; pthread_t thread; int mode; Graph graph = {}; bool broken = false; };
+
+// What Python does for `run --compute`. They take the GIL, so `gpu.mutex` must not be held.
+struct Hooks {
+  int (*run_until)(Handle stream, long count);
+  int (*connect)(Handle communicator, const char* id, int size, int rank);
+  int (*collective)(Handle communicator, const char* name, void* from, void* to, size_t count,
+                    int type, int operation, Handle stream);
+};
 
 struct State {
   std::recursive_mutex mutex;
@@ -60,7 +77,11 @@ struct State {
   std::map<const char*, std::string> kept;  // Small copies, until a kernel could have changed them.
   std::map<Handle, Capture> captures;       // By the stream that began them.
   std::map<Handle, Handle> origin;          // That stream, for each stream and event in a capture.
-  std::map<Handle, long> nodes;             // Of each graph.
+  std::map<Handle, Graph> recorded;
+  const Hooks* hooks = nullptr;             // This and the rest are for `run --compute`.
+  Queues queues;
+  std::map<Handle, Mark> marks;             // Of each event.
+  int queries = 0;
 };
 State& gpu = *new State;  // Never freed: PyTorch still calls in while the process exits.
 #define LOCK std::lock_guard<std::recursive_mutex> lock(gpu.mutex)
@@ -68,6 +89,9 @@ State& gpu = *new State;  // Never freed: PyTorch still calls in while the proce
 thread_local int device = 0, last_error = 0;
 thread_local int capture_mode = cudaStreamCaptureModeGlobal;
 thread_local Handle library_stream;  // PyTorch sets it right before each call into a library.
+thread_local struct { char* start; size_t size; } workspace;  // Of cuBLAS, set likewise.
+// While Python stands in for an operator, what that launches is only counted.
+thread_local struct { bool on; long launches; Handle stream; } muted;
 thread_local struct { dim3 grid, block; size_t shared; Handle stream; } pending;
 
 template <class T, class V> int give(T* out, V value) {
@@ -120,16 +144,56 @@ int await(const char* call, Handle stream_or_event) {
 
 int enqueue(Handle stream, long& counter) {
   LOCK;
-  if (Capture* capture = capture_of(stream)) capture->nodes++, gpu.captured++;
+  if (Capture* capture = capture_of(stream)) capture->graph.nodes++, gpu.captured++;
   else counter++;
+  if (muted.on) muted.launches++, muted.stream = stream;
   return touch();
 }
 
-int launch(Handle stream, long& counter = gpu.kernels) {
+int start(Handle stream, long& counter) {
   LOCK;
   if (ARCH < OLDEST_ARCH) return last_error = cudaErrorNoKernelImageForDevice;
   gpu.kept.clear();
   return enqueue(stream, counter);
+}
+
+int launch(Handle stream) {
+  if (!gpu.hooks || muted.on) return start(stream, gpu.kernels);
+  fprintf(stderr, "null GPU: --compute has nothing to stand in for this kernel\n");
+  return last_error = cudaErrorNotSupported;
+}
+
+// ---- Work that is done later, under `run --compute`
+
+bool computes() { return gpu.hooks && !muted.on; }
+
+// Returns whether the job went into a graph.
+bool submit(Handle stream, Job job) {
+  LOCK;
+  gpu.queries = 0;
+  Capture* capture = capture_of(stream);
+  capture ? capture->graph.jobs.push_back(job) : gpu.queues.push(stream, job);
+  return capture;
+}
+
+Mark end_of(Handle stream) { LOCK; return gpu.queues.end_of(stream); }
+Mark mark_of(Handle event) { LOCK; return gpu.marks[event]; }
+bool reached(Mark mark) { LOCK; return gpu.queues.reached(mark); }
+
+int run_until(Mark mark) {
+  bool failed = gpu.hooks && !reached(mark) && gpu.hooks->run_until(mark.stream, mark.count);
+  return failed ? last_error = cudaErrorLaunchFailure : 0;
+}
+
+int run_all() {
+  for (Mark mark : [] { LOCK; return gpu.queues.ends(); }())
+    if (int error = run_until(mark)) return error;
+  return 0;
+}
+
+int poll(Mark mark) {
+  if (!gpu.hooks || reached(mark)) return 0;
+  return ++gpu.queries < QUERIES_THAT_WAIT ? cudaErrorNotReady : run_until(mark);
 }
 
 // ---- Memory
@@ -152,26 +216,30 @@ void add_block(void* start, size_t size, int where) {
   gpu.pinned_bytes = std::max(gpu.pinned_bytes, long(gpu.used[-1]));
 }
 
-// The host cannot read or write device memory, here as on a real GPU.
+// The host cannot read or write device memory, here as on a real GPU, unless it is to compute.
 int allocate(const char* call, void** out, size_t size, int where) {
   LOCK;
   if (int error = unsafe(call)) return error;
   touch();
   if (!size) return give(out, nullptr);
   if (where >= 0 && gpu.used[where] + size > MEMORY) return cudaErrorMemoryAllocation;
-  int access = where < 0 ? PROT_READ | PROT_WRITE : PROT_NONE;
+  int access = where < 0 || gpu.hooks ? PROT_READ | PROT_WRITE : PROT_NONE;
   void* start = mmap(nullptr, size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return cudaErrorMemoryAllocation;
+  if (gpu.hooks && where >= 0) memset(start, RUBBISH, size);
   add_block(start, size, where);
   gpu.mallocs++;
   return give(out, start);
 }
 
 int release(const char* call, void* start) {
-  LOCK;
   if (int error = unsafe(call)) return error;
+  if (int error = start ? run_all() : 0) return error;
+  LOCK;
   if (auto found = gpu.blocks.extract((char*)start)) {
-    munmap(start, found.mapped().size);
+    // The addresses stay taken, so that a stale pointer never leads into a later block.
+    mmap(start, found.mapped().size, PROT_NONE,
+         MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     gpu.used[found.mapped().device] -= found.mapped().size;
     gpu.syncs++;
   }
@@ -196,15 +264,46 @@ void transfer(char* to, const char* from, size_t size) {
   if (!bytes.empty()) gpu.kept[to] = bytes;
 }
 
+// As in CUDA, memory that is not pinned is read at once, and waited for if it is written.
+Job copying(char* to, const char* from, size_t size) {
+  std::string staged = block_of(from) ? "" : std::string(from, size);
+  return {{}, [=, is_pageable = !block_of(to)] {
+    bool is_there = (is_pageable || block_of(to)) && (staged.size() || block_of(from));
+    if (is_there) memmove(to, staged.size() ? staged.data() : from, size);
+    return is_there;
+  }};
+}
+
 int copy(char* to, const char* from, size_t size, Handle stream) {
-  LOCK;
-  if (!capture_of(stream)) {
-    if (on_device(to) && !on_device(from)) gpu.to_device_bytes += size;
-    if (on_device(to) && !block_of(from)) gpu.unpinned_bytes += size;
-    if (on_device(from) && !on_device(to)) gpu.to_host_bytes += size;
-    transfer(to, from, size);
+  {
+    LOCK;
+    if (!capture_of(stream)) {
+      if (on_device(to) && !on_device(from)) gpu.to_device_bytes += size;
+      if (on_device(to) && !block_of(from)) gpu.unpinned_bytes += size;
+      if (on_device(from) && !on_device(to)) gpu.to_host_bytes += size;
+      if (!computes()) transfer(to, from, size);
+    }
+    enqueue(stream, gpu.copies);
+    if (!computes() || !size) return 0;
+    submit(stream, copying(to, from, size));
+    if (block_of(to)) return 0;
   }
-  return enqueue(stream, gpu.copies);
+  return run_until(end_of(stream));
+}
+
+Job filling(char* to, int value, size_t size) {
+  return {{}, [=] { return block_of(to) && memset(to, value, size); }};
+}
+
+int fill(char* to, int value, size_t size, Handle stream) {
+  if (computes() && size) submit(stream, filling(to, value, size));
+  return start(stream, gpu.copies);
+}
+
+// cuBLAS scribbles in its workspace, which a graph therefore needs for as long as it lives.
+int multiply(Handle stream, char* scratch, size_t size) {
+  if (gpu.hooks && size) submit(stream, filling(scratch, RUBBISH, std::min(size, WORKSPACE_WRITTEN)));
+  return launch(stream);
 }
 
 // ---- What the device says about itself. The runtime and the driver number these alike.
@@ -244,6 +343,8 @@ int unsupported() { return CUDA_ERROR_NOT_SUPPORTED; }
 #define CREATES(name) API(name, Handle* out) { return create(out); }
 #define DESCRIBES(name) API(name, Handle* out) { return give(out, fresh()); }
 #define LAUNCHES(name) API(name) { return launch(library_stream); }
+#define MULTIPLIES(name) \
+  API(name) { return multiply(library_stream, workspace.start, workspace.size); }
 #define UNSUPPORTED(name) API(name) { return unsupported(); }
 
 // ---- The counters
@@ -260,6 +361,42 @@ extern "C" const char* null_gpu_counters() {
       "\"devices\": [" + contexts + "]";
   snprintf(json, sizeof json, "{%s}", fields.c_str());
   return json;
+}
+
+// ---- For null_gpu/driver.py
+
+extern "C" void null_gpu_set_hooks(const Hooks* hooks) { gpu.hooks = hooks; }
+extern "C" bool null_gpu_mute(bool on) { return std::exchange(muted.on, on); }
+extern "C" long null_gpu_muted_launches() { return muted.launches; }
+extern "C" Handle null_gpu_muted_stream() { return muted.stream; }
+extern "C" bool null_gpu_is_mapped(void* address) { LOCK; return block_of(address); }
+extern "C" long null_gpu_queued(Handle stream) { return end_of(stream).count; }
+extern "C" int null_gpu_count_launch(Handle stream) { return start(stream, gpu.kernels); }
+
+extern "C" long null_gpu_capture_id(Handle stream) {
+  LOCK;
+  return capture_of(stream) ? capture_of(stream)->id : 0;
+}
+
+extern "C" bool null_gpu_submit(Handle stream, long ticket, Handle after, long count) {
+  return submit(stream, {{after, count}, {}, ticket});
+}
+
+// Does the jobs on the way to a mark, up to one of Python's. Returns its ticket, and takes it for
+// done at the next call; or 0 at the mark, or -1 for a job whose memory is gone.
+extern "C" long null_gpu_next_ticket(Handle stream, long count) {
+  LOCK;
+  static const std::string order = getenv("NULL_GPU_ORDER") ?: "late";
+  static std::vector<Handle> running;
+  for (Handle one : std::exchange(running, {})) gpu.queues.finish_first(one);
+  while (!reached({stream, count})) {
+    Handle chosen = gpu.queues.choose({stream, count}, order);
+    Job& job = gpu.queues.first(chosen);
+    if (job.ticket) return running.push_back(chosen), job.ticket;
+    if (job.work && !job.work()) return -1;
+    gpu.queues.finish_first(chosen);
+  }
+  return 0;
 }
 
 static const pid_t LOADER = getpid();
@@ -333,6 +470,7 @@ API(cudaHostRegister, char* start, size_t size) {
   return touch();
 }
 API(cudaHostUnregister, char* start) {
+  if (int error = run_all()) return error;
   LOCK;
   auto found = gpu.blocks.extract(start);
   if (!found) return last_error = cudaErrorHostMemoryNotRegistered;
@@ -361,11 +499,12 @@ API(cudaMemcpyPeerAsync, char* to, int, char* from, int, size_t size, Handle str
   return copy(to, from, size, stream);
 }
 API(cudaMemcpy, char* to, char* from, size_t size) {
-  copy(to, from, size, nullptr);
-  return await("cudaMemcpy", nullptr);
+  return copy(to, from, size, nullptr) ?: await("cudaMemcpy", nullptr) ?: run_until(end_of(nullptr));
 }
-API(cudaMemsetAsync, void*, int, size_t, Handle stream) { return launch(stream, gpu.copies); }
-API(cudaMemset) { return launch(nullptr, gpu.copies); }
+API(cudaMemsetAsync, char* to, int value, size_t size, Handle stream) {
+  return fill(to, value, size, stream);
+}
+API(cudaMemset, char* to, int value, size_t size) { return fill(to, value, size, nullptr); }
 
 // ---- Runtime: kernels
 
@@ -389,7 +528,7 @@ API(cudaFuncGetAttributes, cudaFuncAttributes* out) {
 }
 API(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int* out) { return give(out, 2); }
 
-// ---- Runtime: streams and events. All work is done as soon as it is queued.
+// ---- Runtime: streams and events. Without `--compute`, all work is done as soon as it is queued.
 
 CREATES(cudaStreamCreate) CREATES(cudaStreamCreateWithFlags) CREATES(cudaStreamCreateWithPriority)
 CREATES(cudaEventCreate) CREATES(cudaEventCreateWithFlags) NOTHING(cudaStreamDestroy)
@@ -397,21 +536,29 @@ API(cudaDeviceGetStreamPriorityRange, int* least, int* most) {
   return give(least, 0) + give(most, -5);
 }
 API(cudaStreamGetPriority, Handle, int* out) { return give(out, 0); }
-API(cudaStreamQuery, Handle stream) { return query("cudaStreamQuery", stream); }
-API(cudaEventQuery, Handle event) { return query("cudaEventQuery", event); }
-API(cudaEventSynchronize, Handle event) { return await("cudaEventSynchronize", event); }
-API(cudaStreamSynchronize, Handle stream) { return touch(), await("cudaStreamSynchronize", stream); }
+API(cudaStreamQuery, Handle stream) { return query("cudaStreamQuery", stream) ?: poll(end_of(stream)); }
+API(cudaEventQuery, Handle event) { return query("cudaEventQuery", event) ?: poll(mark_of(event)); }
+API(cudaEventSynchronize, Handle event) {
+  return await("cudaEventSynchronize", event) ?: run_until(mark_of(event));
+}
+API(cudaStreamSynchronize, Handle stream) {
+  return touch() ?: await("cudaStreamSynchronize", stream) ?: run_until(end_of(stream));
+}
 API(cudaDeviceSynchronize) {
-  LOCK;
-  touch();
-  return await("cudaDeviceSynchronize", gpu.captures.empty() ? nullptr : gpu.captures.begin()->first);
+  Handle capturing = [] { LOCK; return gpu.captures.empty() ? nullptr : gpu.captures.begin()->first; }();
+  return touch() ?: await("cudaDeviceSynchronize", capturing) ?: run_all();
 }
 API(cudaEventElapsedTime, float* milliseconds) { return give(milliseconds, 1); }
-API(cudaEventDestroy, Handle event) { LOCK; gpu.origin.erase(event); return 0; }
+API(cudaEventDestroy, Handle event) {
+  LOCK;
+  gpu.origin.erase(event), gpu.marks.erase(event);
+  return 0;
+}
 API(cudaEventRecord, Handle event, Handle stream) {
   LOCK;
   if (capture_of(stream)) gpu.origin[event] = gpu.origin[stream];
   else gpu.origin.erase(event);
+  if (gpu.hooks) gpu.marks[event] = end_of(stream);
   return touch();
 }
 API(cudaEventRecordWithFlags, Handle event, Handle stream, unsigned external) {
@@ -424,6 +571,7 @@ API(cudaStreamWaitEvent, Handle stream, Handle event, unsigned external) {
     return refuse("waiting for work outside the graph", *waiting);
   if (awaited && !stream) return refuse("using the default stream", *awaited);
   if (awaited) gpu.origin[stream] = gpu.origin[event];
+  else if (gpu.hooks) submit(stream, {mark_of(event)});
   return touch();
 }
 
@@ -444,7 +592,7 @@ API(cudaStreamEndCapture, Handle stream, Handle* graph) {
   std::erase_if(gpu.origin, [&](auto& entry) { return entry.second == stream; });
   if (ended.mapped().broken) return cudaErrorStreamCaptureInvalidated;
   gpu.graphs++;
-  gpu.nodes[*graph = Handle(ended.mapped().id)] = ended.mapped().nodes;
+  gpu.recorded[*graph = Handle(ended.mapped().id)] = std::move(ended.mapped().graph);
   return 0;
 }
 API(cudaStreamGetCaptureInfo, Handle stream, int* status, long* id, Handle* graph, void** needs,
@@ -458,9 +606,17 @@ API(cudaStreamGetCaptureInfo, Handle stream, int* status, long* id, Handle* grap
 API(cudaStreamIsCapturing, Handle stream, int* status) {
   return null_cudaStreamGetCaptureInfo(stream, status, 0, 0, 0, 0, 0);
 }
-API(cudaGraphGetNodes, Handle graph, void*, size_t* count) { LOCK; return give(count, gpu.nodes[graph]); }
-API(cudaGraphLaunch, Handle, Handle stream) { return launch(stream, gpu.graph_launches); }
-CREATES(cudaGraphInstantiateWithFlags) NOTHING(cudaGraphDestroy)
+API(cudaGraphGetNodes, Handle graph, void*, size_t* count) {
+  LOCK;
+  return give(count, gpu.recorded[graph].nodes);
+}
+API(cudaGraphLaunch, Handle graph, Handle stream) {
+  LOCK;
+  for (const Job& job : gpu.recorded[graph].jobs) submit(stream, job);
+  return start(stream, gpu.graph_launches);
+}
+API(cudaGraphInstantiateWithFlags, Handle* out, Handle graph) { return touch() + give(out, graph); }
+NOTHING(cudaGraphDestroy)
 API(cudaGraphExecDestroy) { return unsafe("cudaGraphExecDestroy"); }
 DESCRIBES(cudaUserObjectCreate) NOTHING(cudaGraphRetainUserObject) NOTHING(cudaUserObjectRelease)
 
@@ -516,18 +672,22 @@ API(cublasSetStream_v2, Handle, Handle stream) { return give(&library_stream, st
 API(cublasGetMathMode, Handle, int* out) { return give(out, 0); }
 API(cublasGetPointerMode_v2, Handle, int* out) { return give(out, 0); }
 NOTHING(cublasDestroy_v2) NOTHING(cublasSetMathMode) NOTHING(cublasSetPointerMode_v2)
-NOTHING(cublasSetWorkspace_v2) NOTHING(cublasSetSmCountTarget)
-LAUNCHES(cublasGemmEx) LAUNCHES(cublasGemmStridedBatchedEx) LAUNCHES(cublasSgemmEx)
-LAUNCHES(cublasSgemm_v2) LAUNCHES(cublasSgemmStridedBatched) LAUNCHES(cublasSgemv_v2)
-LAUNCHES(cublasDgemm_v2) LAUNCHES(cublasDgemmStridedBatched) LAUNCHES(cublasDgemv_v2)
-LAUNCHES(cublasDotEx) LAUNCHES(cublasSdot_v2) LAUNCHES(cublasDdot_v2)
+API(cublasSetWorkspace_v2, Handle, char* start, size_t size) { return workspace = {start, size}, 0; }
+NOTHING(cublasSetSmCountTarget)
+MULTIPLIES(cublasGemmEx) MULTIPLIES(cublasGemmStridedBatchedEx) MULTIPLIES(cublasSgemmEx)
+MULTIPLIES(cublasSgemm_v2) MULTIPLIES(cublasSgemmStridedBatched) MULTIPLIES(cublasSgemv_v2)
+MULTIPLIES(cublasDgemm_v2) MULTIPLIES(cublasDgemmStridedBatched) MULTIPLIES(cublasDgemv_v2)
+MULTIPLIES(cublasDotEx) MULTIPLIES(cublasSdot_v2) MULTIPLIES(cublasDdot_v2)
 
 #define LT_DESCRIPTOR(kind) \
   DESCRIBES(cublasLt##kind##Create) NOTHING(cublasLt##kind##SetAttribute) NOTHING(cublasLt##kind##Destroy)
 LT_DESCRIPTOR(MatmulDesc) LT_DESCRIPTOR(MatmulPreference) LT_DESCRIPTOR(MatrixLayout)
 #define SEVEN_HANDLES Handle, Handle, Handle, Handle, Handle, Handle, Handle
 API(cublasLtMatmulAlgoGetHeuristic, SEVEN_HANDLES, int, void*, int* found) { return give(found, 1); }
-API(cublasLtMatmul, SEVEN_HANDLES, SEVEN_HANDLES, size_t, Handle stream) { return launch(stream); }
+API(cublasLtMatmul, SEVEN_HANDLES, Handle, Handle, Handle, Handle, Handle, Handle, char* scratch,
+    size_t size, Handle stream) {
+  return multiply(stream, scratch, size);
+}
 
 API(cufftCreate, int* out) { return give(out, 1); }
 API(cufftXtMakePlanMany, int, int, void*, void*, long, long, int, void*, long, long, int, long,
@@ -565,25 +725,43 @@ API(cudnnGetBatchNormalizationBackwardExWorkspaceSize, SEVEN_HANDLES, Handle, Ha
   return give(out, 0);
 }
 
-// ---- NCCL. Nothing is sent: a rank hears its own values from all the others.
+// ---- NCCL. Without `--compute` nothing is sent: a rank hears its own values from all the others.
 
 struct Communicator { int size, rank; };
 struct UniqueId { char bytes[128]; };
-API(ncclGetUniqueId, UniqueId* out) { return give(out, UniqueId{}); }
-API(ncclCommInitRankConfig, Communicator** out, int size, UniqueId, int rank) {
-  return touch() + give(out, new Communicator{size, rank});
+
+static int exchange(Communicator* group, const char* name, void* from, void* to, size_t count,
+                    int type, int operation, Handle stream) {
+  enqueue(stream, gpu.kernels);
+  return gpu.hooks && gpu.hooks->collective(group, name, from, to, count, type, operation, stream);
+}
+
+API(ncclGetUniqueId, UniqueId* out) {
+  unsigned long number = 0;
+  if (getrandom(&number, sizeof number, 0) < 0) return 1;
+  *out = {};
+  snprintf(out->bytes, sizeof out->bytes, "%016lx", number);
+  return 0;
+}
+API(ncclCommInitRankConfig, Communicator** out, int size, UniqueId id, int rank) {
+  *out = new Communicator{size, rank};
+  return touch() ?: gpu.hooks && gpu.hooks->connect(*out, id.bytes, size, rank);
 }
 API(ncclCommCount, Communicator* group, int* out) { return give(out, group->size); }
 API(ncclCommUserRank, Communicator* group, int* out) { return give(out, group->rank); }
 API(ncclCommGetAsyncError, Handle, int* out) { return give(out, 0); }
-NOTHING(ncclGroupStart) NOTHING(ncclGroupEnd)
-NOTHING(ncclCommFinalize) NOTHING(ncclCommDestroy) NOTHING(ncclCommAbort)
+NOTHING(ncclGroupStart) NOTHING(ncclGroupEnd) NOTHING(ncclCommDestroy) NOTHING(ncclCommAbort)
+API(ncclCommFinalize) { return run_all() != 0; }
 API(ncclAllGather, char* own, char* all, size_t count, int type, Communicator* group, Handle stream) {
   const size_t TYPE_SIZES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1}, size = count * TYPE_SIZES[type];
-  for (int rank = 0; rank < group->size; rank++) transfer(all + rank * size, own, size);
-  return enqueue(stream, gpu.kernels);
+  for (int rank = 0; rank < group->size && !gpu.hooks; rank++) transfer(all + rank * size, own, size);
+  return exchange(group, "all_gather", own, all, count, type, 0, stream);
 }
-API(ncclBcast, void*, size_t, int, int, Handle, Handle stream) { return enqueue(stream, gpu.kernels); }
-#define COLLECTIVE(name) \
-  API(name, void*, void*, size_t, int, int, Handle, Handle stream) { return enqueue(stream, gpu.kernels); }
-COLLECTIVE(ncclAllReduce) COLLECTIVE(ncclReduceScatter) COLLECTIVE(ncclBroadcast)
+API(ncclBcast, void* both, size_t count, int type, int root, Communicator* group, Handle stream) {
+  return exchange(group, "broadcast", both, both, count, type, root, stream);
+}
+#define COLLECTIVE(function, name) \
+  API(function, void* from, void* to, size_t count, int type, int operation, Communicator* group, \
+      Handle stream) { return exchange(group, name, from, to, count, type, operation, stream); }
+COLLECTIVE(ncclAllReduce, "all_reduce") COLLECTIVE(ncclReduceScatter, "reduce_scatter")
+COLLECTIVE(ncclBroadcast, "broadcast")

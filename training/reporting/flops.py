@@ -16,9 +16,8 @@ from open_clap.model import CLAP
 from training.data.batch import Batch
 
 TYPICAL_TOKENS = 16
-# Matrices that keep the device busy, yet take no time to speak of.
-MATRIX_SIZES = {"cpu": 768, "cuda": 8192}
-TRIES = 4
+# The matrices grow until a product keeps the device busy, yet takes no time to speak of.
+MATRIX_SIZES, BUSY_SECONDS, TRIES = (256, 512, 1024, 2048, 4096, 8192), 0.004, 4
 # The maker's TFLOP/s for dense 16-bit products with float32 sums, by words of the card's name.
 RATED_TFLOPS = {
     **{"B200": 2250, "H200 NVL": 835, "H200": 989, "GH200": 989},
@@ -58,14 +57,16 @@ class ModelFlops:
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Measure a device's FLOP/s in a large matrix product: what it reaches, not what is claimed."""
-    # A CPU only emulates float16.
-    size = MATRIX_SIZES[device.type] // (4 if (device.type, dtype) == ("cpu", torch.half) else 1)
-    matrix = torch.randn(size, size, generator=torch.Generator(device), device=device, dtype=dtype)
-    seconds = []
-    for _ in range(TRIES):
-        started = perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(perf_counter() - started)
+    random = torch.Generator(device)
+    for size in MATRIX_SIZES:
+        matrix = torch.randn(size, size, generator=random, device=device, dtype=dtype)
+        seconds = []
+        for _ in range(TRIES):
+            started = perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            seconds.append(perf_counter() - started)
+        if min(seconds) > BUSY_SECONDS:
+            break
     return 2 * size**3 / min(seconds)
 
 
