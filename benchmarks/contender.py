@@ -37,6 +37,7 @@ class Entry:
     batch_size: int = BATCH_SIZE
     steps: int = STEPS
     """In a round."""
+    checkout: Path = ROOT
 
 
 class Contender:
@@ -56,9 +57,8 @@ class Contender:
         assert self._process.stdout
         if not (line := self._process.stdout.readline()):
             sys.exit(f"{self.entry.name} ended with exit code {self._process.wait()}")
-        answer = json.loads(line)
-        self.peak_gb: float = answer["peak_gb"]
-        return answer["pairs_per_second"]
+        self.latest: dict[str, Any] = json.loads(line)
+        return self.latest["pairs_per_second"]
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def started(entry: Entry, cold: bool = True) -> Iterator[Contender]:
         env: dict[str, str] = {**os.environ, **NO_HUB_KERNELS, **(caches if cold else {})}
         with subprocess.Popen(
             [entry.python, "-m", f"benchmarks.step_{entry.name}", json.dumps(workload)],
-            cwd=ROOT,
+            cwd=entry.checkout,
             env={**env, **(KEEP_FREED_MEMORY if entry.name == "open_clip" else {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -41,8 +41,8 @@ def build(workload: Workload, stack: ExitStack) -> Step:
         stripes=torch.tensor(stripes),
     ).to(workload.device)
     batches = [
-        replace(audio, ids=ids, mask=ids != PAD, caption_lengths=(*(ids != PAD).sum(1).tolist(),))
-        for ids in workload.captions
+        replace(audio, ids=ids, mask=ids != PAD, caption_lengths=lengths)
+        for ids, lengths in zip(workload.captions, workload.lengths, strict=True)
     ]
     return lambda number: train_step(state, batches[number]).loss
 

@@ -52,7 +52,7 @@ def row(contender: Contender, rates: Sequence[float]) -> dict[str, Any]:
         "pairs_per_second": median(rates),
         "slowest": min(rates),
         "fastest": max(rates),
-        "peak_gb": contender.peak_gb,
+        "peak_gb": contender.latest["peak_gb"],
         "startup_seconds": contender.startup_seconds,
     }
 

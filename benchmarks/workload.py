@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,8 @@ class Workload:
     """(batch, samples), on the device."""
     captions: list[Tensor]
     """For each step of a round, ids (batch, tokens) on the device, padded to their longest."""
+    lengths: list[tuple[int, ...]]
+    """For each step, its captions' tokens, as a loader knows them on the host."""
 
 
 def caption_lengths(count: int) -> Tensor:
@@ -61,18 +64,22 @@ def serve(build: Callable[[Workload], Step]) -> None:
 def _workload(device: str, precision: str, flags: str, batch_size: int, steps: int) -> Workload:
     torch.manual_seed(0)
     waveform = 0.1 * torch.randn(batch_size, CLIP_SAMPLES)
-    captions = []
+    captions, counts = [], []
     for _ in range(steps):
         lengths = caption_lengths(batch_size)[:, None]
         ids = torch.randint(3, 50_000, (batch_size, int(lengths.max())))
         ids[:, 0] = START
         ids.scatter_(1, lengths - 1, END).masked_fill_(torch.arange(ids.shape[1]) >= lengths, PAD)
         captions.append(ids.to(device))
-    return Workload(torch.device(device), precision, flags, waveform.to(device), captions)
+        counts.append(tuple(lengths.flatten().tolist()))
+    return Workload(torch.device(device), precision, flags, waveform.to(device), captions, counts)
 
 
-def _round(step: Step, workload: Workload) -> dict[str, float]:
+def _round(step: Step, workload: Workload) -> dict[str, Any]:
     steps = len(workload.captions)
+    # The null GPU's count of bytes by kernel, which is there under its `--traffic`.
+    moved = getattr(sys.modules.get("null_gpu.traffic"), "moved", {})
+    moved.clear()
     start = time.perf_counter()
     losses = [step(number).detach() for number in range(steps)]
     # Reading the last loss alone would not wait for the last update.
@@ -88,4 +95,5 @@ def _round(step: Step, workload: Workload) -> dict[str, float]:
     return {
         "pairs_per_second": steps * len(workload.waveform) / seconds,
         "peak_gb": peak_bytes / 1e9,
+        "gb_by_kernel": {name: size / steps / 1e9 for name, size in moved.items()},
     }

@@ -66,7 +66,7 @@ class CLAP(nn.Module):
         super().__init__()
         self.config = config
         self.tokenizer = tokenizer
-        # In the order of the forward pass, by which gradients are bundled for their exchange.
+        # Gradients are bundled for their exchange in the reverse of this order.
         self.audio_tower = audio_tower
         self.audio_projection = _projection(audio_tower.dim, config)
         self.text_tower = text_tower
@@ -120,18 +120,20 @@ class CLAP(nn.Module):
             - With `more_texts.phrases`, `frame_embeddings` (batch, frames, dim) and `frame_logits`
               (batch, frames, phrases). With its `swapped`, `swapped_embeddings` (batch, dim).
         """
-        frames, rows = None, (len(ids), 1)
+        frames, rows, finish_audio = None, (len(ids), 1), None
         if audio_pooled is None:
             given = self.audio_input(audio, lengths, views, stripes)
             given = given._replace(kept=patches[0], layout=patches[1]) if patches else given
             if more_texts is None or more_texts.phrases is None:
-                of_audio = self.audio_tower(given)
+                finish_audio = self.audio_tower.start_forward(given)
             else:
                 of_audio, frames = self._run_with_frames(given)
-            audio_pooled = of_audio.pooled
-        audio_embeddings = self.embed_pooled("audio", audio_pooled)
         if text_pooled is None:
             text_pooled = (of_text := self._run_text_tower(ids, mask, layout)).pooled
+        if finish_audio:
+            of_audio = finish_audio()
+        audio_pooled = of_audio.pooled if audio_pooled is None else audio_pooled
+        audio_embeddings = self.embed_pooled("audio", audio_pooled)
         text_embeddings = self.embed_pooled("text", text_pooled)
         outputs = {
             "audio_embeddings": audio_embeddings,

@@ -1,7 +1,8 @@
 """What every tower is, and what it takes and returns."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +50,14 @@ class Tower(nn.Module):
     graphable: bool = False
     """Whether a CUDA graph can replay its passes: they never read a tensor on the host, draw random
     numbers only on the device, and do the same for all inputs of a shape."""
+
+    def start_forward(self, *inputs: Any) -> Callable[[], TowerOutput]:
+        """Call the tower, and return a function that gives its output.
+
+        With CUDA graphs, the tower runs on a stream of its own until that function is called.
+        """
+        output = self(*inputs)
+        return lambda: output
 
     def blocks(self) -> list[nn.Module]:
         """List the repeated layers, which are the units of compiling, sharding and freezing."""

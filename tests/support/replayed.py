@@ -1,5 +1,7 @@
 """`training.main` with all that surrounds CUDA graphs on a CPU, where values can be checked."""
 
+import math
+
 import torch
 
 from training.command import run_command
@@ -10,11 +12,17 @@ from training.speed import choice, graphs
 class Rerunner:
     """Stands in for CUDA's recorder: a replay runs the work again, into the same tensors."""
 
+    def __init__(self, is_urgent):
+        pass
+
     def start_afresh(self):
         pass
 
+    def join(self):
+        pass
+
     def warm_up(self, work):
-        return work()
+        return work(), 0
 
     def record(self, work):
         results = [one.clone() for one in work()]
@@ -27,7 +35,7 @@ class Rerunner:
         return replay, results
 
     def free_bytes(self):
-        return graphs.SPARE_BYTES
+        return math.inf
 
 
 def replay_on_a_cpu(patch):

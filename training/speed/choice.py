@@ -3,13 +3,14 @@
 import logging
 from functools import partial
 from importlib.util import find_spec
+from typing import get_args
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from open_clap.errors import InputError
-from open_clap.model import CLAP
+from open_clap.model import CLAP, Side
 from open_clap.towers.base import Tower, towers_of
 from open_clap.towers.swin import SwinBlock, use_kernels, why_no_kernels
 from training.distributed.parallel import Parallel
@@ -18,8 +19,9 @@ from training.optim.precision import Precision
 from training.settings.sections import HardwareConfig
 from training.speed.compiling import compile_towers
 from training.speed.fallback import Fallback
-from training.speed.graphs import GraphedForward, Headroom
-from training.speed.shapes import use_few_shapes
+from training.speed.graphs import GraphedForward
+from training.speed.recorder import Headroom
+from training.speed.shapes import PaddedForward
 
 log = logging.getLogger(__name__)
 
@@ -78,15 +80,15 @@ class SpeedUps:
         # Under FSDP2 a pass is a collective, which a rank that runs out of memory cannot leave.
         warms_up, headroom = self._config.parallel != "fsdp", Headroom()
         for clap in (module for module in self._model.modules() if isinstance(module, CLAP)):
-            for side, tower in (("audio", clap.audio_tower), ("text", clap.text_tower)):
-                plain = tower.forward
-                if tower in self._graphed:
+            for side in get_args(Side):
+                is_graphed = (tower := getattr(clap, f"{side}_tower")) in self._graphed
+                if is_graphed or (self._compiles and on_gpu):
+                    padded = PaddedForward(clap, side, warms_up)
+                if is_graphed:
                     fallback = Fallback("cuda_graphs", bool(self._config.cuda_graphs))
-                    GraphedForward(tower, side, parallel, fallback, headroom)
+                    GraphedForward(padded, parallel, fallback, headroom)
                 elif self._graphed:
                     self._reasons[f"graph of the {side} tower"] = self._why_no_graph(tower)
-                if tower in self._graphed or (self._compiles and on_gpu):
-                    use_few_shapes(tower, clap, plain, warms_up)
         chosen = ", ".join(name for name, reason in self._reasons.items() if not reason)
         others = [f"no {name} ({reason})" for name, reason in self._reasons.items() if reason]
         log.info("Speed-ups: %s", "; ".join(filter(None, [chosen, *others])))

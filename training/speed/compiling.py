@@ -10,6 +10,7 @@ from torch import nn
 
 from open_clap.towers.base import towers_of
 from open_clap.towers.fusion import Fusion
+from training.speed.compile_check import checked_inductor
 from training.speed.fallback import Fallback
 from training.speed.stand_in import StandIn
 
@@ -48,7 +49,9 @@ class _Compiled(StandIn):
     def __init__(self, module: nn.Module, method: str, dynamic: bool, fallback: Fallback) -> None:
         super().__init__(module, method)
         options = FOR_ANY_SIZE if dynamic else OPTIONS
-        self._compiled = torch.compile(self.replaced, dynamic=dynamic, options=options)
+        self._compiled = torch.compile(
+            self.replaced, backend=checked_inductor, dynamic=dynamic, options=options
+        )
         self._fallback, self._has_run = fallback, False
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:

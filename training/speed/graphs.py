@@ -1,306 +1,229 @@
 """CUDA graphs: record a tower's forward and backward pass, and replay each with one launch.
 
-The backward pass writes its gradients where the exchange between ranks wants them. The loss and
-the optimizers stay outside, and so does that exchange, which sends the text tower's gradients while
-the audio tower's are computed.
+The two towers replay side by side, each on its own stream. The backward pass writes its gradients
+where the exchange between ranks wants them. The loss and the optimizers stay outside, and so does
+that exchange, which sends the text tower's gradients while the audio tower's are computed.
 """
 
-import gc
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
+from itertools import chain
+from math import inf
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_map_only
 
-from open_clap.commands.start import without_collecting
 from open_clap.errors import InputError
 from open_clap.towers.base import Tower, TowerOutput
 from training.distributed.parallel import Parallel
-from training.optim.batch_norm import RunningStatistics
 from training.speed.fallback import Fallback
+from training.speed.recorder import Headroom, Recorder
+from training.speed.replay import Graphs, Passes, Replay
+from training.speed.shapes import Inputs, PaddedForward, signature
 from training.speed.stand_in import StandIn
 
-# For evaluation, and for the batches that wait on the device.
-SPARE_BYTES = 2 << 30
 # A callback that keeps changing a tower, as by a schedule for dropout, would have it recorded anew
-# at every step.
-MAX_CHANGES = 4
-# Of a replay against a plain pass, which differ only in the order of their atomic additions.
-TOLERANCE = 0.05
+# at every step. So would batches of ever new sizes.
+MAX_CHANGES, MAX_CASES = 4, 8
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-Pass = Callable[[], Sequence[Tensor]]
-
-
-class Recorder:
-    """Records one tower's CUDA graphs. They never run at once, so they share their memory."""
-
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
-        self.start_afresh()
-
-    def start_afresh(self) -> None:
-        """Open a new memory pool, and collect the earlier graphs, which must have been dropped."""
-        gc.collect()
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def warm_up(self, work: Pass) -> Sequence[Tensor]:
-        """Do the work once: compiling, and libraries' first calls, cannot be recorded."""
-        with self._on_own_stream():
-            return work()
-
-    def record(self, work: Pass) -> tuple[Callable[[], None], Sequence[Tensor]]:
-        """Return a function that does the work again, and the tensors that it overwrites."""
-        graph = torch.cuda.CUDAGraph()
-        # The collector might destroy an old graph, which CUDA forbids during a capture.
-        with self._on_own_stream(), without_collecting():
-            torch.cuda.empty_cache()
-            # NCCL's watchdog goes on asking about its events meanwhile.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                results = work()
-            except BaseException:
-                self._abandon(graph)
-                raise
-            graph.capture_end()
-        return graph.replay, results
-
-    def free_bytes(self) -> int:
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0]
-
-    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
-        """End a capture that has failed. If CUDA has voided it, torch skips its own clearing up."""
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                graph.capture_end()
-        except RuntimeError:
-            with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
-            # Only a capture that succeeds takes the random generator out of its capture mode.
-            self._pool = torch.cuda.graph_pool_handle()
-            self.record(lambda: [torch.ones(1, device="cuda")])
-
-    @contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            yield
-        torch.cuda.synchronize()
-
-
-class Headroom:
-    """The memory that graphs must leave free, since nothing else can use theirs between steps."""
-
-    def __init__(self) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.reset_peak_memory_stats()
-
-    @cached_property
-    def bytes(self) -> int:
-        """The bytes to leave free.
-
-        First read before any recording, after the first log-mels are made.
-        """
-        return SPARE_BYTES + torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
 class GraphedForward(StandIn):
-    """Stands in for a tower's `forward` in training, and records each shape when it first comes."""
+    """Stands in for a tower's `forward` and `start_forward` in training, and replays graphs.
+
+    All of a tower's graphs are made together: first each shape is run plainly, while no graph holds
+    any memory, and then each is recorded and checked. A new shape or a change begins that again.
+    """
 
     def __init__(
-        self, tower: Tower, side: str, parallel: Parallel, fallback: Fallback, headroom: Headroom
+        self, padded: PaddedForward, parallel: Parallel, fallback: Fallback, headroom: Headroom
     ) -> None:
-        super().__init__(tower)
-        self._tower, self._side, self._parallel = tower, side, parallel
+        super().__init__(padded.tower)
+        _GraphedStart(padded.tower, self)
+        self._tower, self._padded, self._parallel = padded.tower, padded, parallel
         self._fallback, self._headroom = fallback, headroom
-        self._modules, self._weights = list(tower.modules()), dict(tower.named_parameters())
-        self._graphs: dict[object, _Graphs] = {}
-        self._recorder, self._changes = Recorder(), 0
-        self._latest: list[object] = [None]
-        """Names the forward pass whose activations the graphs' memory holds."""
-        self._state: object = None
-        self._buffers: dict[Tensor, Tensor] | None = None
+        self._graphs: dict[Hashable, Graphs | None] = {}
+        """By the inputs' signature. None is for a shape that did not fit."""
+        self._cases: set[Hashable] = set()
+        self._latest: Replay | None = None
+        self._recorded: TowerSnapshot | None = None
+        self._buffers, self._changes = parallel.gradient_buffers, 0
+        self._plain_bytes = 0.0
+        """What the largest batch that has no graph will need, until room is found for it."""
 
     def __call__(self, *inputs: Any) -> TowerOutput:
-        if self._fallback.failed or not self._tower.training:
-            return self.replaced(*inputs)
-        leaves, structure = tree_flatten(inputs)
-        shapes = tuple(None if leaf is None else leaf.shape for leaf in leaves)
+        return self.start(*inputs)()
+
+    def start(self, *inputs: Any) -> Callable[[], TowerOutput]:
+        """Start the forward pass, and return a function that waits for its output."""
+        forward = self.replaced
+        if self._tower.training and not self._fallback.failed:
+            padded = self._padded.shapes.pad(inputs)
+            if graphs := self._find_or_give_up(inputs, padded):
+                self._supersede()
+                self._latest = Replay(graphs)
+                return self._latest.start(padded or inputs)
+            if not self._fallback.failed:
+                forward, inputs = self._padded.replaced, padded or inputs
+        output = forward(*inputs)
+        return lambda: output
+
+    @cached_property
+    def _recorder(self) -> Recorder:
+        # The text tower's kernels are many and small, and its gradients are exchanged first.
+        return Recorder(is_urgent=self._padded.side == "text")
+
+    def _find_or_give_up(self, inputs: Inputs, padded: Inputs | None) -> Graphs | None:
         try:
-            self._forget_if_changed()
-            if shapes not in self._graphs:
-                self._graphs[shapes] = self._record(leaves, structure)
+            return self._find(inputs, padded)
         except InputError:
             raise
         except Exception as error:
-            self._fallback.give_up(f"a CUDA graph of the {self._side} tower", error)
-        if self._fallback.failed:
-            self._forget()
-            return self.replaced(*inputs)
-        graphs = self._graphs[shapes]
-        graphs.fill(leaves)
-        return TowerOutput(*_Replay.apply(graphs, self._latest, *graphs.weights))
+            self._fallback.give_up(f"a CUDA graph of the {self._padded.side} tower", error)
+        if "_recorder" in vars(self):
+            self._release()
+        return None
 
-    def _forget_if_changed(self) -> None:
-        """Drop the graphs if freezing or a callback has changed the tower since their recording."""
-        modules = [vars(module) for module in self._modules[1:]]
-        if any(one[name] for one in modules for name in HOOKS):
-            raise RuntimeError("a replay would not call the hooks on its layers")
-        state = (
-            [(one["training"], one.get("p")) for one in modules],
-            [(weight.requires_grad, weight.data_ptr()) for weight in self._weights.values()],
-        )
-        buffers = self._parallel.gradient_buffers
-        if self._graphs and (state != self._state or buffers is not self._buffers):
-            self._forget()
+    def _find(self, inputs: Inputs, padded: Inputs | None) -> Graphs | None:
+        """Return the graphs for these inputs, recorded now if need be, or None to run plainly."""
+        shapes, key = self._padded.shapes, padded and signature(padded)
+        case = shapes.case(inputs)
+        if case and (case not in self._cases or (key and key not in self._graphs)):
+            self._cases |= {case}
+            if len(self._cases) > MAX_CASES:
+                raise RuntimeError("its batches keep changing size")
+            self._record(shapes.examples(inputs), shapes.oversize(inputs))
+        elif self._has_changed():
             self._changes += 1
             if self._changes > MAX_CHANGES:
                 raise RuntimeError("its settings keep changing")
-        self._state, self._buffers = state, buffers
+            self._record([], None)
+        graphs = self._graphs.get(key)
+        if case and not graphs and self._plain_bytes:
+            self._require_room(self._plain_bytes, "a long batch needs the memory that it holds")
+            self._headroom.keep_free(self._plain_bytes)
+            self._plain_bytes = 0
+        return graphs
 
-    def _forget(self) -> None:
+    def _has_changed(self) -> bool:
+        if not (self._recorded and any(self._graphs.values())):
+            return False
+        return self._buffers is not self._parallel.gradient_buffers or self._recorded.has_changed()
+
+    def _record(self, examples: list[Inputs], oversize: Inputs | None) -> None:
+        """Record these shapes and all the earlier ones, and leave the model's state as it was."""
+        layers = [*self._tower.modules()][1:]
+        if any(vars(layer)[name] for layer in layers for name in HOOKS):
+            raise RuntimeError("a replay would not call the hooks on its layers")
+        known = {key: one.inputs for key, one in self._graphs.items() if one}
+        wanted = tree_map_only(Tensor, torch.clone, [*known.values(), *examples])
+        wanted = {signature(one): one for one in wanted}
+        too_large = dict.fromkeys(self._graphs.keys() - wanted.keys())
+        self._headroom.measure_once()
+        self._release()
+        self._buffers = self._parallel.gradient_buffers
+        passes = Passes(self._padded, self._buffers)
+        held = [(one.grad, one.grad.clone()) for one in passes.weights if one.grad is not None]
+        try:
+            with self._padded.rehearsing():
+                if oversize:
+                    self._plain_bytes = max(self._plain_bytes, self._warm_up(passes, oversize)[1])
+                self._graphs = too_large | self._record_each(passes, wanted)
+        finally:
+            for gradient, before in held:
+                gradient.copy_(before)
+        self._recorded = TowerSnapshot(self._tower)
+        self._require_room(0, "it would leave only {:.1f} GiB of the GPU free")
+
+    def _record_each(
+        self, passes: Passes, examples: dict[Hashable, Inputs]
+    ) -> dict[Hashable, Graphs | None]:
+        trials = {key: self._warm_up(passes, example) for key, example in examples.items()}
+        graphs: dict[Hashable, Graphs | None] = {}
+        # The largest comes first, so that the others find room in its memory.
+        for key, (expected, needed) in sorted(trials.items(), key=lambda pair: -pair[1][1]):
+            if needed == inf:
+                graphs[key], self._plain_bytes = None, inf
+            else:
+                graphs[key] = recorded = Graphs(passes, self._recorder, examples[key])
+                recorded.check(examples[key], expected)
+        return graphs
+
+    def _warm_up(self, passes: Passes, example: Inputs) -> tuple[Any, float]:
+        """Return a plain pass's summary and the bytes that it needs: `inf` if it does not fit."""
+        work = partial(self._recorder.warm_up, partial(passes.trial, example))
+        return self._padded.if_it_fits(work) or (None, inf)
+
+    def _require_room(self, needed: float, complaint: str) -> None:
+        if self._fallback.required or not any(self._graphs.values()):
+            return
+        if (free := self._recorder.free_bytes()) < self._headroom.bytes + needed:
+            raise RuntimeError(complaint.format(free / 2**30))
+
+    def _supersede(self) -> None:
+        """Have the latest pass let go of its graphs, whoever still holds its outputs."""
+        if self._latest:
+            self._latest.graphs = None
+
+    def _release(self) -> None:
+        self._supersede()
         self._graphs = {}
         self._recorder.start_afresh()
 
-    def _record(self, leaves: list[Any], structure: Any) -> "_Graphs":
-        """Record a shape, and leave batch norm's statistics and the random state as they were."""
-        trained = {name: one for name, one in self._weights.items() if one.requires_grad}
-        # Other names for the same memory: autograd ties the weights themselves to the main stream.
-        aliases: dict[str, Tensor] = {
-            f"tower.{name}": nn.Parameter(weight.detach()) for name, weight in trained.items()
-        }
-        device, statistics = leaves[0].device, RunningStatistics(self._tower)
-        casting = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-        plain = _Plain(self._tower, self.replaced)
 
-        def run(own: list[Any]) -> TowerOutput:
-            # A cached cast of a weight would be replayed long after the weight has changed.
-            with torch.autocast(device.type, *casting, cache_enabled=False):
-                return torch.func.functional_call(plain, aliases, tree_unflatten(own, structure))
+class _GraphedStart(StandIn):
+    def __init__(self, tower: Tower, graphed: GraphedForward) -> None:
+        super().__init__(tower, "start_forward")
+        self._attributes, self._graphed = vars(tower), graphed
 
-        buffers = self._parallel.gradient_buffers
-        buffers |= {one: torch.empty_like(one) for one in trained.values() if one not in buffers}
-        recorder, spare = self._recorder, self._headroom.bytes
-        graphs = _Graphs(leaves, [*trained.values()], [buffers[one] for one in trained.values()])
-        before = statistics.snapshot()
-        try:
-            with (
-                torch.random.fork_rng([device] * (device.type == "cuda")),
-                torch.autocast(device.type, enabled=False),
-                torch.enable_grad(),
-            ):
-                graphs.record(run, [*aliases.values()], recorder, check=not self._graphs)
-        finally:
-            statistics.restore(before)
-        if not self._fallback.required and (free := recorder.free_bytes()) < spare:
-            raise RuntimeError(f"it would leave only {free / 2**30:.1f} GiB of the GPU free")
-        return graphs
+    def __call__(self, *inputs: Any) -> Callable[[], TowerOutput]:
+        """Return before the output is there, unless a hook on the tower itself is to see it."""
+        own = self._attributes
+        is_watched = own["forward"] is not self._graphed or any(own[name] for name in HOOKS)
+        return (self.replaced if is_watched else self._graphed.start)(*inputs)
 
 
-class _Plain(nn.Module):
-    """A tower's weights, and its `forward` as it was before anything stood in for it."""
+class TowerSnapshot:
+    """All that a graph has taken for fixed, and would not follow if it changed.
 
-    def __init__(self, tower: Tower, forward: Callable[..., TowerOutput]) -> None:
-        super().__init__()
-        self.tower = tower
-        vars(self)["forward"] = forward
+    That is every attribute of the tower's modules, also within their lists and dicts: the modes,
+    numbers such as dropout's `p`, the hooks, and which tensors are where and trained.
+    """
 
+    def __init__(self, tower: nn.Module) -> None:
+        self._containers: list[Any] = []
+        """Live views, which a check goes through without running any Python."""
+        for module in tower.modules():
+            skipped = [vars(tower)[name] for name in HOOKS] if module is tower else []
+            self._watch(vars(module), skipped)
+        self._values = [*chain.from_iterable(self._containers)]
+        self._tensors = [value for value in self._values if isinstance(value, Tensor)]
+        self._places = self._locate()
 
-class _Graphs:
-    """Both passes at one shape, and the tensors that they read and write."""
+    def has_changed(self) -> bool:
+        now, before = [*chain.from_iterable(self._containers)], self._values
+        if len(now) != len(before) or self._locate() != self._places:
+            return True
+        if all(map(is_, now, before)):
+            return False
+        # A callback may set a number to what it was.
+        return not all(map(_is_same, now, before))
 
-    def __init__(self, leaves: list[Any], weights: list[Any], gradients: list[Tensor]) -> None:
-        self._inputs = [None if leaf is None else leaf.clone() for leaf in leaves]
-        self.weights, self.gradients = weights, gradients
-        self.incoming: dict[int, Tensor] = {}
-        """The gradient of each output that has one, by its place in `TowerOutput`."""
+    def _watch(self, container: dict[Any, Any] | list[Any], skipped: list[Any]) -> None:
+        values = container.values() if isinstance(container, dict) else container
+        self._containers.append(values)
+        for value in values:
+            if isinstance(value, dict | list) and not any(value is one for one in skipped):
+                self._watch(value, skipped)
 
-    def record(
-        self,
-        run: Callable[[list[Any]], TowerOutput],
-        aliases: list[Tensor],
-        recorder: Recorder,
-        check: bool,
-    ) -> None:
-        """Record both passes.
-
-        With `check`, raise unless a replay then gives what a plain pass does.
-        """
-        latest: dict[int, Tensor] = {}
-
-        def forward() -> Sequence[Tensor]:
-            output = run(self._inputs)
-            latest.update({place: one for place, one in enumerate(output) if one.requires_grad})
-            return [one.detach() for one in output]
-
-        def backward() -> Sequence[Tensor]:
-            if latest:
-                if not self.incoming:
-                    self.incoming = {at: torch.randn_like(one) / 1000 for at, one in latest.items()}
-                found = torch.autograd.grad([*latest.values()], aliases, [*self.incoming.values()])
-                torch._foreach_copy_(self.gradients, found)
-                latest.clear()
-            return []
-
-        torch.manual_seed(0)
-        expected = self._summary(recorder.warm_up(lambda: [*forward(), *backward()]), check)
-        self.forward, self.outputs = recorder.record(forward)
-        self.backward = recorder.record(backward)[0] if latest else lambda: None
-        if check:
-            torch.manual_seed(0)
-            self.forward()
-            self.backward()
-            for one, other in zip(self._summary(self.outputs, check), expected, strict=True):
-                if not bool(
-                    ((one - other).norm() <= TOLERANCE * other.norm()) | other.isnan().any()
-                ):
-                    raise RuntimeError("its replay differs from a plain pass")
-
-    def fill(self, leaves: list[Any]) -> None:
-        for own, leaf in zip(self._inputs, leaves, strict=True):
-            if own is not None:
-                own.copy_(leaf)
-
-    def _summary(self, outputs: Sequence[Tensor], wanted: bool) -> list[Tensor]:
-        """The pooled vectors, and the norm of each gradient."""
-        if not wanted:
-            return []
-        norms = [torch.stack(torch._foreach_norm(self.gradients))] if self.gradients else []
-        return [TowerOutput(*outputs).pooled.float().clone(), *norms]
+    def _locate(self) -> list[Any]:
+        trained = map(attrgetter("requires_grad"), self._tensors)
+        return [*map(Tensor.data_ptr, self._tensors), *trained]
 
 
-class _Replay(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, graphs: _Graphs, latest: list[object], *_: Tensor) -> tuple[Any, ...]:
-        """Replay, and hand out copies, since the next replay overwrites the graphs' own tensors."""
-        context.graphs, context.latest = graphs, latest
-        context.token = latest[0] = object()
-        graphs.forward()
-        return tuple(one.clone() for one in graphs.outputs)
-
-    @staticmethod
-    def backward(context: Any, *of_outputs: Tensor) -> tuple[Any, ...]:
-        """Replay, and hand out the very buffers, which autograd takes as `.grad` with no copy."""
-        graphs = context.graphs
-        if context.token is not context.latest[0]:
-            raise RuntimeError(
-                "a tower's CUDA graph keeps only its latest forward pass for the backward pass: "
-                "to run it twice before that, give --no-cuda-graphs"
-            )
-        for place, incoming in graphs.incoming.items():
-            incoming.copy_(of_outputs[place])
-        # What earlier micro-batches left lies in the buffers, which the replay overwrites.
-        pairs = zip(graphs.weights, graphs.gradients, strict=True)
-        held = {weight: buffer for weight, buffer in pairs if weight.grad is not None}
-        earlier = torch._foreach_mul([weight.grad for weight in held], 1) if held else []
-        graphs.backward()
-        if held:
-            torch._foreach_add_([*held.values()], [*earlier])
-        for weight in held:
-            weight.grad = None
-        return None, None, *(buffer.detach() for buffer in graphs.gradients)
+def _is_same(one: Any, other: Any) -> bool:
+    numbers = isinstance(one, int | float) and isinstance(other, int | float)
+    return one is other or (numbers and one == other)

@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -14,9 +12,13 @@ from training.speed.choice import SpeedUps
 from training.train import evaluate, train_step
 
 
+def only_traced(graph, inputs, _):
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
 def test_compiled_steps_match_eager_ones_and_never_recompile(table, tmp_path, monkeypatch):
     # Tracing is what this checks. Generating code for seven shapes would take minutes.
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr("torch._inductor.compile", only_traced)
     losses, few = {}, write_sounds(tmp_path, clips=3)
     for switch in ("--no-compile", "--compile"):
         extra = f"--amodel HTSAT-nano --global-batch-size 4 --val-data {few} {switch}"
@@ -72,13 +74,13 @@ def test_a_failure_after_some_blocks_are_compiled_leaves_the_gradient_right(
     """Checkpointing recomputes each block, which must then run as it first did."""
     graphs = []
 
-    def fails_second(graph, inputs, **_):
+    def fails_second(graph, inputs, options):
         if graphs:
             raise OSError("no space left")
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return only_traced(graph, inputs, options)
 
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fails_second))
+    monkeypatch.setattr("torch._inductor.compile", fails_second)
     monkeypatch.setattr(SpeedUps, "_why_no_compiling", lambda *_: None)
     torch.compiler.reset()
     norms = []

@@ -66,7 +66,7 @@ def test_a_tower_that_a_callback_changes_is_recorded_again_and_then_given_up(
     for batch in batches:
         tower.embedding.train(state.step % 2 == 0)
         train_step(state, batch)
-        recorded.append(next(iter(tower.forward.replaced._graphs.values()), None))
+        recorded.append(next(iter(tower.forward._graphs.values()), None))
     assert len({*recorded[:5]} - {None}) == 5 and recorded[5:] == [None, None]
     assert sum("its settings keep changing" in text for text in caplog.messages) == 1
 
