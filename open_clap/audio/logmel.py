@@ -17,8 +17,9 @@ class LogMel(nn.Module):
     def __init__(self, config: FrontEndConfig) -> None:
         super().__init__()
         self.config = config
-        # No filter reads the bins above fmax.
+        # No filter reads the bins above fmax. Tensor cores want a multiple of 8.
         bins = int(config.fmax * config.fft_samples / config.sample_rate) + 2
+        bins += -bins % 8
         self.register_buffer("filters", mel_filters(config)[:bins].clone(), persistent=False)
         self.register_buffer("window", torch.hann_window(config.fft_samples), persistent=False)
 

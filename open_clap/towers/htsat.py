@@ -77,7 +77,7 @@ class HTSAT(AudioTower):
         return [part for part in self.modules() if isinstance(part, SwinBlock | PatchMerging)]
 
     def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
-        return [*super().methods_to_compile(), (self, "_as_tokens")]
+        return [*super().methods_to_compile(), (self, "_as_tokens" if self.fusion else "_embed")]
 
     def forward(self, audio: AudioInput) -> TowerOutput:
         """Encode full-length clips. The 64 tokens are the last 8 x 8 grid, row by row."""
@@ -97,11 +97,7 @@ class HTSAT(AudioTower):
 
     def _begin(self, audio: AudioInput) -> tuple[Tensor, list[Tensor]]:
         """Run all but the last stage. Return its input, and its blocks' branch scales."""
-        images = self._fold(self.input(audio))
-        patches = self.patch_embedding(images[:, : self.input.channels])
-        if self.fusion and audio.longer is not None:
-            patches = self.fusion(patches, images[:, 1:, None], audio.longer)
-        x = self._as_tokens(patches)
+        x = self._embed(self.input(audio), audio.longer)
         branch_scales = iter(self._drop_path(x.shape[0]))
         for stage in self.layers[:-1]:
             x = stage(x, branch_scales)
@@ -111,6 +107,14 @@ class HTSAT(AudioTower):
         x = self.layers[-1](x, iter(branch_scales), *mask)
         tokens = self.norm(x.float()).flatten(1, 2)
         return without_padding(tokens, tokens.mean(1))
+
+    def _embed(self, views: Tensor, longer: Tensor | None) -> Tensor:
+        """Turn (batch, views, frames, mels) into the first stage's grid of tokens."""
+        images = self._fold(views)
+        patches = self.patch_embedding(images[:, : self.input.channels])
+        if self.fusion and longer is not None:
+            patches = self.fusion(patches, images[:, 1:, None], longer)
+        return self._as_tokens(patches)
 
     def _as_tokens(self, patches: Tensor) -> Tensor:
         """Turn (batch, dim, rows, columns) into the residual stream, with the channels last."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -97,7 +98,17 @@ class HuggingFaceText(Tower):
         return TowerOutput(tokens, mask, pool(tokens, mask, self.pooling))
 
     def _packed(self, ids: Tensor, mask: Tensor, layout: Tensor) -> TowerOutput:
-        rows, visible = pack(self.encoder.embeddings(input_ids=ids), layout)
+        if self.architecture.model_type == "bert":
+            positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        else:
+            # RoBERTa's family counts on from its padding's id, and passes over padding.
+            counted = ids != self.architecture.pad_token_id
+            positions = counted.cumsum(1) * counted + self.architecture.pad_token_id
+        packed, visible = pack(torch.stack([ids, positions], 2), layout)
+        own_ids, positions = packed.unbind(2)
+        rows = self.encoder.embeddings(
+            input_ids=own_ids, position_ids=positions, token_type_ids=torch.zeros_like(own_ids)
+        )
         encoded = self.encoder.encoder(rows, attention_mask=visible).last_hidden_state
         tokens = unpack(encoded, layout, *ids.shape)
         if self.pooling == "pooler":

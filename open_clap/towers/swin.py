@@ -5,6 +5,7 @@ Tokens stay on their square grid throughout, as (batch, rows, columns, dim).
 
 from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 from open_clap.errors import InputError
 from open_clap.kernels.fused_windows import attend_fused
 from open_clap.kernels.gelu import biased_gelu
+from open_clap.kernels.normed_linear import is_plain, normed_linear
 from open_clap.kernels.self_check import check_kernels
 from open_clap.kernels.windows import WINDOW, Windows, attend_in_windows, lay_out_windows
 from open_clap.towers.transformer import mlp
@@ -36,18 +38,28 @@ class SwinBlock(nn.Module):
             mask: (a window's tokens, a window's tokens), added to the scores of attention.
         """
         x = _add_branch(x, lambda rows: self._attend(rows, mask), branch_scales[0])
-        return _add_branch(x, self._feed_forward, branch_scales[1])
+        scales, last = branch_scales[1], cast(nn.Linear, self.mlp[2])
+        if (
+            self.kernels
+            and x.is_cuda
+            and torch.compiler.is_compiling()
+            and is_plain(last, nn.Linear)
+        ):
+            # Within GELU's kernel the scales cost nothing, and the gradient needs no scaled copy.
+            hidden, scales = self._hidden(x), scales[:, None, None, None]
+            branch = F.linear((hidden * scales).to(hidden.dtype), last.weight)
+            return x + branch + (scales * last.bias).to(x.dtype)
+        return _add_branch(x, lambda rows: last(self._hidden(rows)), scales)
 
     def _attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.attention(self.attention_norm(x), self.kernels, mask)
+        qkv = _project(x, self.attention_norm, self.attention.qkv, self.kernels)
+        return self.attention(qkv, self.kernels, mask)
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        x = self.mlp_norm(x)
-        # LoRA puts a layer of its own in the first one's place.
-        if not (self.kernels and x.is_cpu and isinstance(self.mlp[0], nn.Linear)):
-            return self.mlp(x)
-        weight, bias = self.mlp[0].parameters()
-        return self.mlp[2](biased_gelu(F.linear(x, weight), bias))
+    def _hidden(self, x: Tensor) -> Tensor:
+        first: Any = self.mlp[0]
+        if self.kernels and x.is_cpu and is_plain(first, nn.Linear):
+            return biased_gelu(F.linear(self.mlp_norm(x), first.weight), first.bias)
+        return self.mlp[1](_project(x, self.mlp_norm, first, self.kernels))
 
 
 class WindowAttention(nn.Module):
@@ -71,20 +83,23 @@ class WindowAttention(nn.Module):
     def windows(self) -> Windows:
         return Windows(self.members, self.places, self.regions)
 
-    def forward(self, x: Tensor, fused: bool = False, mask: Tensor | None = None) -> Tensor:
-        qkv = self.qkv(x.flatten(1, 2)).unflatten(2, (3, self.heads, -1))
-        bias = self.position_bias.float().T.index_select(1, self.offset_index.flatten())
+    def forward(self, projected: Tensor, fused: bool = False, mask: Tensor | None = None) -> Tensor:
+        """Attend, given what `qkv` made of the grid: (batch, rows, columns, 3 * dim)."""
+        qkv = projected.flatten(1, 2).unflatten(2, (3, self.heads, -1))
+        bias = self.position_bias.float().index_select(0, self.offset_index.flatten()).T
         bias = bias.unflatten(1, self.offset_index.shape)
         bias = bias if mask is None else bias + mask
         if fused:
             attended = attend_fused(qkv, bias, self.members, self.regions)
         else:
             attended = attend_in_windows(qkv, bias, self.windows)
-        return self.out(attended.reshape(x.shape))
+        return self.out(attended.flatten(2).unflatten(1, projected.shape[1:3]))
 
 
 class PatchMerging(nn.Module):
     """Halve the grid and double the channels."""
+
+    kernels = False
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -96,7 +111,7 @@ class PatchMerging(nn.Module):
         squares = x.reshape(batch, grid // 2, 2, grid // 2, 2, dim)
         # A square's four tokens are joined column by column.
         joined = squares.permute(0, 1, 3, 4, 2, 5).flatten(3)
-        return self.reduction(self.norm(joined)).to(x.dtype)
+        return _project(joined, self.norm, self.reduction, self.kernels).to(x.dtype)
 
 
 def use_kernels(model: nn.Module, dtype: torch.dtype = torch.float32) -> None:
@@ -113,8 +128,9 @@ def use_kernels(model: nn.Module, dtype: torch.dtype = torch.float32) -> None:
         raise InputError(f"--kernels cannot be used here: {reason}")
     for attention in (block.attention for block in blocks):
         check_kernels(device, dtype, attention.heads, attention.out.in_features // attention.heads)
-    for block in blocks:
-        block.kernels = True
+    for module in model.modules():
+        if isinstance(module, SwinBlock | PatchMerging):
+            module.kernels = True
 
 
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -123,6 +139,13 @@ def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
         return "they need a GPU of compute capability 8.0, such as an A100, or later"
     return None if find_spec("triton") else "Triton is not installed"
+
+
+def _project(x: Tensor, norm: Any, linear: Any, kernels: bool) -> Tensor:
+    """Compute `linear(norm(x))`."""
+    if kernels and x.is_cuda and is_plain(norm, nn.LayerNorm) and is_plain(linear, nn.Linear):
+        return normed_linear(x, norm, linear)
+    return linear(norm(x))
 
 
 def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], scales: Tensor) -> Tensor:

@@ -77,6 +77,7 @@ struct State {
   std::map<const char*, std::string> kept;  // Small copies, until a kernel could have changed them.
   std::map<Handle, Capture> captures;       // By the stream that began them.
   std::map<Handle, Handle> origin;          // That stream, for each stream and event in a capture.
+  std::map<Handle, long> times;             // The launches before each event.
   std::map<Handle, Graph> recorded;
   const Hooks* hooks = nullptr;             // This and the rest are for `run --compute`.
   Queues queues;
@@ -548,14 +549,19 @@ API(cudaDeviceSynchronize) {
   Handle capturing = [] { LOCK; return gpu.captures.empty() ? nullptr : gpu.captures.begin()->first; }();
   return touch() ?: await("cudaDeviceSynchronize", capturing) ?: run_all();
 }
-API(cudaEventElapsedTime, float* milliseconds) { return give(milliseconds, 1); }
+// Each launch takes a millisecond, so that a tuner prefers fewer kernels.
+API(cudaEventElapsedTime, float* milliseconds, Handle begin, Handle end) {
+  LOCK;
+  return give(milliseconds, std::max(1L, gpu.times[end] - gpu.times[begin]));
+}
 API(cudaEventDestroy, Handle event) {
   LOCK;
-  gpu.origin.erase(event), gpu.marks.erase(event);
+  gpu.origin.erase(event), gpu.marks.erase(event), gpu.times.erase(event);
   return 0;
 }
 API(cudaEventRecord, Handle event, Handle stream) {
   LOCK;
+  gpu.times[event] = gpu.kernels + gpu.copies;
   if (capture_of(stream)) gpu.origin[event] = gpu.origin[stream];
   else gpu.origin.erase(event);
   if (gpu.hooks) gpu.marks[event] = end_of(stream);

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
 
+from training.speed.epilogues import fusing_epilogues
+
 # Compiled code rounds to 16 bits at other places. Some gradients are nothing but rounding, so each
 # may also be off by a little of the largest.
 TOLERANCE, OF_THE_LARGEST = 0.1, 0.02
@@ -24,7 +26,8 @@ def checked_inductor(graph: GraphModule, examples: list[Any], options: dict[str,
     """
     # Inductor rewrites the graph that it is given.
     plain = deepcopy(graph)
-    compiled: Any = torch._inductor.compile(graph, examples, options)
+    with fusing_epilogues(examples) as more:
+        compiled: Any = torch._inductor.compile(graph, examples, options | more)
     chosen: Function | None = None
 
     def call(*inputs: Any) -> Sequence[Any]:

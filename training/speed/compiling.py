@@ -10,7 +10,6 @@ from torch import nn
 
 from open_clap.towers.base import towers_of
 from open_clap.towers.fusion import Fusion
-from training.speed.compile_check import checked_inductor
 from training.speed.fallback import Fallback
 from training.speed.stand_in import StandIn
 
@@ -20,6 +19,8 @@ GRAPHS_PER_FUNCTION = 256
 # Inductor's own random numbers differ between a pass with gradients and one without, so a replayed
 # micro-batch would drop other units than its first pass did.
 OPTIONS: dict[str, Any] = {"fallback_random": True}
+# Padded strides would cost a copy of the spectrum before its matrix product.
+OPTIONS["comprehensive_padding"] = False
 # That fusion is only for inputs above some size, so a tower that meets both would compile twice.
 FOR_ANY_SIZE = {**OPTIONS, "triton.mix_order_reduction": False}
 
@@ -47,6 +48,9 @@ def compile_towers(model: nn.Module, fallback: Fallback) -> None:
 
 class _Compiled(StandIn):
     def __init__(self, module: nn.Module, method: str, dynamic: bool, fallback: Fallback) -> None:
+        # It imports Inductor, which takes seconds.
+        from training.speed.compile_check import checked_inductor
+
         super().__init__(module, method)
         options = FOR_ANY_SIZE if dynamic else OPTIONS
         self._compiled = torch.compile(

@@ -58,6 +58,9 @@ def _count_operator(operator, kernel, args, kwargs):
     if stream is not None:
         name, targets = operator._opname, written(operator, args, kwargs)
         outputs = size_of(targets or result)
+        if name == "_fused_adamw_" and kwargs.get("grad_scale") is None:
+            # It writes the gradients only to unscale them.
+            outputs -= size_of(args[1])
         if name in GATHERING:
             inputs = min(size_of(args[0]), outputs) + size_of(args[1:])
         else:

@@ -41,7 +41,7 @@ def test_leaving_out_dropped_clips_is_the_same_as_scaling_by_zero(scales):
     block, x = SwinBlock(16, 2, 16, 4), torch.randn(3, 16, 16, 16, requires_grad=True)
     scales = torch.tensor([scales, [1.25, 0, 1.25]])
     first, second = scales[..., None, None, None]
-    middle = x + first * block.attention(block.attention_norm(x))
+    middle = x + first * block.attention(block.attention.qkv(block.attention_norm(x)))
     results = block(x, scales), middle + second * block.mlp(block.mlp_norm(middle))
     inputs, incoming = [x, *block.parameters()], torch.randn_like(x)
     found, expected = ([one, *torch.autograd.grad(one, inputs, incoming)] for one in results)
