@@ -1,14 +1,17 @@
 """Time the host's share of a training step, in turn with that of another commit.
 
-Run it under `tests/null_gpu/run`, where the device takes no time. Prints a JSON object.
+Run it under `tests/null_gpu/run`, where the device takes no time. Prints a JSON object, whose
+`ratio` is the median of the rounds' own ratios.
 """
 
 import argparse
 import ctypes
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -22,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", help="to compare this checkout with")
     parser.add_argument("--flags", default="", help="for both, as in --flags=--no-compile")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=40)
     flags = parser.parse_args()
     if not hasattr(ctypes.CDLL(None), "null_gpu_counters"):
         parser.error("run this under tests/null_gpu/run")
@@ -31,6 +34,9 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", flags.commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        # Both get the very same work.
+        for name in ("workload.py", "step_open_clap.py"):
+            shutil.copy(ROOT / "benchmarks" / name, Path(folder, "benchmarks"))
         other = replace(ours, checkout=Path(folder))
         with started(ours, cold=False) as own, started(other, cold=False) as theirs:
             rates = race([own, theirs], flags.rounds)
@@ -39,7 +45,7 @@ def main() -> None:
         name: {"ms": median(some), "fastest": min(some), "slowest": max(some)}
         for name, some in (("checkout", now), (flags.commit, then))
     }
-    print(json.dumps({**result, "ratio": median(now) / median(then)}))
+    print(json.dumps({**result, "ratio": median(map(truediv, now, then))}))
 
 
 if __name__ == "__main__":

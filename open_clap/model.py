@@ -122,8 +122,9 @@ class CLAP(nn.Module):
         """
         frames, rows, finish_audio = None, (len(ids), 1), None
         if audio_pooled is None:
-            given = self.audio_input(audio, lengths, views, stripes)
-            given = given._replace(kept=patches[0], layout=patches[1]) if patches else given
+            kept, patch_layout = patches or (None, None)
+            given = self.audio_input(audio, lengths, views, stripes, kept)
+            given = given._replace(kept=kept, layout=patch_layout)
             if more_texts is None or more_texts.phrases is None:
                 finish_audio = self.audio_tower.start_forward(given)
             else:
@@ -231,18 +232,28 @@ class CLAP(nn.Module):
         return output, head(projected, mask, tower.step_seconds, log_mels, audio.lengths)
 
     def audio_input(
-        self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None
+        self,
+        audio: Tensor,
+        lengths: Tensor,
+        views: Tensor | None,
+        stripes: Tensor | None,
+        kept: Tensor | None = None,
     ) -> AudioInput:
         """Run the front end on a loader's batch, for what the audio tower takes."""
         if audio.ndim > 2:
             return self._from_log_mels(audio, lengths, stripes)
-        return self._from_waveform(audio, lengths, views, stripes)
+        return self._from_waveform(audio, lengths, views, stripes, kept)
 
     def _run_text_tower(self, ids: Tensor, mask: Tensor, layout: Tensor | None) -> TowerOutput:
         return self.text_tower(ids, mask, *([] if layout is None else [layout]))
 
     def _from_waveform(
-        self, waveform: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None
+        self,
+        waveform: Tensor,
+        lengths: Tensor,
+        views: Tensor | None,
+        stripes: Tensor | None,
+        kept: Tensor | None,
     ) -> AudioInput:
         tower, framing, samples = self.audio_tower, self.config.front_end, waveform.shape[1]
         if not tower.fixed_length:
@@ -253,7 +264,11 @@ class CLAP(nn.Module):
                 f"{self.config.amodel} takes {framing.clip_samples} samples, got {samples}: "
                 "embed_audio takes any length"
             )
-        features = tower.features(F.pad(waveform, (0, padding)) if padding else waveform, lengths)
+        padded = F.pad(waveform, (0, padding)) if padding else waveform
+        if kept is None:
+            features = tower.features(padded, lengths)
+        else:
+            features = tower.kept_features(padded, lengths, kept)
         longer = None
         if self.config.fusion:
             assert isinstance(tower.front_end, LogMel)

@@ -82,7 +82,11 @@ def compute_gradient(state: TrainState, batch: Batch) -> Tensor:
     """Leave the global batch's gradient on the parameters. Return this rank's losses (batch,)."""
     task, parts = state.task, batch.split(state.micro_batch_size)
     noise = task.model, state.weight_noise, state.seed, state.step
-    with noisy_weights(*noise) if state.weight_noise else nullcontext():
+    with (
+        noisy_weights(*noise) if state.weight_noise else nullcontext(),
+        # A rank has one device, so a thread for its backward pass would only cost the handing over.
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         if len(parts) == 1:
             outputs, statistics = _forward(state, batch, 0), state.statistics.snapshot()
             terms = task.global_terms(outputs, batch) | task.per_clip_terms(outputs, batch)

@@ -100,6 +100,10 @@ class AudioTower(Tower):
         """Turn (batch, samples) into the tower's input, usually log-mels (batch, frames, mels)."""
         return self.front_end(waveform)
 
+    def kept_features(self, waveform: Tensor, lengths: Tensor, kept: Tensor) -> Tensor:
+        """Compute `features`, of which only the patches in `AudioInput.kept` need be right."""
+        return self.features(waveform, lengths)
+
     def with_steps(self, audio: AudioInput) -> tuple[TowerOutput, Tensor, Tensor]:
         """Run the tower, and also describe each step in time as `pooled` does the whole clip.
 

@@ -63,13 +63,20 @@ def _best_fit(lengths: Sequence[int], width: int) -> tuple[list[int], int]:
     """Each caption's first slot, and the rows used: longest first, into the fullest row it fits."""
     starts, rows = [0] * len(lengths), 0
     with_room: list[list[int]] = [[] for _ in range(width + 1)]
+    # Bit n says that some row has room for just n more. A new row is always at hand.
+    rooms = 1 << width
     for caption in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         length = lengths[caption]
-        room = next((room for room in range(length, width) if with_room[room]), width)
-        row = with_room[room].pop() if room < width else rows
-        rows = max(rows, row + 1)
+        enough = rooms >> length
+        room = length + (enough & -enough).bit_length() - 1
+        if room == width:
+            row, rows = rows, rows + 1
+        else:
+            row = with_room[room].pop()
+            rooms ^= (not with_room[room]) << room
         starts[caption] = row * width + width - room
         with_room[room - length].append(row)
+        rooms |= 1 << room - length
     return starts, rows
 
 

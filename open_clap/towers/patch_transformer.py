@@ -1,5 +1,7 @@
 """A plain transformer on slices of the spectrogram, for clips of any length."""
 
+from math import ceil
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -38,6 +40,21 @@ class PatchTransformer(AudioTower):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.layers)
+
+    def methods_to_compile(self) -> list[tuple[nn.Module, str]]:
+        return [(self.front_end, "forward"), *super().methods_to_compile()]
+
+    def kept_features(self, waveform: Tensor, lengths: Tensor, kept: Tensor) -> Tensor:
+        """Compute the log-mels of the kept patches alone, and leave the other frames at 0."""
+        size, frames = self.patch_frames, waveform.shape[1] // self.framing.hop_samples + 1
+        assert size
+        if not self.takes_log_mels or kept.shape[1] * size >= self.framing.clip_frames:
+            return self.features(waveform, lengths)
+        firsts = size * kept[:, : ceil(frames / size), None]
+        chosen = (firsts + torch.arange(size, device=kept.device)).flatten(1).clamp(0, frames - 1)
+        log_mels = self.front_end(waveform, chosen)
+        everywhere = log_mels.new_zeros(len(kept), frames, self.framing.mels)
+        return everywhere.scatter_(1, chosen[..., None].expand_as(log_mels), log_mels)
 
     def forward(self, audio: AudioInput) -> TowerOutput:
         """Return a token for each patch. One that was left out is masked, like padding."""

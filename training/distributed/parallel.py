@@ -18,10 +18,17 @@ class Parallel:
         self.gradient_buffers: dict[Tensor, Tensor] = {}
         """By parameter, memory that stays in place for its gradient, as CUDA graphs need it. They
         add what it lacks. A new dict means that the buffers have moved."""
+        self.wants_only_grad = False
+        """True within a step's forward pass, if nothing here waits on autograd's hooks. Graphs then
+        set each `.grad` themselves, in a fraction of autograd's time."""
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         """Run the forward pass of training."""
-        return self.model(*inputs, **options)
+        self.wants_only_grad = type(self) is Parallel
+        try:
+            return self.model(*inputs, **options)
+        finally:
+            self.wants_only_grad = False
 
     def no_sync(self) -> AbstractContextManager[Any]:
         """Keep the gradients of the passes in this block on this rank, for a later pass to send."""

@@ -1,6 +1,8 @@
 """A dict of optimizers, one for each module group, on one clock."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress, repeat
+from operator import attrgetter, eq
 from typing import Any
 
 import torch
@@ -9,10 +11,10 @@ from torch.optim import AdamW, Optimizer
 
 from open_clap.errors import InputError
 from training.distributed.sharded import unsharded
+from training.optim.fused import FusedAdamW, ShardwiseSGD
 from training.optim.groups import Group, NamedParameters, hidden_matrices, parameter_groups
 from training.optim.muon import Muon
 from training.optim.schedule import learning_rate
-from training.optim.sgd import ShardwiseSGD
 from training.settings.optim import OptimConfig
 
 # A group that Muon trains has AdamW for its other parameters, and this second entry.
@@ -54,8 +56,9 @@ class Optimizers(Mapping[str, Optimizer]):
         """Compute the gradient's norm in each group that is still trained."""
         norms = {}
         for name, (parameters, _) in self._groups.items():
-            if gradients := [one.grad for one in parameters.values() if one.grad is not None]:
-                norms[name] = unsharded(nn.utils.get_total_norm(gradients))
+            if gradients := _in_blocks(parameters.values()):
+                each = torch.stack(torch._foreach_norm(gradients))
+                norms[name] = unsharded(torch.linalg.vector_norm(each))
         return norms
 
     def tensors(self) -> dict[str, Tensor]:
@@ -91,6 +94,21 @@ class Optimizers(Mapping[str, Optimizer]):
                 self._optimizers[key] = _create(groups, config, hidden)
 
 
+def _in_blocks(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """List the gradients, with each tensor that some of them fill up in the place of those.
+
+    CUDA graphs keep a tower's in one. Its norm takes the host less time than hundreds of norms.
+    """
+    gradients = [one for one in map(attrgetter("grad"), parameters) if one is not None]
+    blocks = [*map(attrgetter("_base"), gradients)]
+    names, tensors = [*map(id, blocks)], list[Tensor]()
+    for name, block in dict(zip(names, blocks, strict=True)).items():
+        views = [*compress(gradients, map(eq, names, repeat(name)))]
+        is_full = block is not None and block.numel() == sum(map(Tensor.numel, views))
+        tensors += [block] if is_full else views
+    return tensors
+
+
 def _create(groups: list[dict[str, Any]], config: OptimConfig, hidden: bool) -> Optimizer:
     optimizer: Optimizer
     if hidden:
@@ -99,7 +117,9 @@ def _create(groups: list[dict[str, Any]], config: OptimConfig, hidden: bool) -> 
         optimizer = ShardwiseSGD(groups, momentum=config.momentum, fused=True)
         moments = ["momentum_buffer"] if config.momentum else []
     else:
-        optimizer = AdamW(groups, betas=(config.beta1, config.beta2), eps=config.eps, fused=True)
+        optimizer = FusedAdamW(
+            groups, betas=(config.beta1, config.beta2), eps=config.eps, fused=True
+        )
         moments = ["exp_avg", "exp_avg_sq"]
     # Made now and not in the first step, for a checkpoint to fill; and SGD would leave its own
     # uninitialised if that step were skipped.

@@ -48,14 +48,12 @@ class _Choices(InductorChoices):
     Inductor times each with its epilogue on this GPU, against cuBLAS and a kernel after it.
     """
 
-    def _finalize_template_configs(
-        self, by_template: Any, inputs: Any, *rest: Any, **more: Any
-    ) -> Any:
-        choices = super()._finalize_template_configs(by_template, inputs, *rest, **more)
+    def _finalize_template_configs(self, *given: Any, **options: Any) -> Any:
+        choices = super()._finalize_template_configs(*given, **options)
         usual = [one for one in choices if isinstance(one.template, ExternKernelChoice)][:1]
         if not (ours := [one for one in choices if one.template is mm_template]):
             return usual or choices
-        rows, columns, depth = inputs.mnk_hinted()
+        rows, columns, depth = ours[0].inputs.mnk_hinted()
         if columns != EXPANSION * depth or rows * columns < MIN_ELEMENTS:
             return usual
         by_tile = {

@@ -7,13 +7,11 @@ that exchange, which sends the text tower's gradients while the audio tower's ar
 
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
-from itertools import chain
 from math import inf
-from operator import attrgetter, is_
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from open_clap.errors import InputError
@@ -23,12 +21,12 @@ from training.speed.fallback import Fallback
 from training.speed.recorder import Headroom, Recorder
 from training.speed.replay import Graphs, Passes, Replay
 from training.speed.shapes import Inputs, PaddedForward, signature
+from training.speed.snapshot import HOOKS, TowerSnapshot, has_inner_hooks
 from training.speed.stand_in import StandIn
 
 # A callback that keeps changing a tower, as by a schedule for dropout, would have it recorded anew
 # at every step. So would batches of ever new sizes.
 MAX_CHANGES, MAX_CASES = 4, 8
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class GraphedForward(StandIn):
@@ -64,7 +62,8 @@ class GraphedForward(StandIn):
             padded = self._padded.shapes.pad(inputs)
             if graphs := self._find_or_give_up(inputs, padded):
                 self._supersede()
-                self._latest = Replay(graphs)
+                is_watched = self._recorded is None or self._recorded.has_weight_hooks
+                self._latest = Replay(graphs, self._parallel.wants_only_grad and not is_watched)
                 return self._latest.start(padded or inputs)
             if not self._fallback.failed:
                 forward, inputs = self._padded.replaced, padded or inputs
@@ -115,8 +114,7 @@ class GraphedForward(StandIn):
 
     def _record(self, examples: list[Inputs], oversize: Inputs | None) -> None:
         """Record these shapes and all the earlier ones, and leave the model's state as it was."""
-        layers = [*self._tower.modules()][1:]
-        if any(vars(layer)[name] for layer in layers for name in HOOKS):
+        if has_inner_hooks(self._tower):
             raise RuntimeError("a replay would not call the hooks on its layers")
         known = {key: one.inputs for key, one in self._graphs.items() if one}
         wanted = tree_map_only(Tensor, torch.clone, [*known.values(), *examples])
@@ -184,46 +182,3 @@ class _GraphedStart(StandIn):
         own = self._attributes
         is_watched = own["forward"] is not self._graphed or any(own[name] for name in HOOKS)
         return (self.replaced if is_watched else self._graphed.start)(*inputs)
-
-
-class TowerSnapshot:
-    """All that a graph has taken for fixed, and would not follow if it changed.
-
-    That is every attribute of the tower's modules, also within their lists and dicts: the modes,
-    numbers such as dropout's `p`, the hooks, and which tensors are where and trained.
-    """
-
-    def __init__(self, tower: nn.Module) -> None:
-        self._containers: list[Any] = []
-        """Live views, which a check goes through without running any Python."""
-        for module in tower.modules():
-            skipped = [vars(tower)[name] for name in HOOKS] if module is tower else []
-            self._watch(vars(module), skipped)
-        self._values = [*chain.from_iterable(self._containers)]
-        self._tensors = [value for value in self._values if isinstance(value, Tensor)]
-        self._places = self._locate()
-
-    def has_changed(self) -> bool:
-        now, before = [*chain.from_iterable(self._containers)], self._values
-        if len(now) != len(before) or self._locate() != self._places:
-            return True
-        if all(map(is_, now, before)):
-            return False
-        # A callback may set a number to what it was.
-        return not all(map(_is_same, now, before))
-
-    def _watch(self, container: dict[Any, Any] | list[Any], skipped: list[Any]) -> None:
-        values = container.values() if isinstance(container, dict) else container
-        self._containers.append(values)
-        for value in values:
-            if isinstance(value, dict | list) and not any(value is one for one in skipped):
-                self._watch(value, skipped)
-
-    def _locate(self) -> list[Any]:
-        trained = map(attrgetter("requires_grad"), self._tensors)
-        return [*map(Tensor.data_ptr, self._tensors), *trained]
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    numbers = isinstance(one, int | float) and isinstance(other, int | float)
-    return one is other or (numbers and one == other)

@@ -23,8 +23,9 @@ class Passes:
         """Add to `buffers` the memory for each gradient that it lacks."""
         tower = padded.tower
         trained = {name: one for name, one in tower.named_parameters() if one.requires_grad}
-        buffers |= {one: torch.empty_like(one) for one in trained.values() if one not in buffers}
-        self.weights, self.gradients = [*trained.values()], [buffers[w] for w in trained.values()]
+        buffers |= _gradients_in_one_block([one for one in trained.values() if one not in buffers])
+        self.weights: list[Any] = [*trained.values()]
+        self.gradients = [buffers[weight] for weight in self.weights]
         # Other names for the same memory: autograd ties the weights themselves to the main stream.
         self._aliases: dict[str, Tensor] = {
             f"tower.{name}": nn.Parameter(weight.detach()) for name, weight in trained.items()
@@ -125,10 +126,12 @@ class Replay:
     swap roles, so whatever ran between them going forward runs beside the backward graph too.
     """
 
-    def __init__(self, graphs: Graphs) -> None:
+    def __init__(self, graphs: Graphs, sets_grad: bool) -> None:
+        """With `sets_grad`, the weights' gradients bypass autograd."""
+        self._sets_grad = sets_grad
         self.graphs: Graphs | None = graphs
         """None once the activations in their memory are no longer this pass's."""
-        self._held: dict[Tensor, Tensor] = {}
+        self._held: dict[Any, Tensor] = {}
         """By weight, the buffers that held the gradients of earlier micro-batches."""
         self._earlier: Sequence[Tensor] = ()
 
@@ -136,7 +139,9 @@ class Replay:
         """Start the forward pass, and return a function that waits for its output."""
         graphs = self.current()
         graphs.start_forward(inputs)
-        link = _Started.apply(self, *graphs.passes.weights)
+        # One weight is enough to have autograd come back.
+        weights = graphs.passes.weights
+        link = _Started.apply(self, *(weights[:1] if self._sets_grad else weights))
         return lambda: TowerOutput(*_Finished.apply(self, link))
 
     def start_backward(self, of_outputs: Sequence[Tensor | None]) -> None:
@@ -148,15 +153,19 @@ class Replay:
             self._earlier = torch._foreach_mul([weight.grad for weight in self._held], 1)
         graphs.start_backward(dict(enumerate(of_outputs)))
 
-    def finish_backward(self) -> list[Tensor]:
-        """Wait, and hand out the very buffers, which autograd takes as `.grad` with no copy."""
+    def finish_backward(self) -> Sequence[Tensor | None]:
+        """Wait, and hand out the very buffers, which become `.grad` with no copy."""
         graphs = self.current()
         graphs.recorder.join()
         if self._held:
             torch._foreach_add_([*self._held.values()], [*self._earlier])
+        self.graphs, self._earlier = None, ()
+        if self._sets_grad:
+            for weight, buffer in zip(graphs.passes.weights, graphs.passes.gradients, strict=True):
+                weight.grad = buffer
+            return [None]
         for weight in self._held:
             weight.grad = None
-        self.graphs, self._earlier = None, ()
         return [buffer.detach() for buffer in graphs.passes.gradients]
 
     def current(self) -> Graphs:
@@ -202,6 +211,18 @@ class _Plain(nn.Module):
         super().__init__()
         self.tower = tower
         vars(self)["forward"] = forward
+
+
+def _gradients_in_one_block(weights: list[Any]) -> dict[Tensor, Tensor]:
+    """Allocate memory for each weight's gradient, end to end as far as they are alike."""
+    # Fused optimizers are fastest on tensors that start at a multiple of four elements.
+    alike = [
+        w for w in weights if w.dtype == torch.float32 and w.is_contiguous() and w.numel() % 4 == 0
+    ]
+    sizes = [weight.numel() for weight in alike]
+    parts = alike[0].new_empty(sum(sizes)).split(sizes) if alike else []
+    views = {weight: part.view(weight.shape) for weight, part in zip(alike, parts, strict=True)}
+    return views | {weight: torch.empty_like(weight) for weight in weights if weight not in views}
 
 
 def _noise_like(outputs: Mapping[int, Tensor]) -> dict[int, Tensor]:

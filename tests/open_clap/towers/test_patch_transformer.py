@@ -81,3 +81,18 @@ def test_it_is_saved_loaded_and_exported(model, tmp_path):
 def test_an_odd_head_is_refused():
     with pytest.raises(InputError, match="even --audio-width / --audio-heads"):
         tiny_model(amodel="patch-transformer", audio_width=36)
+
+
+@pytest.mark.parametrize("samples", [16000, 7100, 900])
+def test_only_the_kept_patches_log_mels_are_computed(model, samples):
+    lengths, seen = LENGTHS.clamp(max=samples), []
+    waveform = torch.randn(5, samples) * (torch.arange(samples) < lengths[:, None])
+    places = [torch.arange(-(-(length // 160 + 1) // 4))[1::2] for length in lengths.tolist()]
+    kept = torch.stack([F.pad(some, (0, 13 - len(some)), value=-1) for some in places])
+    model.audio_tower.front_end.register_forward_hook(lambda *given: seen.append(given[2].shape[1]))
+    found, expected = (
+        model.audio_tower(model.audio_input(waveform, lengths, None, None, one)._replace(kept=kept))
+        for one in (kept, None)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    assert seen[0] <= min(13 * 4, seen[1] + 3)

@@ -26,7 +26,7 @@ def test_each_group_has_its_own_optimizer_schedule_and_norm(table, tmp_path):
     state, batches, _ = prepare(flags(table, "unused", extra))
     kinds = {name: type(one).__name__ for name, one in state.optimizers.items()}
     assert kinds == {
-        **dict.fromkeys(["audio", "projections", "scales"], "AdamW"),
+        **dict.fromkeys(["audio", "projections", "scales"], "FusedAdamW"),
         **{"audio/muon": "Muon", "text": "ShardwiseSGD"},
     }
     compute_gradient(state, batch := next(batches))
