@@ -34,18 +34,28 @@ class Counted(NamedTuple):
         return sum(step[counter] for some in self.steps for step in some[1:])
 
 
-@pytest.fixture(scope="session")
-def null_server():
+def server_under(*options):
+    """Make a process to fork ranks from, in the environment that `run` sets up."""
     printing = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
     env = os.environ | {"NULL_GPU_CACHE": str(CACHE)}
     # A pool of compilers takes longer to start, and to end, than these models take to compile.
     env["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    command = [Path(__file__).with_name("run"), *printing]
+    command = [Path(__file__).with_name("run"), *options, *printing]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     if result.returncode:
         absent(f"needs the null GPU: {result.stderr.strip()}")
     found = json.loads(result.stdout)
     return Server({name: found[name] for name in found if found[name] != os.environ.get(name)})
+
+
+@pytest.fixture(scope="session")
+def null_server():
+    return server_under()
+
+
+@pytest.fixture(scope="session")
+def computing_server():
+    return server_under("--compute")
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """Run the module in COMMAND, and write the null GPU's counters to the folder in COUNTS.
 
 They are taken before each training step and at the end. The process ends before the step in
-LAST_STEP, which spares a large model its checkpoint. FAULT names something to go wrong.
+LAST_STEP, which spares a large model its checkpoint. FAULT names something to go wrong, and FAULTS
+some functions of `planted.py`.
 """
 
 import json
@@ -14,7 +15,7 @@ from torch._dynamo.utils import counters
 
 import tests.support.models  # noqa: F401
 from open_clap.towers.htsat import HTSAT
-from tests.null_gpu import null_gpu
+from tests.null_gpu import null_gpu, planted
 from training import train
 
 marks, real_step, real_forward = [], train.train_step, HTSAT.forward
@@ -50,6 +51,8 @@ if __name__ == "__main__":
     train.train_step = train_step
     if os.environ.get("FAULT") == "read-on-host":
         HTSAT.forward = forward_that_reads
+    for name in os.environ.get("FAULTS", "").split():
+        getattr(planted, name)()
     if precision := os.environ.get("FP32_PRECISION"):
         torch.backends.fp32_precision = precision
     try:

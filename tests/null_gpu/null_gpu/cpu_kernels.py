@@ -128,6 +128,8 @@ def softmax_backward(operator):
 
 FORMULAS = {
     "native_dropout": dropout,
+    # A CPU's running sum loses digits over millions of terms, and a GPU's tree does not.
+    "_foreach_norm": lambda tensors, order=2, **_: [one.double().norm(order) for one in tensors],
     "_scaled_dot_product_efficient_attention": efficient_attention,
     "_scaled_dot_product_efficient_attention_backward": efficient_attention_backward,
     "_scaled_dot_product_flash_attention": flash_attention,

@@ -68,7 +68,9 @@ def test_the_cpu_kernel_is_right_without_wide_vectors_and_passes_on_nan(monkeypa
 
 def test_the_triton_kernels_match_the_reference_when_interpreted(tmp_path):
     pytest.importorskip("triton")
-    cases = [*map(case, SHAPES), case(SHAPES[0], torch.float16)]
+    # The heads of HTSAT-tiny, -base and -large.
+    real = itertools.product([(16, 4, 1, 2, size) for size in (24, 32, 64)], TOLERANCES)
+    cases = [*map(case, SHAPES), *itertools.starmap(case, real)]
     inputs = [(qkv, bias, w.members, w.regions, incoming) for qkv, bias, w, incoming in cases]
     torch.save(inputs, path := tmp_path / "cases.pt")
     launch([path], module="tests.support.interpreted", env={"TRITON_INTERPRET": "1"})

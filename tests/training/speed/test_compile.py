@@ -92,6 +92,30 @@ def test_a_failure_after_some_blocks_are_compiled_leaves_the_gradient_right(
     torch.testing.assert_close(*norms, rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize("wrong", ["outputs", "gradients"])
+def test_wrong_compiled_code_is_found_before_it_trains(table, monkeypatch, caplog, roberta, wrong):
+    def spoil(result):
+        return 2 * result if wrong == "outputs" else 2 * result - result.detach()
+
+    def miscompiled(graph, *_):
+        return lambda *inputs: [*map(spoil, graph(*inputs))]
+
+    monkeypatch.setattr("torch._inductor.compile", miscompiled)
+    monkeypatch.setattr(SpeedUps, "_why_no_compiling", lambda *_: None)
+    # Its dropout must not hide the fault.
+    monkeypatch.setattr(SpectrogramTransformer, "methods_to_compile", lambda _: [])
+    torch.compiler.reset()
+    norms = []
+    for switch in ("--no-compile", ""):
+        state, batches, _ = prepare(
+            flags(table, "unused", f"--tmodel {roberta} --max-steps 2 {switch}")
+        )
+        norms.append([train_step(state, batch).grad_norm for batch in batches])
+    torch.compiler.reset()
+    assert caplog.text.count("compiled code differs from plain PyTorch") == 1
+    torch.testing.assert_close(*norms, rtol=1e-5, atol=0)
+
+
 def test_compiling_works_under_ddp(table, tmp_path):
     # Code without vector instructions compiles much sooner.
     env = {"ATEN_CPU_CAPABILITY": "default"}

@@ -8,12 +8,13 @@ import torch
 
 from open_clap import InputError
 from tests.support.manual import write_terms
+from tests.support.models import tiny_model
 from tests.support.ranks import spawn
 from tests.support.replayed import replay_on_a_cpu
-from tests.support.runs import column, flags, prepare, train
+from tests.support.runs import assert_identical, column, flags, prepare, train
 from tests.support.sounds import write_sounds
 from training.distributed.world import World
-from training.speed.shapes import ladder
+from training.speed.shapes import PaddedForward, ladder
 from training.train import evaluate, train_step
 
 
@@ -91,6 +92,38 @@ def test_a_backward_pass_whose_activations_are_gone_is_refused(table, monkeypatc
     second.sum().backward()
     with pytest.raises(RuntimeError, match="only its latest forward pass"):
         first.sum().backward()
+
+
+def test_a_second_backward_pass_is_refused(table, monkeypatch):
+    """The first one has used the activations' memory for its own work."""
+    replay_on_a_cpu(monkeypatch.setattr)
+    state, batches, _ = prepare(flags(table, "unused"))
+    total = state.task.model(*state.task.inputs(next(batches)))[0].sum()
+    total.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="for one backward pass"):
+        total.backward()
+
+
+def test_hooks_on_a_tower_and_on_a_weight_are_called_beside_graphs(table, monkeypatch, caplog):
+    replay_on_a_cpu(monkeypatch.setattr)
+    state, batches, _ = prepare(flags(table, "unused"))
+    tower, calls = state.task.model.audio_tower, []
+    train_step(state, next(batches))
+    tower.register_forward_hook(lambda *_: calls.append("tower"))
+    [*tower.parameters()][-1].register_hook(lambda _: calls.append("weight"))
+    train_step(state, next(batches))
+    assert calls == ["tower", "weight"] and "going on without" not in caplog.text
+
+
+def test_running_the_shapes_ahead_leaves_no_trace():
+    models = [tiny_model(amodel="PANN-nano")]
+    models.append(deepcopy(models[0]))
+    waveform, outputs = torch.randn(3, 9000), []
+    for model, warms_up in zip(models, (False, True), strict=True):
+        PaddedForward(model, "audio", warms_up)
+        torch.manual_seed(0)
+        outputs.append((model.encode_audio(waveform), model.state_dict()))
+    assert_identical(*outputs)
 
 
 def test_the_shapes_reach_the_largest_size_and_waste_little():
