@@ -208,7 +208,7 @@ def test_graphs_give_way_to_a_hook_and_to_a_full_card(on_null_gpu, gpu_flags, tm
     assert "GiB of the GPU free" in run.stderr and run.after_warm_up("graph_launches") == 0
 
 
-@pytest.mark.parametrize("extra", ["--workers 1", "--no-cuda-graphs --micro-batch-size 5"])
+@pytest.mark.parametrize("extra", ["", "--no-cuda-graphs --micro-batch-size 5"])
 def test_torchs_sanitizer_finds_no_race(on_null_gpu, gpu_flags, extra):
     run = on_null_gpu(gpu_flags(f"{extra} --global-batch-size 6"), FAULTS="sanitizer", LAST_STEP=4)
     assert "CSAN" not in run.stderr and "going on without" not in run.stderr
@@ -220,19 +220,19 @@ def test_torchs_sanitizer_finds_a_planted_race(on_null_gpu, gpu_flags):
 
 
 def test_a_second_shape_needs_no_more_memory_than_the_first(on_null_gpu, gpu_flags):
-    """Of the card's 8 GiB, a micro-batch takes more than half of what need not stay free."""
+    """A micro-batch takes more than half of the card."""
     extra = "--amodel HTSAT-tiny --tmodel text-transformer --micro-batch-size 96"
     arguments = gpu_flags(f"{extra} --global-batch-size 191", "synthetic:train")
-    run = on_null_gpu(arguments, NULL_GPU_MEMORY_GIB=8, LAST_STEP=3)
+    run = on_null_gpu(arguments, NULL_GPU_MEMORY_GIB=10, LAST_STEP=3)
     assert "going on without" not in run.stderr
     assert run.steps[0][1]["graph_launches"] == 2 * 6
 
 
-@pytest.mark.parametrize(("batch", "gib"), [(200, 8), (400, 16)])
+@pytest.mark.parametrize(("batch", "gib"), [(32, 6), (48, 10)])
 def test_a_size_that_cannot_fit_is_named_and_skipped(on_null_gpu, gpu_flags, batch, gib):
-    """The second batch's longest captions are beyond the sizes that are recorded."""
-    extra = "--tmodel text-transformer --text-width 768 --text-depth 12 --text-max-length 80"
-    arguments = gpu_flags(f"{extra} --global-batch-size {batch}", "synthetic:train")
+    """With 48 captions, only the longest fail to fit, and those are too long to be recorded."""
+    extra = "--tmodel text-transformer --text-width 768 --text-depth 12 --text-max-length 512"
+    arguments = gpu_flags(f"{extra} --global-batch-size {batch}")
     run = on_null_gpu(arguments, NULL_GPU_MEMORY_GIB=gib, LAST_STEP=3)
     assert run.stderr.count("the longest captions that the settings allow would not fit") == 1
     assert "going on without" not in run.stderr and run.after_warm_up("graph_launches") == 4
@@ -242,7 +242,7 @@ def test_a_batch_that_fits_only_without_graphs_goes_without_them(on_null_gpu, tm
     """Its log-mels take more than is kept spare for evaluation."""
     arguments = ["--train-data=synthetic:train", f"--tmodel={roberta}", f"--output={tmp_path}/run"]
     arguments += ["--batch-size=256", "--epochs=1", "--workers=0"]
-    run = on_null_gpu(arguments, NULL_GPU_MEMORY_GIB=24, LAST_STEP=3)
+    run = on_null_gpu(arguments, NULL_GPU_MEMORY_GIB=20, LAST_STEP=3)
     assert "a CUDA graph of the audio tower (it would leave only" in run.stderr
 
 

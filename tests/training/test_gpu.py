@@ -26,9 +26,10 @@ def closeness(pairs, config):
 def third_gradient(table, roberta, device, extra=""):
     """HTSAT-tiny's, by name. By the third batch, graphs are replayed and buffers used again."""
     common = f"--amodel HTSAT-tiny --drop-path 0 --tmodel {roberta} --global-batch-size 4"
+    # In 16 bits, one of a ReLU's few units may fall on its other side.
+    common += f" --loss {__name__}:closeness --projection linear"
     arguments = flags(table, "unused", f"{common} --workers 1 --prefetch-factor 1 {extra}")
     state, batches, _ = prepare(arguments, World(device=device))
-    state.task._loss = closeness
     # Low enough that float16 does not overflow.
     state.precision.scaler = torch.GradScaler(device.type, 256, enabled="amp" in extra)
     for _ in range(3):

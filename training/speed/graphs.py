@@ -27,6 +27,8 @@ from training.speed.stand_in import StandIn
 # A callback that keeps changing a tower, as by a schedule for dropout, would have it recorded anew
 # at every step. So would batches of ever new sizes.
 MAX_CHANGES, MAX_CASES = 4, 8
+# Graphs hold more memory than a plain pass's peak, in blocks that they cannot give back.
+OF_A_PLAIN_PASS = 1.25
 
 
 class GraphedForward(StandIn):
@@ -141,10 +143,14 @@ class GraphedForward(StandIn):
     ) -> dict[Hashable, Graphs | None]:
         trials = {key: self._warm_up(passes, example) for key, example in examples.items()}
         graphs: dict[Hashable, Graphs | None] = {}
+        # Few batches need the largest sizes, so those go without a graph if memory is short.
+        may_skip = self._padded.shapes.vary and not self._fallback.required
+        room = self._recorder.free_bytes() - self._headroom.bytes if may_skip else inf
+        least = min((needed for _, needed in trials.values()), default=0)
         # The largest comes first, so that the others find room in its memory.
         for key, (expected, needed) in sorted(trials.items(), key=lambda pair: -pair[1][1]):
-            if needed == inf:
-                graphs[key], self._plain_bytes = None, inf
+            if needed == inf or needed > max(room / OF_A_PLAIN_PASS, least):
+                graphs[key], self._plain_bytes = None, max(self._plain_bytes, needed)
             else:
                 graphs[key] = recorded = Graphs(passes, self._recorder, examples[key])
                 recorded.check(examples[key], expected)

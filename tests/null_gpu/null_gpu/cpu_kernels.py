@@ -137,6 +137,9 @@ FORMULAS = {
     "cudnn_convolution": convolution,
     "cudnn_batch_norm": aten.native_batch_norm,
     "cudnn_batch_norm_backward": batch_norm_backward,
+    # A GPU's kernel keeps no buffer for its backward pass.
+    "log_sigmoid_forward": lambda x: (torch.nn.functional.logsigmoid(x), None),
+    "log_sigmoid_backward": lambda incoming, x, _: incoming * (-x).sigmoid(),
     "_softmax": lambda x, axis, _: x.softmax(axis),
     "_log_softmax": lambda x, axis, _: x.log_softmax(axis),
     "_softmax_backward_data": softmax_backward(aten._softmax_backward_data),
