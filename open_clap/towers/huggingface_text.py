@@ -98,6 +98,18 @@ class HuggingFaceText(Tower):
         return TowerOutput(tokens, mask, pool(tokens, mask, self.pooling))
 
     def _packed(self, ids: Tensor, mask: Tensor, layout: Tensor) -> TowerOutput:
+        if self.row_width is None:
+            rows, visible = pack(self.encoder.embeddings(input_ids=ids), layout)
+        else:
+            rows, visible = self._pack_then_embed(ids, layout)
+        encoded = self.encoder.encoder(rows, attention_mask=visible).last_hidden_state
+        tokens = unpack(encoded, layout, *ids.shape)
+        if self.pooling == "pooler":
+            return TowerOutput(tokens, mask, self.encoder.pooler(tokens))
+        return TowerOutput(tokens, mask, pool(tokens, mask, self.pooling))
+
+    def _pack_then_embed(self, ids: Tensor, layout: Tensor) -> tuple[Tensor, Tensor]:
+        """Embed only the packed tokens. For fixed shapes, `ids` is mostly padding."""
         if self.architecture.model_type == "bert":
             positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
         else:
@@ -109,11 +121,7 @@ class HuggingFaceText(Tower):
         rows = self.encoder.embeddings(
             input_ids=own_ids, position_ids=positions, token_type_ids=torch.zeros_like(own_ids)
         )
-        encoded = self.encoder.encoder(rows, attention_mask=visible).last_hidden_state
-        tokens = unpack(encoded, layout, *ids.shape)
-        if self.pooling == "pooler":
-            return TowerOutput(tokens, mask, self.encoder.pooler(tokens))
-        return TowerOutput(tokens, mask, pool(tokens, mask, self.pooling))
+        return rows, visible
 
 
 def _pooling(config: ModelConfig, architecture: Any) -> str:

@@ -13,7 +13,7 @@ import torch
 
 import open_clap
 from tests.support import evaluations
-from tests.support.models import TINY_FLAGS, tiny_model
+from tests.support.models import TINY_FLAGS, tiny_model, tiny_roberta
 from tests.support.runs import column
 from tests.support.sounds import tone, write_sounds
 
@@ -29,6 +29,8 @@ PRETRAINING = {
     "mlp-teacher": "--teacher {model} --clap-mlploss --hard-negatives 0.3",
     "noise": "--optimizer sgd --weight-noise 0.01 --gradient-noise 1e-4 --ema-decay 0.5",
     "tuned": "--pretrained {model} --lora-rank 2 --lora-towers audio --freeze-text-after 1",
+    "dropout": "--pretrained {model}-roberta --tmodel {model.parent}/roberta"
+    " --train-data {model.parent}/uneven.csv",
 }
 PROBES = {"frozen-probe": "--lp-freeze --lp-loss ce", "tuned-probe": "--lp-mlp --mixup"}
 NAMES = [*PRETRAINING, *PROBES]
@@ -37,6 +39,18 @@ NAMES = [*PRETRAINING, *PROBES]
 def write_inputs(folder):
     torch.manual_seed(0)
     open_clap.save(tiny_model(fmax=FMAX), folder / "model")
+    model = tiny_model(fmax=FMAX, tmodel=tiny_roberta(folder / "roberta"))
+    # transformers' own draws depend on its version.
+    torch.manual_seed(0)
+    for _, weight in sorted(model.named_parameters()):
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=0.05)
+        elif weight.unique().numel() > 1:
+            torch.nn.init.zeros_(weight)
+    open_clap.save(model, folder / "model-roberta")
+    # Captions are packed only where their lengths differ widely.
+    rows = (f"{n}.wav,take {n}{' and again' * 5 * (n % 4 == 0)}\n" for n in range(48))
+    (folder / "uneven.csv").write_text("".join(["audio,caption\n", *rows]))
     return write_sounds(folder, clips=48), folder / "model"
 
 

@@ -42,7 +42,7 @@ def test_packed_captions_give_the_same_embeddings_and_gradients(
     layout, target = lay_out(mask.sum(1).tolist(), 77), torch.randn(12, 16)
     assert model.text_tower.packs and layout is not None
     results = []
-    for one in (None, layout):
+    for one, model.text_tower.row_width in ((None, None), (layout, None), (layout, 77)):
         rows, weights = model.encode_text(ids, mask, one), list(model.text_tower.parameters())
         results.append([rows, *torch.autograd.grad(rows, weights, target)])
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=1e-4, atol=1e-5)
