@@ -1,4 +1,4 @@
-"""What only a real GPU can show: values. None of it needs a download or the recordings."""
+"""The values of a real GPU's own kernels. None of it needs a download or the recordings."""
 
 import shutil
 from functools import cache

@@ -25,7 +25,8 @@ from training.speed.shapes import PaddedForward
 
 log = logging.getLogger(__name__)
 
-# Compiling takes a minute or two, and by its memory traffic saves about 10 ms of an H100's step.
+# Compiling takes a minute or two. It spares the recipe 16 GB a step, which is 5 ms at an H100's
+# peak rate, and many small kernels.
 PASSES_WORTH_COMPILING = 5000
 
 

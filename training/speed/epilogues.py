@@ -5,7 +5,7 @@ An MLP's hidden layer is four times as wide as all else, and half of a Swin bloc
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ class _Choices(InductorChoices):
         usual = [one for one in choices if isinstance(one.template, ExternKernelChoice)][:1]
         if not (ours := [one for one in choices if one.template is mm_template]):
             return usual or choices
-        rows, columns, depth = ours[0].inputs.mnk_hinted()
+        rows, columns, depth = cast(Any, ours[0].inputs).mnk_hinted()
         if columns != EXPANSION * depth or rows * columns < MIN_ELEMENTS:
             return usual
         by_tile = {
