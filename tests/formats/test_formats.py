@@ -10,7 +10,7 @@ import pytest
 
 import open_clap
 from open_clap import InputError
-from tests.formats import samples
+from tests.formats import samples, stopped_runs
 from tests.support.runs import snapshot
 from tests.support.sources import open_source, write_tar
 from training.data.sources import index
@@ -42,6 +42,14 @@ def test_a_lora_run_loads_and_resumes(expected, version):
     )
     assert samples.train_lora() == pytest.approx(then["losses"], rel=1e-4)
     assert "Resuming from step 3" in Path("lora-run/out.log").read_text()
+
+
+@pytest.mark.parametrize("name", stopped_runs.RUNS)
+def test_a_stopped_run_resumes_with_the_same_numbers(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stopped"), tmp_path / "release"))
+    expected = json.loads(Path("expected.json").read_text())[name]
+    assert stopped_runs.train(name) == pytest.approx(expected, rel=1e-4)
+    assert "Resuming from step 3" in Path(name, "out.log").read_text()
 
 
 def test_a_frame_head_gives_what_it_did():
