@@ -162,7 +162,10 @@ class CLAP(nn.Module):
     def encode_clips(
         self, audio: Tensor, lengths: Tensor, views: Tensor | None, stripes: Tensor | None = None
     ) -> Tensor:
-        """Embed a loader's batch, which holds waveforms or log-mels."""
+        """Embed a loader's batch, which holds waveforms or log-mels.
+
+        Log-mels are (batch, frames, mels) or, under fusion, (batch, 4, frames, mels); in dB.
+        """
         return F.normalize(self.project_clips(audio, lengths, views, stripes), dim=1)
 
     def project_clips(
@@ -207,16 +210,6 @@ class CLAP(nn.Module):
         if lengths is None:
             lengths = torch.full((batch,), samples, device=waveform.device)
         return self.encode_clips(waveform, lengths, views, stripes)
-
-    def encode_log_mels(
-        self, log_mels: Tensor, lengths: Tensor, stripes: Tensor | None = None
-    ) -> Tensor:
-        """Embed stored log-mels, like `encode_audio`, for a tower that `takes_log_mels`.
-
-        Args:
-            log_mels: (batch, frames, mels) or, under fusion, (batch, 4, frames, mels); in dB.
-        """
-        return self.encode_clips(log_mels, lengths, None, stripes)
 
     def encode_frames(self, audio: Tensor, lengths: Tensor) -> Frames:
         """Run the frame head on waveforms (batch, samples) that are no longer than a clip."""

@@ -67,14 +67,3 @@ def test_every_import_is_declared_and_no_version_is_capped():
     declared, providers = {one.name for one in requirements}, packages_distributions()
     assert "soxr" in imported
     assert not [m for m in imported if declared.isdisjoint(map(canonicalize_name, providers[m]))]
-
-
-def test_few_files_take_all_the_settings():
-    """A part takes the sections that it reads, so that it can be used and understood alone."""
-    takers = [
-        str(path.relative_to(ROOT))
-        for path in ROOT.glob("training/**/*.py")
-        for node in ast.walk(ast.parse(path.read_bytes()))
-        if isinstance(node, ast.ImportFrom) and "Settings" in [one.name for one in node.names]
-    ]
-    assert "training/trainer.py" in takers and len(takers) <= 12, takers

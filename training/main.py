@@ -19,14 +19,14 @@ def main() -> dict[str, Any]:
     settings = parse_settings(sys.argv[1:], description=__doc__, announce=True, rank=rank)
     # Only now, so that help and a mistyped flag do not wait for torch.
     with without_collecting():
-        from training.trainer import Trainer
+        from training.run import fit
 
         # What was imported lasts to the end, where collecting it would take another second. In
         # another program, this would also keep that one's objects for good.
         if __name__ == "__main__":
             gc.freeze()
 
-    return Trainer.from_settings(settings).fit()
+    return fit(settings)
 
 
 if __name__ == "__main__":

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from open_clap.weights.base_weights import read_base
 from open_clap.weights.checkpoint import fill_from_checkpoint, read_state, stored_tensors
 from training.distributed.parallel import Parallel
 from training.distributed.sharded import own_shard, shard_like
+from training.distributed.stopping import DivergedError
 from training.distributed.world import World
-from training.optim.batch_norm import RunningStatistics
+from training.optim.buffers import Buffers
 from training.optim.ema import MovingAverage
 from training.optim.optimizers import Optimizers
 from training.optim.precision import Precision
@@ -25,11 +27,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(kw_only=True)
 class TrainState:
+    """The one list of what a step changes, in our modules and the user's alike.
+
+    Parameters are the `optimizers`', and `ema` averages those. The rest is in `buffers` and
+    `term_buffers`, which a skipped step restores. `tensors` names it all for a checkpoint.
+    """
+
     task: Task
     parallel: Parallel
     optimizers: Optimizers
     precision: Precision
-    statistics: RunningStatistics
+    buffers: Buffers
+    """The model's."""
+    term_buffers: Buffers
+    term_parameters: list[Tensor]
+    """The loss terms' own, which `parallel` does not hold."""
     world: World
     """The ranks that share each batch."""
     seed: int
@@ -48,6 +60,14 @@ class TrainState:
         """Return what a checkpoint holds, by name. Writing to the tensors changes the state."""
         own = {"optimizer": self.optimizers.tensors(), "ema": self.ema.tensors if self.ema else {}}
         return self.task.weights() | {f"{p}.{name}": own[p][name] for p in own for name in own[p]}
+
+    def require_finite(self) -> None:
+        """Raise on all ranks if trained weights have overflowed, as at an absurd learning rate."""
+        weights = [*self.optimizers.parameters().values(), *self.task.averages.values()]
+        shards = [shard for one in weights if (shard := own_shard(one.detach())).numel()]
+        is_finite = bool(torch.nn.utils.get_total_norm(shards, torch.inf).isfinite())
+        if not all(self.world.gather_objects(is_finite)):
+            raise DivergedError(f"the weights overflowed by step {self.step}: lower --lr")
 
     def load(self, checkpoint: Path) -> dict[str, Any]:
         """Load a checkpoint into this rank's state, and return its `state.json`."""
@@ -88,7 +108,10 @@ def create_state(task: Task, total_steps: int) -> TrainState:
     passes = total_steps * -(-share // (loop.micro_batch_size or share))
     parallel = parallelize(task.model, settings.hardware, world, passes, task.why_no_graphs)
     # Loss terms are small, so each rank keeps all of them, whatever it does with the model.
-    world.copy_from_main([*task.loss_modules.to(world.device).state_dict().values()])
+    task.loss_modules.to(world.device)
+    world.copy_from_main([one.detach() for one in task.term_tensors().values()])
+    in_model = {*task.model.modules()}
+    in_terms = [one for one in task.loss_modules.modules() if one not in in_model]
     optimizers, decay = task.optimizers(total_steps), settings.tuning.ema_decay
     of_model = {*task.model.parameters()}
     averaged = {name: one for name, one in optimizers.parameters().items() if one in of_model}
@@ -99,7 +122,9 @@ def create_state(task: Task, total_steps: int) -> TrainState:
         parallel=parallel,
         optimizers=optimizers,
         precision=Precision(settings.hardware.precision, world.device),
-        statistics=RunningStatistics(task.model),
+        buffers=Buffers(task.model.modules()),
+        term_buffers=Buffers(in_terms, only_saved=False),
+        term_parameters=[*task.term_parameters().values()],
         world=world,
         seed=loop.seed,
         micro_batch_size=loop.micro_batch_size,

@@ -14,15 +14,16 @@ from training.data.batch import Batch
 from training.data.seeding import Use, torch_seed_for
 from training.evaluation.outcome import ema_key
 from training.evaluation.validation_set import ValidationSet
-from training.optim.batch_norm import as_one_update
+from training.optim.batch_norm import share_statistics
+from training.optim.buffers import Snapshot, as_one_update
 from training.optim.noise import add_gradient_noise, noisy_weights
 from training.reporting.meters import Stopwatch
 from training.settings.step_schedule import StepSchedule
 from training.state import StepResult, TrainState
 
 
-class Run(Protocol):
-    """What the loop needs from the `Trainer`."""
+class Monitor(Protocol):
+    """Logs, evaluates and saves between the steps. `monitor.py` has the one that runs use."""
 
     schedule: StepSchedule
     stopwatch: Stopwatch
@@ -37,7 +38,10 @@ class Run(Protocol):
 
 
 def train_one_epoch(
-    state: TrainState, batches: Iterator[Batch], validation: Sequence[ValidationSet], run: Run
+    state: TrainState,
+    batches: Iterator[Batch],
+    validation: Sequence[ValidationSet],
+    run: Monitor,
 ) -> None:
     """Train for what is left of the epoch, logging, evaluating and saving on the way."""
     state.task.model.train()
@@ -54,7 +58,7 @@ def train_step(state: TrainState, batch: Batch) -> StepResult:
     state.is_mid_step = True
     if state.task.before_step(state.step):
         state.parallel.drop_frozen()
-    statistics = state.statistics.snapshot()
+    before = [(some, some.snapshot()) for some in (state.buffers, state.term_buffers)]
     losses, norms = compute_gradient(state, batch), state.optimizers.grad_norms()
     # Both numbers are global, so all ranks skip or update together.
     loss, grad_norm = state.world.mean(losses.mean()), torch.stack([*norms.values()]).norm()
@@ -73,7 +77,8 @@ def train_step(state: TrainState, batch: Batch) -> StepResult:
     state.task.after_update()
     if state.ema:
         state.ema.update(state.step)
-    state.statistics.restore_if(skip, statistics)
+    for buffers, snapshot in before:
+        buffers.restore(snapshot, only_if=skip)
     state.step, state.is_mid_step = state.step + 1, False
     return StepResult(loss, grad_norm, skip, losses, norms)
 
@@ -88,15 +93,15 @@ def compute_gradient(state: TrainState, batch: Batch) -> Tensor:
         torch.autograd.set_multithreading_enabled(False),
     ):
         if len(parts) == 1:
-            outputs, statistics = _forward(state, batch, 0), state.statistics.snapshot()
+            outputs, buffers = _forward(state, batch, 0), state.buffers.snapshot()
             terms = task.global_terms(outputs, batch) | task.per_clip_terms(outputs, batch)
             state.precision.backward(task.weighted_sum(terms).mean())
         else:
-            terms, statistics = _with_gradient_caching(state, batch, parts)
+            terms, buffers = _with_gradient_caching(state, batch, parts)
     state.parallel.await_gradients()
-    state.world.average_gradients([*task.loss_modules.parameters()])
+    state.world.average_gradients(state.term_parameters)
     # A pass that is run again, replayed or recomputed, must not count twice in batch norm.
-    state.statistics.restore(statistics)
+    state.buffers.restore(buffers)
     state.precision.unscale(state.optimizers.values())
     state.terms = {name: values.detach() for name, values in terms.items()}
     return task.weighted_sum(state.terms)
@@ -104,21 +109,21 @@ def compute_gradient(state: TrainState, batch: Batch) -> Tensor:
 
 def _with_gradient_caching(
     state: TrainState, batch: Batch, parts: Sequence[Batch]
-) -> tuple[dict[str, Tensor], list[Tensor]]:
+) -> tuple[dict[str, Tensor], Snapshot]:
     """Run the passes of a batch that is split into micro-batches (Gao et al., 2021).
 
     A first pass embeds each part without activations. The global terms then give each embedding
     its gradient, and a second pass carries that back, together with that of the per-clip terms.
 
     Returns:
-        Each term's values (batch,), and batch norm's statistics after one update.
+        Each term's values (batch,), and the model's buffers after one update.
     """
-    task, before, statistics, passes = state.task, state.statistics.snapshot(), [], []
+    task, before, buffers, passes = state.task, state.buffers.snapshot(), [], []
     with torch.no_grad():
         for number, part in enumerate(parts):
-            state.statistics.restore(before)
+            state.buffers.restore(before)
             passes.append(_forward(state, part, number, tokens=False))
-            statistics.append(state.statistics.snapshot())
+            buffers.append(state.buffers.snapshot())
     cached = {name: torch.cat([one[name] for one in passes]).requires_grad_() for name in passes[0]}
     if terms := task.global_terms(cached, batch):
         state.precision.backward(task.weighted_sum(terms).mean())
@@ -137,7 +142,7 @@ def _with_gradient_caching(
             torch.autograd.backward(*zip(*roots, strict=True))
         per_clip.append({name: values.detach() for name, values in own.items()})
     terms |= {name: torch.cat([one[name] for one in per_clip]) for name in per_clip[0]}
-    return terms, as_one_update(statistics)
+    return terms, as_one_update(buffers)
 
 
 def _forward(state: TrainState, part: Batch, number: int, tokens: bool = True) -> dict[str, Tensor]:
@@ -170,7 +175,7 @@ class _Tied(torch.autograd.Function):
 
 def evaluate(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, float]:
     """Score each set, with the work split over the ranks; keys are `<set>/<metric>`."""
-    state.statistics.share(state.world)
+    share_statistics(state.task.model, state.world)
     averaged = {}
     if state.ema:
         with state.ema.applied():

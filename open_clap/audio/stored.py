@@ -145,7 +145,7 @@ def fit_log_mel(log_mel: Tensor, config: FrontEndConfig, places: Sequence[float]
 
 
 def stack_log_mels(clips: Sequence[Clip], empty: Empty = torch.empty) -> tuple[Tensor, Tensor]:
-    """Return the log-mels and lengths that `CLAP.encode_log_mels` takes."""
+    """Return the log-mels and lengths that `CLAP.encode_clips` takes."""
     lengths = torch.tensor([clip.length for clip in clips])
     return join_log_mels([clip.audio[None] for clip in clips], empty), lengths
 

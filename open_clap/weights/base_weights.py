@@ -1,7 +1,7 @@
 """The frozen weights that a LoRA run's checkpoints leave out, and name by their fingerprint.
 
-The run's folder has them once. A checkpoint that was moved takes them from the model that the run
-started from.
+The run's folder has them once: in a file of their own, or else in the finished run's model. A
+checkpoint that was moved takes them from the model that the run started from.
 """
 
 import hashlib
@@ -55,10 +55,17 @@ def _places(checkpoint: Path, base: Mapping[str, Any]) -> Iterator[Callable[[], 
     for folder in (checkpoint.resolve().parent.parent, checkpoint):
         if (path := folder / file_name(base)).is_file():
             yield partial(read_tensor_file, path)
-    yield partial(_from_sources, base)
+    if (model := checkpoint.resolve().parent.parent / "model").is_dir():
+        yield partial(in_model, model, base)
+    yield partial(in_sources, base)
 
 
-def _from_sources(base: Mapping[str, Any]) -> dict[str, Tensor]:
+def in_model(folder: Path, base: Mapping[str, Any]) -> dict[str, Tensor]:
+    tensors = read_tensor_file(folder / "model.safetensors")
+    return {name: tensors[name.removeprefix("model.")] for name in base["shapes"]}
+
+
+def in_sources(base: Mapping[str, Any]) -> dict[str, Tensor]:
     # Here, since opening any weights includes opening a checkpoint.
     from open_clap.weights.locate import open_pretrained
 

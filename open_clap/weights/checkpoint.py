@@ -17,7 +17,7 @@ from open_clap.pickles import read_pickle
 from open_clap.weights.base_weights import read_base
 
 FORMAT_VERSION = 2
-"""Version 2 leaves out a `base` of frozen weights. Any other checkpoint is written as version 1."""
+"""From version 2, a checkpoint may leave out a `base` of frozen weights."""
 STATE_FILE = "state.json"
 INDEX_FILE = ".metadata"
 # All that the index, a pickle, may name. None of them runs anything.
@@ -65,9 +65,7 @@ def read_state(folder: Path, verify: bool = False) -> dict[str, Any]:
         require_known_format(state["format_version"], FORMAT_VERSION, folder)
         if lacking := {"step", "scaler", "results"} - state.keys():
             raise KeyError(min(lacking))
-        if state["format_version"] > 1 and not {"fingerprint", "sources", "shapes"} <= {
-            *state["base"]
-        }:
+        if "base" in state and not {"fingerprint", "sources", "shapes"} <= {*state["base"]}:
             raise ValueError(f"its {STATE_FILE} does not describe its base")
         named = re.fullmatch(r"step_(\d{9})", folder.resolve().name)
         if named and int(named[1]) != state["step"]:

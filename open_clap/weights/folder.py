@@ -21,8 +21,6 @@ from open_clap.weights.pretrained import OWN_LAYOUT, Pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 
 FORMAT_VERSION = 2
-NEW_IN_VERSION_2 = ("frame_head", "patch_frames", "projection")
-"""A model that needs none of these settings is written as version 1, which more can read."""
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 NOTES_FILE = "training.json"
@@ -47,11 +45,6 @@ def describe(model: CLAP, folder: Path) -> None:
     if model.is_truncated:
         raise InputError("a truncated model cannot be saved: save it whole, and cut it on loading")
     description = {"format_version": FORMAT_VERSION, **asdict(model.config)}
-    config, usual = model.config, ModelConfig()
-    is_plain = all(getattr(config, name) == getattr(usual, name) for name in NEW_IN_VERSION_2)
-    if is_plain and not model.audio_tower.patch_frames:
-        description = {key: one for key, one in description.items() if key not in NEW_IN_VERSION_2}
-        description["format_version"] = 1
     (folder / CONFIG_FILE).write_text(json.dumps(description, indent=2) + "\n")
     if model.notes != TrainingNotes():
         (folder / NOTES_FILE).write_text(json.dumps(asdict(model.notes), indent=2) + "\n")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 SCALE = "lora_scale"
-"""The buffer that the trainer gives each adapted layer, beside peft's tensors."""
+"""What the trainer saves for each adapted layer, beside peft's tensors."""
 
 
 def merge_lora(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -13,5 +13,6 @@ def merge_lora(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}
     for layer in [name.removesuffix(SCALE) for name in tensors if name.endswith(f".{SCALE}")]:
         up, down = (merged.pop(f"{layer}lora_{part}.default.weight") for part in "BA")
-        merged[f"{layer}weight"] = merged[f"{layer}weight"] + merged.pop(layer + SCALE) * up @ down
+        scale = merged.pop(layer + SCALE).to(up.device)
+        merged[f"{layer}weight"] = merged[f"{layer}weight"] + scale * up @ down
     return merged

@@ -62,11 +62,6 @@ def test_a_patch_transformer_with_linear_projections_gives_what_it_did():
     assert samples.embeddings(VERSIONS[1] / "patches") == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_model_with_no_frame_head_is_still_written_as_version_1(expected):
-    open_clap.save(open_clap.load("model"), "again")
-    assert Path("again/config.json").read_text() == Path("model/config.json").read_text()
-
-
 def test_models_checkpoints_and_probes_give_what_they_did(expected):
     for name in samples.MODELS:
         assert samples.embeddings(name) == pytest.approx(expected[name], abs=1e-5), name

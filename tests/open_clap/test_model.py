@@ -25,7 +25,7 @@ def test_a_clip_embeds_the_same_alone_and_in_a_batch(amodel):
 def test_log_mels_embed_as_their_audio_does():
     model, lengths = tiny_model(amodel="HTSAT-nano").eval(), torch.tensor([16000, 16000])
     audio = torch.tensor([[0.1], [0.01]]) * torch.randn(2, 16000)
-    found = model.encode_log_mels(model.audio_tower.front_end(audio), lengths)
+    found = model.encode_clips(model.audio_tower.front_end(audio), lengths, None)
     torch.testing.assert_close(found, model.encode_audio(audio, lengths))
 
 

@@ -25,6 +25,6 @@ if __name__ == "__main__":
         seen = {"collectives": collectives_so_far() - before}
         trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
         seen["gradients"] = {name: unsharded(one.grad) for name, one in trained.items()}
-        seen["statistics"] = state.statistics.snapshot()
+        seen["statistics"] = state.buffers.snapshot()
         seen["numbers_held"] = sum(own_shard(one).numel() for one in state.tensors().values())
         torch.save(seen, f"{settings.run.output}.{world.rank}")

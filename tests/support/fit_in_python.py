@@ -1,6 +1,7 @@
 """Train and evaluate twice in one process, from Python, and write the results to a JSON file."""
 
 import json
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -24,5 +25,5 @@ if __name__ == "__main__":
             Trainer(**keywords(folder / "absent.csv", folder / name)).fit()
         trainer = Trainer(**keywords(table, folder / name, val_data=table, callbacks=callbacks))
         results += [trainer.fit(), evaluate_model(trainer.model, table, device="cpu", workers=0)]
-    if trainer.world.is_main:
+    if os.environ.get("RANK", "0") == "0":
         (folder / "results.json").write_text(json.dumps(results))

@@ -14,10 +14,10 @@ from tests.support.models import FRONT_END, TINY_FLAGS, TOWERS
 from training.checkpoint.resolve import resolve
 from training.distributed.cuda import set_up_cuda
 from training.distributed.world import World
+from training.run import fit
 from training.settings.flags import parse_settings
 from training.state import create_state
 from training.tasks.contrastive import ContrastiveTask
-from training.trainer import Trainer
 
 ROOT = Path(__file__).parents[2]
 # Choosing and encoding the examples for the report would take a third of a run.
@@ -42,7 +42,7 @@ def keywords(data, output, **extra):
 
 
 def pretrain(settings):
-    return Trainer.from_settings(settings).fit()
+    return fit(settings)
 
 
 def train(table, output, extra=""):

@@ -4,13 +4,11 @@ import json
 import logging
 import os
 import signal
-import traceback
 from copy import deepcopy
 from pathlib import Path
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import open_clap
 from open_clap import InputError
@@ -128,16 +126,6 @@ def test_an_error_can_be_caught_and_leaves_the_folder_free(table, tmp_path):
 def test_a_wrong_keyword_is_an_error_at_once(given, message):
     with pytest.raises(InputError, match=message):
         Trainer(**given | ({"model": tiny_model()} if given.get("model") == "built" else {}))
-
-
-def test_a_step_is_four_functions_in_two_files(table, tmp_path):
-    stacks = []
-    with register_optimizer_step_pre_hook(lambda *_: stacks.append(traceback.extract_stack())):
-        Trainer(**keywords(table, tmp_path, max_steps=1)).fit()
-    package = Path(open_clap.__file__).parents[1] / "training"
-    ours = [frame for frame in stacks[0] if Path(frame.filename).is_relative_to(package)]
-    assert [frame.name for frame in ours] == ["fit", "_train", "train_one_epoch", "train_step"]
-    assert {Path(frame.filename).name for frame in ours} == {"trainer.py", "train.py"}
 
 
 def test_evaluate_model_gives_both_commands_figures(table, model_folder):

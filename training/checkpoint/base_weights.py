@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from open_clap.atomic import new_file
 from open_clap.errors import InputError
 from open_clap.huggingface import commit_of, split_revision
 from open_clap.remote.urls import is_url
-from open_clap.weights.base_weights import file_name, fingerprint
+from open_clap.weights.base_weights import file_name, fingerprint, in_model, in_sources
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 from training.distributed.sharded import unsharded
 from training.distributed.world import World
@@ -43,11 +44,19 @@ def store_base(
         with suppress(InputError):
             if path.exists() and fingerprint(read_tensor_file(path)) == base["fingerprint"]:
                 return base
-        with new_file(path) as partial:
-            write_safetensors(tensors, partial)
+        with new_file(path) as unfinished:
+            write_safetensors(tensors, unfinished)
         return base
 
     return world.on_main(store)
+
+
+def drop_base(base: Mapping[str, Any], folder: Path, model: Path) -> None:
+    """Delete a finished run's file of frozen weights, if its model and its source have them too."""
+    with suppress(InputError, KeyError, RuntimeError):
+        copies = (read() for read in (partial(in_model, model, base), partial(in_sources, base)))
+        if all(fingerprint(tensors) == base["fingerprint"] for tensors in copies):
+            (folder / file_name(base)).unlink(missing_ok=True)
 
 
 def _pinned(source: str) -> str:

@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
@@ -23,8 +22,6 @@ from open_clap.weights.checkpoint import (
 )
 from training.checkpoint.host_copy import copy_to_host
 from training.checkpoint.retention import Results, Retention
-from training.distributed.sharded import own_shard
-from training.distributed.stopping import DivergedError
 from training.distributed.torch_collectives import new_host_group
 from training.distributed.world import World
 
@@ -84,9 +81,8 @@ class CheckpointManager:
             return
         if base := self._base:
             tensors = {name: one for name, one in tensors.items() if name not in base["shapes"]}
-        self._require_finite(tensors, step)
         notes = {
-            "format_version": FORMAT_VERSION if base else 1,
+            "format_version": FORMAT_VERSION,
             "step": step,
             "scaler": scaler,
             "run_id": self._run_id,
@@ -108,14 +104,6 @@ class CheckpointManager:
     def close(self) -> None:
         """Let a write that is under way finish, also after an error."""
         self._writer.shutdown()
-
-    def _require_finite(self, tensors: Mapping[str, Tensor], step: int) -> None:
-        """Refuse to save weights that have overflowed, as an absurd learning rate can make them."""
-        weights = (own_shard(one) for name, one in tensors.items() if not name.startswith("optim"))
-        floats = [one for one in weights if one.is_floating_point() and one.numel()]
-        finite = bool(torch.nn.utils.get_total_norm(floats, torch.inf).isfinite())
-        if not all(self._world.gather_objects(finite)):
-            raise DivergedError(f"the weights overflowed by step {step}: lower --lr")
 
     def _write(self, path: Path, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
         partial = partial_path(path)

@@ -18,7 +18,7 @@ from open_clap.audio.stored import join_log_mels
 class Batch:
     audio: Tensor
     """(batch, samples), float32, padded with zeros to the longest clip; or else log-mels, as
-    `CLAP.encode_log_mels` takes them. For a probe's head alone, their features (batch, dim)."""
+    `CLAP.encode_clips` takes them. For a probe's head alone, their features (batch, dim)."""
     lengths: Tensor
     """(batch,), samples before the padding; of a clip with views, all its samples."""
     views: Tensor | None = None

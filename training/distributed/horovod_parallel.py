@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from open_clap.errors import InputError
 from training.distributed.horovod_collectives import import_horovod
 from training.distributed.parallel import Parallel
 from training.distributed.world import World
@@ -53,7 +54,13 @@ class HorovodReplicated(Parallel):
 
     def await_gradients(self) -> None:
         if len(self._handles) < len(self._buckets):
-            raise RuntimeError("every trainable parameter must get a gradient at every step")
+            lacking = (
+                n for n, x in self.model.named_parameters() if x.requires_grad and x.grad is None
+            )
+            raise InputError(
+                f"{next(lacking, 'a parameter')} got no gradient, which Horovod needs at every "
+                "step: freeze it with requires_grad_(False), or give --parallel ddp"
+            )
         for handle in self._handles:
             self._hvd.synchronize(handle)
         self._ready, self._handles = [0] * len(self._buckets), []

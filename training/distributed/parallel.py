@@ -56,10 +56,17 @@ class Replicated(Parallel):
     rounding. A resumed run would then differ from an unbroken one, so that pass is a dummy.
     """
 
-    def __init__(self, model: nn.Module, lends_buckets: bool = False) -> None:
-        """With `lends_buckets`, they are the `gradient_buffers`, which saves a copy of each."""
+    def __init__(
+        self, model: nn.Module, lends_buckets: bool = False, may_skip: bool = False
+    ) -> None:
+        """Wrap a model.
+
+        Args:
+            lends_buckets: makes them the `gradient_buffers`, which saves a copy of each.
+            may_skip: whether a pass may leave out some layers, as a user's tower might.
+        """
         super().__init__(model)
-        self._lends_buckets = lends_buckets
+        self._lends_buckets, self._may_skip = lends_buckets, may_skip
         self._wrap()
 
     def drop_frozen(self) -> None:
@@ -74,6 +81,7 @@ class Replicated(Parallel):
         options: dict[str, Any] = {
             "forward_sync_buffers" if renamed else "broadcast_buffers": False
         }
+        options["find_unused_parameters"] = self._may_skip
         self._ddp = DistributedDataParallel(_Caller(model), gradient_as_bucket_view=True, **options)
         self._ddp.logger = _Untimed(self._ddp.logger)  # type: ignore[assignment]
         self._ddp(self._sum_of_weights).backward()

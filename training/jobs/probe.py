@@ -24,11 +24,11 @@ from training.distributed.world import World
 from training.evaluation.reports.details import result_file
 from training.evaluation.reports.tables import results_table
 from training.jobs.evaluate import sweep
+from training.run import run_training
 from training.settings.from_weights import checkpoints_to_visit
 from training.settings.sections import Settings
 from training.tasks.probe import FineTuningTask, FrozenProbeTask, ProbeTask
 from training.tasks.probe_features import Features
-from training.trainer import Trainer
 from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def _probe_weights(settings: Settings, world: World, alone: bool) -> dict[str, A
 
     def probe(own: Settings) -> dict[str, Any]:
         task = frozen if settings.probe.lp_freeze else FineTuningTask
-        return Trainer.from_settings(own, task, world).fit()
+        return run_training(own, task, world).result
 
     if not folds:
         return probe(settings)

@@ -1,12 +1,14 @@
 """Make a run's loss terms from its settings."""
 
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from inspect import ismethod
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from open_clap.errors import InputError
 from open_clap.model import CLAP
@@ -59,6 +61,8 @@ class Term:
     """Those of `READABLE` that it needs in `Pairs`. With any, it is a per-clip term."""
     module: nn.Module | None
     """What holds its parameters, if it has any."""
+    is_given: bool
+    """Whether it came as an object of the user's, and was not made here from a name or class."""
     build: Callable[[CLAP], None] | None
     """Called once with the model, before training, to make layers that fit it."""
 
@@ -72,6 +76,29 @@ class Term:
                 f"{rows} pairs.rows, got {got}"
             )
         return values.flatten().float().expand(rows)
+
+    def refuse_untrained(self, model: nn.Module) -> None:
+        """Have a gradient raise if it reaches a layer that the term holds and no optimizer has.
+
+        That is so in a class which is no `nn.Module`, and in a plain list or dict within one.
+        """
+        owners = [*_parts(self.function), *(self.module.modules() if self.module else ())]
+        of_model, name = {*map(id, model.modules())}, self.name
+        fields = [vars(x) for x in owners if hasattr(x, "__dict__") and id(x) not in of_model]
+        known = {*model.parameters(), *(self.module.parameters() if self.module else ())}
+        # A term may train a layer by an optimizer of its own.
+        for own in (one for some in fields for one in some.values() if isinstance(one, Optimizer)):
+            known.update(one for group in own.param_groups for one in group["params"])
+
+        def refuse(_: Tensor) -> None:
+            raise InputError(
+                f"the loss term {name} has a layer that would never be trained: make the term an "
+                "nn.Module and keep lists in an nn.ModuleList, or call requires_grad_(False)"
+            )
+
+        for parameter in {*_parameters_in(fields)} - known:
+            if parameter.requires_grad:
+                weakref.finalize(self, parameter.register_hook(refuse).remove)
 
 
 def create_terms(entries: Sequence[Mapping[str, Any]]) -> list[Term]:
@@ -106,6 +133,7 @@ def create_terms(entries: Sequence[Mapping[str, Any]]) -> list[Term]:
                 columns=_names(parts, "columns"),
                 reads=reads,
                 module=_module([*parts, *arguments.values(), *_bound_arguments(parts)], name),
+                is_given=not isinstance(given, str | type),
                 build=next((one.build for one in parts if hasattr(one, "build")), None),
             )
         )
@@ -121,6 +149,14 @@ def _parts(term: Any) -> list[Any]:
     if isinstance(term, partial):
         return [term, *_parts(term.func)]
     return [term, term.__self__] if ismethod(term) else [term]
+
+
+def _parameters_in(value: Any, depth: int = 4) -> Iterator[nn.Parameter]:
+    if isinstance(value, nn.Module | nn.Parameter):
+        yield from value.parameters() if isinstance(value, nn.Module) else [value]
+    elif depth and isinstance(value, list | tuple | dict):
+        for one in value.values() if isinstance(value, dict) else value:
+            yield from _parameters_in(one, depth - 1)
 
 
 def _names(parts: Sequence[Any], attribute: str) -> tuple[str, ...]:

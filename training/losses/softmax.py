@@ -46,12 +46,6 @@ def distillation(pairs: Pairs, config: LossConfig) -> Tensor:
     return _over_directions(_against_teacher, pairs, config, pairs.transformed)
 
 
-def softmax_loss(pairs: Pairs, config: LossConfig) -> Tensor:
-    """Compute all of `--loss infonce` at once, for a loss of one's own to build on."""
-    loss = mlp_infonce(pairs, config)
-    return loss.lerp(distillation(pairs, config), config.teacher_weight) if pairs.teacher else loss
-
-
 def multi_positive(pairs: Pairs, config: LossConfig) -> Tensor:
     """Spread each row's target evenly over the pairs that have its clip or its caption."""
     same = pairs.annotations.identities

@@ -48,7 +48,8 @@ class AveragedTower:
     @torch.no_grad()
     def tokens(self, batch: Batch, averages: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the `ema_tokens` and `ema_mask` of `Pairs`. Called on every rank."""
-        tensors = dict(self._model.named_buffers()) | dict(averages)
+        # What is frozen has no average. It is the model's own, also after a checkpoint is loaded.
+        tensors = {**dict(self._model.named_buffers()), **self._frozen(averages), **averages}
         weights = {
             name.removeprefix("audio_tower."): unsharded(one)
             for name, one in tensors.items()
@@ -58,3 +59,6 @@ class AveragedTower:
             given = self._model.audio_input(batch.audio, batch.lengths, batch.views, None)
             output = torch.func.functional_call(self._tower, weights, (given,))
         return {"ema_tokens": output.tokens.float(), "ema_mask": output.mask}
+
+    def _frozen(self, averages: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: one for name, one in self._model.named_parameters() if name not in averages}

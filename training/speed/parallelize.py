@@ -48,6 +48,9 @@ def parallelize(
     elif config.parallel == "horovod":
         parallel = HorovodReplicated(model, world)
     else:
-        parallel = Replicated(model, lends_buckets=speed_ups.uses_graphs)
+        is_users = any(
+            not type(one).__module__.startswith("open_clap.") for one in towers_of(model)
+        )
+        parallel = Replicated(model, speed_ups.uses_graphs, may_skip=is_users)
     speed_ups.wrap_towers(parallel)
     return parallel

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from open_clap.model import CLAP, Side
 from open_clap.towers.base import AudioInput, AudioTower, Tower, TowerOutput
 from open_clap.towers.packing import WIDTH_STEP, round_up
-from training.optim.batch_norm import RunningStatistics
+from training.optim.buffers import Buffers
 from training.speed.stand_in import StandIn
 
 log = logging.getLogger(__name__)
@@ -62,14 +62,14 @@ class PaddedForward(StandIn):
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """Leave batch norm's statistics and the random state as they were before this block."""
-        statistics = RunningStatistics(self.tower)
-        before = statistics.snapshot()
+        """Leave the tower's buffers and the random state as they were before this block."""
+        buffers = Buffers(self.tower.modules())
+        before = buffers.snapshot()
         try:
             with torch.random.fork_rng([self.device] * (self.device.type == "cuda")):
                 yield
         finally:
-            statistics.restore(before)
+            buffers.restore(before)
 
     def if_it_fits(self, work: Callable[[], Result]) -> Result | None:
         """Try a shape ahead of time. If memory runs out, warn and return None.

@@ -37,6 +37,8 @@ class Task(ABC):
     """Whether a checkpoint replaces all of the starting weights."""
     why_no_graphs: str | None = None
     """Why CUDA graphs cannot replay its towers, if they cannot."""
+    has_users_terms = False
+    """Whether a program holds any of the `loss_modules`, and so expects their trained weights."""
     model: nn.Module
     """The module that is trained, once `build_model` has been called."""
 
@@ -114,8 +116,28 @@ class Task(ABC):
 
     def weights(self) -> dict[str, Tensor]:
         """Return the tensors of the parts and of the loss terms, by their names in a checkpoint."""
-        parts = (self.parts() | {LOSSES_PART: self.loss_modules}).items()
-        return {f"{part}.{n}": one for part, own in parts for n, one in own.state_dict().items()}
+        parts = self.parts().items()
+        own = {f"{part}.{n}": one for part, some in parts for n, one in some.state_dict().items()}
+        return own | {name: one.detach() for name, one in self.term_tensors().items()}
+
+    def term_tensors(self) -> dict[str, Tensor]:
+        """Return the loss terms' own tensors. A term may also hold the model, or a part of it."""
+        shared, prefix = {*self.model.modules(), *self.model.parameters()}, f"{LOSSES_PART}."
+        modules = self.loss_modules.named_modules(prefix=LOSSES_PART, remove_duplicate=False)
+        others = tuple(f"{name}." for name, module in modules if module in shared)
+        found = self.loss_modules.state_dict(prefix=prefix, keep_vars=True).items()
+        return {name: one for name, one in found if not (name.startswith(others) or one in shared)}
+
+    def term_parameters(self) -> dict[str, nn.Parameter]:
+        named, of_model = (
+            self.loss_modules.named_parameters(LOSSES_PART),
+            {*self.model.parameters()},
+        )
+        return {name: one for name, one in named if one not in of_model}
+
+    def after_fork(self, checkpoint: Path) -> None:
+        """Apply the settings that differ from those of the run whose checkpoint was just loaded."""
+        return
 
     @abstractmethod
     def prepare(self) -> None:

@@ -4,7 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from copy import deepcopy
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from open_clap.messages import public_name
 from open_clap.model import CLAP, MoreTexts, Side
 from open_clap.tokenizer import Tokenizer
 from open_clap.towers.packing import lay_out
+from open_clap.weights.base_weights import fingerprint
 from open_clap.weights.folder import describe, save
 from open_clap.weights.loading import load
 from open_clap.weights.locate import open_pretrained
@@ -28,7 +30,7 @@ from training.data.data import Data
 from training.data.order_captions import NO_EVENT
 from training.data.phrases import PHRASES_PER_CLIP
 from training.data.seeding import Use, torch_seed_for
-from training.distributed.sharded import unsharded
+from training.distributed.sharded import own_shard, unsharded
 from training.distributed.world import World
 from training.evaluation.contrastive import metric_keys, protocols_for, score_sets
 from training.evaluation.outcome import flat_metrics
@@ -40,6 +42,7 @@ from training.optim.groups import Group, module_groups
 from training.optim.optimizers import Optimizers
 from training.optim.precision import Precision
 from training.reporting.flops import ModelFlops
+from training.settings.config_file import CONFIG_FILE, read_config_file
 from training.settings.evaluation import ProbeConfig
 from training.settings.from_weights import saved_progress
 from training.settings.sections import Settings
@@ -52,6 +55,18 @@ from training.tuning.starting_model import starting_model
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
+class GivenModel:
+    """A program's own model, of which a run trains a copy."""
+
+    model: CLAP
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Taken once, since `fit` writes the trained weights back."""
+        return fingerprint(self.model.state_dict())
+
+
 class ContrastiveTask(Task):
     command = "main"
     model: CLAP
@@ -60,7 +75,7 @@ class ContrastiveTask(Task):
         self,
         settings: Settings,
         world: World,
-        start: CLAP | None = None,
+        start: GivenModel | None = None,
         datasets: Mapping[str, Any] | None = None,
     ) -> None:
         """Make the loss terms, and open the data.
@@ -90,6 +105,11 @@ class ContrastiveTask(Task):
         self.term_weights = {term.name: term.weight for term in terms}
         held = {term.name: term.module for term in terms if term.module is not None}
         self.loss_modules.update(held)
+        self.has_users_terms = any(term.is_given for term in terms if term.name in held)
+
+    def content_fingerprints(self, resuming: bool) -> dict[str, list[str]]:
+        own = {"model": [self._start.fingerprint]} if self._start else {}
+        return super().content_fingerprints(resuming) | own
 
     @staticmethod
     def detects(settings: Settings) -> bool:
@@ -104,7 +124,7 @@ class ContrastiveTask(Task):
                 settings.start, saved_progress(vars(settings.run)), to_train=True
             )
         else:
-            self.model = deepcopy(self._start).cpu().train()
+            self.model = deepcopy(self._start.model).cpu().train()
             if settings.model.frame_head and not self.model.frame_head:
                 torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS))
                 self.model.add_frame_head()
@@ -130,6 +150,7 @@ class ContrastiveTask(Task):
         for term in (*self._global_terms, *self._per_clip_terms):
             if term.build:
                 term.build(self.model)
+            term.refuse_untrained(self.model)
         self._averaged = AveragedTower(self.model, precision) if self._reads_ema else None
         if settings.shortcuts.cache_frozen:
             self._prepare_to_cache()
@@ -154,6 +175,14 @@ class ContrastiveTask(Task):
     def parts(self) -> dict[str, nn.Module]:
         return {"model": self.model}
 
+    def after_fork(self, checkpoint: Path) -> None:
+        wanted, bias = self.settings.loss.siglip_bias, self.model.logit_bias
+        before = read_config_file(str(checkpoint / CONFIG_FILE)).get("siglip_bias")
+        if bias is not None and wanted is not None and wanted != before:
+            own_shard(bias.detach()).fill_(wanted)
+            if (average := self.averages.get("logit_bias")) is not None:
+                own_shard(average).fill_(wanted)
+
     def prepare(self) -> None:
         for data in self.validation:
             data.note_shared_captions()
@@ -169,8 +198,7 @@ class ContrastiveTask(Task):
         """The loss terms' parameters are a group of their own, with the projections' settings."""
         groups = module_groups(self.model, self.settings.optim)
         like = groups.get("projections") or next(iter(groups.values()))
-        of_terms = dict(self.loss_modules.named_parameters(prefix=LOSSES_PART))
-        groups[LOSSES_PART] = Group(of_terms, like.config)
+        groups[LOSSES_PART] = Group(self.term_parameters(), like.config)
         return Optimizers(self.model, groups, total_steps)
 
     def cache_frozen(self, model: Any, folder: Path) -> None:

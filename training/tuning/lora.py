@@ -1,9 +1,10 @@
 """LoRA through peft (Hu et al., 2021). `open_clap.weights.lora` merges what this adds."""
 
 from importlib.util import find_spec
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from open_clap.errors import InputError
 from open_clap.model import CLAP
@@ -27,7 +28,12 @@ def add_lora(model: CLAP, config: TuningConfig) -> None:
     for tower, names in adapted.items():
         inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=names), tower)  # type: ignore[arg-type]
         for name in names:
-            tower.get_submodule(name).register_buffer(SCALE, torch.tensor([alpha / rank]))
+            tower.get_submodule(name).register_state_dict_post_hook(_add_scale)
+
+
+def _add_scale(layer: Any, tensors: dict[str, Tensor], prefix: str, _: object) -> None:
+    """Save the scale that a layer computes with. It follows from the settings: none is loaded."""
+    tensors[prefix + SCALE] = torch.tensor([float(layer.scaling["default"])])
 
 
 def _linear_layers(tower: Tower) -> list[str]:

@@ -23,7 +23,7 @@ def one_big_batch(arguments):
     logits = model.logit_scale_a.exp() * audio @ model.encode_text(batch.ids, batch.mask).T
     (-(logits.log_softmax(0) + logits.log_softmax(1)).diag().mean() / 2).backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return gradients, state.statistics.snapshot()
+    return gradients, state.buffers.snapshot()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from open_clap import InputError, losses
 from training.losses.pairs import Embeddings, Pairs
 from training.losses.registry import create_terms
-from training.losses.softmax import infonce, softmax_loss
+from training.losses.softmax import infonce
 from training.settings.flags import parse_settings
 
 N = range(6)
@@ -125,12 +125,6 @@ def test_a_loss_and_its_gradients_follow_the_formula(flags, logits_per_tile, mon
         for loss in (case.ours(), case.formula())
     )
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
-
-
-@pytest.mark.parametrize("flags", ["", "--clap-mlploss", "--clap-mlploss --teacher x --kappa 2"])
-def test_the_released_softmax_loss_is_all_of_infonce(flags):
-    case = Case(flags)
-    torch.testing.assert_close(case.ours(softmax_loss), case.formula(), rtol=1e-5, atol=1e-5)
 
 
 def test_a_batch_with_no_negatives_has_no_loss():

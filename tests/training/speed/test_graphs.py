@@ -40,7 +40,7 @@ def test_replayed_steps_match_plain_ones(
             replay_on_a_cpu(monkeypatch.setattr)
         state, batches, _ = prepare([*arguments, switch], World(device=device))
         norms = [train_step(state, batch).grad_norm for batch in batches]
-        runs.append([*norms, *state.statistics.snapshot()])
+        runs.append([*norms, *state.buffers.snapshot()])
     gradients = state.parallel.gradient_buffers
     assert {*gradients} >= {*state.task.model.audio_tower.parameters()}
     torch.testing.assert_close(*runs, rtol=3e-2 if "bf16" in extra else 1e-3, atol=0)

@@ -169,4 +169,4 @@ def test_a_generator_serves_each_fit_and_only_training_is_cut_short(rows, tmp_pa
     )
     trainer = Trainer(**given)
     assert trainer.fit()["val/num_samples"] == trainer.fit()["val/num_samples"] == 48
-    assert trainer.task.data.order.clips == 12
+    assert "12 training clips" in (tmp_path / "out.log").read_text()

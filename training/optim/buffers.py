@@ -1,0 +1,64 @@
+"""Undo what a forward pass does to buffers, such as batch norm's statistics or a queue."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Snapshot = list[Any]
+"""A copy of each buffer, or None for one that is not set."""
+
+
+class Buffers:
+    """Copies and restores modules' buffers, which no optimizer looks after.
+
+    They are found by name each time, so a module may also assign a new tensor to one.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module], only_saved: bool = True) -> None:
+        """With `only_saved`, leave out those with `persistent=False`: a tower's constants."""
+        self._places = [
+            (module._buffers, name)
+            for module in modules
+            for name in module._buffers
+            if not (only_saved and name in module._non_persistent_buffers_set)
+        ]
+
+    def snapshot(self) -> Snapshot:
+        buffers = (owner[name] for owner, name in self._places)
+        return [None if one is None else one.detach().clone() for one in buffers]
+
+    @torch.no_grad()
+    def restore(self, snapshot: Snapshot, only_if: Tensor | None = None) -> None:
+        """Put the values back. `only_if` is read on the device, unless a shape has changed."""
+        for (owner, name), before in zip(self._places, snapshot, strict=True):
+            now = owner[name]
+            # An expanded tensor cannot be written.
+            if now is None or not _is_alike(now, before) or 0 in now.stride():
+                if now is not before and (only_if is None or only_if):
+                    owner[name] = before
+            elif only_if is None:
+                now.copy_(before)
+            else:
+                torch.where(only_if, before, now, out=now)
+
+
+def as_one_update(snapshots: Sequence[Snapshot]) -> Snapshot:
+    """Join the buffers that several passes left, each of which began with the same ones."""
+    return [_joined(values) for values in zip(*snapshots, strict=True)]
+
+
+def _joined(values: Sequence[Any]) -> Tensor | None:
+    if not all(_is_alike(one, values[0]) for one in values):
+        return values[-1]
+    if not (stack := torch.stack([*values])).is_floating_point():
+        return stack[-1] if stack.is_complex() else stack.amax(0)
+    # The mean of equal numbers may be rounded to another.
+    return torch.where((stack == stack[0]).all(0), stack[0], stack.mean(0))
+
+
+def _is_alike(one: Tensor | None, other: Tensor | None) -> bool:
+    if one is None or other is None:
+        return False
+    return (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
