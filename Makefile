@@ -46,7 +46,7 @@ gpu-kit:
 
 # Writes the two generated pages, and the manual as a site in site/.
 docs: install
-	$(BIN)/python -m training.flag_reference >docs/flags.md
+	$(BIN)/python docs/write_flags.py >docs/flags.md
 	$(BIN)/python docs/write_api.py >docs/api.md
 	$(BIN)/mkdocs build
 

@@ -21,8 +21,8 @@ from sklearn.metrics import roc_auc_score
 import open_clap
 from open_clap.audio.decode import read_audio, resample
 from open_clap.audio.encode import encode_losslessly
+from training.cli.data import DUPLICATE_COSINE
 from training.reporting.media import as_mp3
-from training.score import DUPLICATE_COSINE
 
 MODEL = "--pretrained=laion/clap-htsat-fused"
 THRESHOLD = 0.2

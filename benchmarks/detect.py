@@ -30,6 +30,7 @@ from open_clap.events import smoothed
 from training import evaluate_model
 from training.data.catalog import Catalog
 from training.data.data import Data
+from training.data.source import Needs
 from training.data.spec import Spec
 from training.distributed.world import World
 from training.evaluation.event_metrics import Timeline, detection_metrics
@@ -77,7 +78,7 @@ def on_scenes(data: Path, run: Path, folder: Path) -> Iterator[dict[str, Any]]:
 
 def _scored(model: open_clap.CLAP, table: Path, **windows: Any) -> dict[str, Any]:
     """Windows are also scored by a softmax over the classes, which frame scores may not use."""
-    source = Catalog.create(DataConfig()).open(Spec.parse(str(table)), timed=True)
+    source = Catalog.create(DataConfig()).open(Spec.parse(str(table)), needs=Needs(events=True))
     items, passes = [source.item(index) for index in range(len(source))], list[int]()
     classes = source.phrases()
     sounds = [read_audio(table.with_name(Path(item.file_name).name), RATE) for item in items]

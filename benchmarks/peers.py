@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.gpu_kit import LAION_CLAP, OPEN_CLIP
-from open_clap.folders import cache_folder
+from open_clap.io.cache import cache_folder
 
 # Our trainer tunes glibc like this from inside, so the peer gets the same help.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}

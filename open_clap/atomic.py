@@ -1,5 +1,6 @@
 """Write files and folders so that a crash leaves the old state or the new one, never a part."""
 
+import filecmp
 import os
 import re
 import shutil
@@ -22,6 +23,13 @@ def publish(path: Path) -> None:
         _flush(written)
     partial.replace(path)
     _flush(path.parent)
+
+
+def publish_if_changed(path: Path) -> None:
+    """`publish` a file, unless it has come out the same: other jobs may be reading the old one."""
+    filecmp.clear_cache()
+    if not (path.exists() and filecmp.cmp(path, partial_path(path), shallow=False)):
+        publish(path)
 
 
 @contextmanager

@@ -7,8 +7,6 @@ from open_clap.errors import InputError
 
 HIDDEN = "REDACTED"
 CREDENTIAL = r"token|sig|secret|passw|credential|auth|expires|policy|(api|access)[_-]?key"
-# Parameters that are renewed with a signature, on S3, Google Cloud, CloudFront and Azure.
-SIGNING = r"x-amz-|x-goog-|key-pair-id|googleaccessid|(se|st|sp|sv|sr|spr|sk\w+)$"
 # A secret can have any name, so in a query all values are hidden but those of these.
 HARMLESS_PARAMETERS = "shard|file|filename|name|path|split|version|revision|download|dl|raw|alt"
 HARMLESS_HEADERS = "accept|accept-encoding|content-type|user-agent|range"
@@ -51,23 +49,6 @@ def redacted_settings(settings: dict[str, Any]) -> dict[str, Any]:
         return "::".join(map(redacted, re.split(r"::(?=[A-Za-z_-]+=)", value)))
 
     return {name: public(value) for name, value in settings.items()}
-
-
-def without_credentials(location: str) -> str:
-    """Spell a location so that it stays the same when its token is renewed.
-
-    Unlike `redacted`, this keeps every parameter that might tell two files apart.
-    """
-
-    def in_url(url: re.Match[str]) -> str:
-        path, _, query = url[0].partition("?")
-        signs = f"(?i).*({CREDENTIAL})|{SIGNING}"
-        kept = [one for one in query.split("&") if not re.match(signs, one.partition("=")[0])]
-        # In `/get?token=abc`, the token is all that names the file.
-        names_file = any(re.search(r"\.\w+$", one) for one in [*path.split("/", 3)[3:], *kept])
-        return f"{path}?{'&'.join(kept)}" if names_file else url[0]
-
-    return _outside_queries(URL.sub(in_url, location))
 
 
 def require_secrets(location: str) -> None:

@@ -8,12 +8,14 @@ from typing import TypeVar
 from torch import Tensor
 
 from open_clap.audio.ahead import read_ahead
-from open_clap.audio.excerpt import AUDIO_SUFFIXES
+from open_clap.audio.excerpt import AUDIO_SUFFIXES, Excerpt
+from open_clap.audio.fit import Clip, covering_clips
 from open_clap.audio.recording import Recording
 from open_clap.errors import AudioError, InputError
 from open_clap.folders import walk
-from open_clap.inference import embed_recordings, inferring
+from open_clap.inference import batched, inferring
 from open_clap.model import CLAP
+from open_clap.outputs import WHOLE, TowerOutputs, Wanted, recordings_at_once
 from open_clap.progress import bar
 
 log = logging.getLogger(__name__)
@@ -59,10 +61,27 @@ def open_files(
 
 
 def embed_files(
-    model: CLAP, paths: Sequence[str], batch_size: int | None, skipped: list[str]
+    model: CLAP,
+    paths: Sequence[str],
+    batch_size: int | None,
+    skipped: list[str],
+    outputs: TowerOutputs | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
-    with inferring(model, gradients=False):
-        yield from embed_recordings(model, open_files(model, paths, skipped), batch_size)
+    """Yield each usable file with its embedding (dim,) on the CPU, by way of the store."""
+    framing = model.config.front_end
+
+    def cut(number: int) -> Iterator[Clip]:
+        return covering_clips(Recording.open(paths[number], framing.sample_rate), framing)
+
+    def skip(number: int, error: AudioError) -> None:
+        log.warning("skipped %s", error)
+        skipped.append(paths[number])
+
+    with inferring(model, gradients=False), outputs or TowerOutputs() as stored:
+        for some in batched(bar(range(len(paths)), "file"), recordings_at_once(model)):
+            wanted = {number: Wanted(Excerpt.of(paths[number]), WHOLE) for number in some}
+            found = stored.embed_recordings(model, wanted, cut, skip, batch_size)
+            yield from ((paths[number], row) for number, row in found.items())
 
 
 def require_some_usable(paths: Sequence[str], skipped: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Go through a user's folders, and find our own."""
+"""Go through a user's folders."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -28,7 +28,3 @@ def walk(
 def is_hidden(name: str) -> bool:
     """Whether a name is a hidden file's, such as the `._take.wav` that macOS leaves."""
     return name.startswith(".") or name in ("__MACOSX", "lost+found")
-
-
-def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "open_clap", name).expanduser()

@@ -156,7 +156,7 @@ def embed_text(
     distinct = sorted(set(texts), key=lambda text: (len(text), text))
     rows: dict[str, Tensor] = {}
     with inferring(model, gradients=False):
-        for some in _batches(bar(distinct, "text", progress), batch_size or TEXTS):
+        for some in batched(bar(distinct, "text", progress), batch_size or TEXTS):
             tokens = (tensor.to(model.device) for tensor in model.tokenizer(some))
             rows.update(zip(some, model.encode_text(*tokens), strict=True))
     return stack_rows(model, (rows[text] for text in texts))
@@ -305,14 +305,14 @@ def encode_in_batches(
 ) -> Iterator[tuple[Key, Tensor]]:
     """Yield each clip's key with its row of `encode`, in order."""
     default = CLIPS_ON_CPU if model.device.type == "cpu" else CLIPS_ON_GPU
-    for some in _batches(clips, batch_size or default):
+    for some in batched(clips, batch_size or default):
         waveform, lengths, views = stack_clips([clip for _, clip in some])
         views = None if views is None else views.to(model.device)
         rows = encode(waveform.to(model.device), lengths.to(model.device), views)
         yield from zip((key for key, _ in some), rows, strict=True)
 
 
-def _batches(items: Iterable[Key], size: int) -> Iterator[list[Key]]:
+def batched(items: Iterable[Key], size: int) -> Iterator[list[Key]]:
     if size < 1:
         raise InputError(f"the batch size must be positive, got {size}")
     rest = iter(items)

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
@@ -14,7 +15,8 @@ import pytest
 import torch
 
 import open_clap
-from open_clap.commands.start import collect_less
+from open_clap.collector import collect_less
+from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
 from tests.support.events import write_events
 from tests.support.models import FUSED, tiny_model, tiny_roberta
 from tests.support.ranks import Server, free_port
@@ -112,6 +114,30 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr("open_clap.remote.files.RETRY_AFTER_SECONDS", (0, 0))
     with web_server(tmp_path) as server:
         yield server
+
+
+@pytest.fixture
+def empty_caches(tmp_path_factory, monkeypatch):
+    """Gives the test empty caches, and a function that does so again."""
+
+    def empty():
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+    empty()
+    return empty
+
+
+@pytest.fixture
+def clips_run(empty_caches):
+    """Counts the clips that the tiny audio tower runs on, from an empty store."""
+    counts, real = Counter(), SpectrogramTransformer.forward
+
+    def forward(self, audio):
+        counts["clips"] += len(audio.lengths)
+        return real(self, audio)
+
+    with patch.object(SpectrogramTransformer, "forward", forward):
+        yield counts
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,6 @@ from tests.support import readme
 from tests.support.models import FUSED, tiny_model, tiny_roberta
 from tests.support.ranks import spawn
 from tests.support.runs import ROOT
-from training.flag_reference import flag_reference
 from training.settings.config_file import read_config_file
 from training.settings.schema import NESTED, TYPES
 
@@ -105,7 +104,9 @@ def test_a_guides_commands_run_in_turn(home, guide):
 
 def test_the_generated_pages_are_up_to_date():
     flags, api = ((ROOT / "docs" / f"{x}.md").read_text(encoding="utf-8") for x in ("flags", "api"))
-    assert flags == flag_reference(), "run `make docs`"
+    assert flags == runpy.run_path(ROOT / "docs/write_flags.py")["flag_reference"](), (
+        "run `make docs`"
+    )
     assert {*re.findall(r"^\| `(--[\w-]+)", flags, re.M)} == {*map(flag, TYPES.keys() - NESTED)}
     assert api == runpy.run_path(ROOT / "docs/write_api.py")["api_reference"](), "run `make docs`"
 

@@ -11,7 +11,6 @@ from scipy.io import wavfile
 
 import open_clap
 from open_clap import AudioError, InputError
-from open_clap.commands.main import main
 from open_clap.formats import MAX_DEPTH, parse_json
 from open_clap.messages import strict_json
 from tests.support import evaluations
@@ -19,6 +18,7 @@ from tests.support.models import tiny_model
 from tests.support.runs import assert_identical, train, unfinish, weights
 from tests.support.sounds import tone, write_sounds
 from tests.support.sources import open_source
+from training.cli.main import main
 from training.settings.flags import parse_settings
 
 

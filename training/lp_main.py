@@ -1,7 +1,6 @@
-"""`training.linear_probe`, under LAION-CLAP's name for it."""
+"""`open-clap probe`, under LAION-CLAP's name for it."""
 
-from training.command import run_command
-from training.linear_probe import main
+from training.cli.main import main_as_module
 
 if __name__ == "__main__":
-    run_command(main)
+    main_as_module("probe")

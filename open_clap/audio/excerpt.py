@@ -42,6 +42,13 @@ class Excerpt:
     def is_whole(self) -> bool:
         return not self.start and self.end is None
 
+    def cut(self, start: float, end: float | None) -> Self:
+        """Take a stretch of a whole file, in seconds."""
+        if not start and end is None:
+            return self
+        name = f"{self.name} from {start:g} s" + ("" if end is None else f" to {end:g} s")
+        return replace(self, name=name, start=start, end=end)
+
     def content(self) -> bytes:
         """The bytes of the whole audio file."""
         if isinstance(self.file, bytes):

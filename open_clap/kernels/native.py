@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.folders import cache_folder
+from open_clap.io.cache import Cache, cache_folder
 
 NUMBERS = {torch.float32: "float", torch.bfloat16: "Bf16"}
 OPTIONS = "-std=c++17 -O3 -march=native -ffp-contract=fast -fopenmp -shared -fPIC"
@@ -57,6 +57,7 @@ def _build(source: str, *definitions: str) -> ctypes.CDLL:
                 library.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(built, own := library.with_suffix(f".{uuid4().hex}"))
                 own.replace(library)
+                Cache(library.parent).note_added(library.stat().st_size)
             return ctypes.CDLL(built)
     except (OSError, subprocess.CalledProcessError) as error:
         cause = error.stderr.decode() if isinstance(error, subprocess.CalledProcessError) else error

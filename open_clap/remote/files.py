@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from open_clap.atomic import partial_path, publish, write_text, writing_to
+from open_clap.atomic import partial_path, publish_if_changed, write_text, writing_to
 from open_clap.credentials import redacted, require_secrets
 from open_clap.errors import InputError
+from open_clap.io.cache import Cache, name_of
 from open_clap.remote.connections import NOT_FOUND, Connection, RemoteError, command_of, connect
-from open_clap.remote.urls import file_name, key_of
+from open_clap.remote.urls import file_name
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,9 @@ class RemoteFile(io.RawIOBase):
         self._position = 0
         self.size: int | None = None
         self.version: str | None = None
-        """Known once it is connected; empty if the server says nothing of it."""
+        """Its size and the server's tag, once it is connected."""
+        self.has_version = False
+        """Whether the server has a tag or a time for it. A size alone does not show a change."""
 
     def readable(self) -> bool:
         return True
@@ -86,10 +89,10 @@ class RemoteFile(io.RawIOBase):
         if self._connection:
             return self._connection
         found = self._stack.enter_context(connect(self._location, self._timeout, self._position))
-        version = "" if found.size is None else f"{found.size} {found.version}"
+        version = f"{found.size} {found.version}"
         if self._position and version != self.version:
             raise RemoteError("it changed while it was being read", final=True)
-        self.size, self.version = found.size, version
+        self.size, self.version, self.has_version = found.size, version, bool(found.version)
         passed = found.start
         while passed < self._position:
             if not (block := found.read(min(self._position - passed, CHUNK_BYTES))):
@@ -118,47 +121,54 @@ def fetch(location: str, timeout: float, use: Callable[[RemoteFile], Result]) ->
 
 def download(
     location: str,
-    folder: Path,
+    cache: Cache,
     timeout: float,
+    since: float,
     check: Callable[[Path, bool], None] | None = None,
-    refresh: bool = False,
 ) -> Path:
-    """Return a copy of a remote file, under its own name in a subfolder of `folder`.
+    """Return a copy of a remote file, under its own name in an entry of the cache.
 
-    A copy from before is kept unless the server says that the file has changed.
+    An earlier copy is used if the server states the same version, or cannot be reached at all.
 
     Args:
+        since: when the job began. What has no version, as a command's output, is fetched again
+            unless it was fetched after that.
         check: raises a `RemoteError` for a copy that is not to be kept. It is also told whether
             the copy is known to be whole, as it is if the server stated a size.
-        refresh: download again what comes with no version, as a command's output does.
     """
     from filelock import FileLock
 
-    own = folder / key_of(location)
+    # All of the location counts, since any part of a query may be what names the file.
+    own = cache.folder / name_of(location)
     name = re.sub(r"[/\0]", "_", unquote(file_name(location))).lstrip(".")[-200:]
     path, noted = own / (name or "download"), own / VERSION_FILE
 
     def is_current(failures: int = 1) -> bool:
+        if not (version := noted.read_text()) and noted.stat().st_mtime >= since:
+            return True
         if command_of(location):
-            return not refresh
+            return False
         try:
             with RemoteFile(location, timeout) as file:
                 file.connect()
         except RemoteError as error:
             if error.retry_after > 0 and wait_to_retry(error, failures):
                 return is_current(failures + 1)
-            log.warning("using the earlier copy of %s: %s", redacted(location), error)
-            return True
-        return file.version == noted.read_text() and bool(file.version or not refresh)
+            if not error.final:
+                log.warning("using the earlier copy of %s: %s", redacted(location), error)
+            return not error.final
+        return file.has_version and file.version == version
 
     def save(file: RemoteFile) -> None:
         with partial_path(path).open("wb") as copy:
             shutil.copyfileobj(file, copy, CHUNK_BYTES)
         if check:
             check(partial_path(path), file.size is not None)
-        publish(path)
-        write_text(noted, file.version or "")
+        publish_if_changed(path)
+        cache.note_added(path.stat().st_size)
+        write_text(noted, (file.has_version and file.version) or "")
 
+    cache.hold(own.name)
     with writing_to(own), FileLock(own / ".lock"):
         if not (path.exists() and noted.exists() and is_current()):
             try:

@@ -1,21 +1,15 @@
 """What a URL or a `pipe:` command says: which file it reads, and in which folder."""
 
-import hashlib
 import re
 from urllib.parse import quote
 
-from open_clap.credentials import redacted, without_credentials
+from open_clap.credentials import redacted
 
 URL = r"(https?|s3|gs|hf)://"
 
 
 def is_url(location: object) -> bool:
     return bool(re.match(URL, str(location)))
-
-
-def key_of(location: str) -> str:
-    """Name a location's copy in a cache. The name stays when a token is renewed."""
-    return hashlib.sha256(ascii(without_credentials(location)).encode()).hexdigest()[:32]
 
 
 def file_name(location: str) -> str:

@@ -1,14 +1,15 @@
 """Fetch a model folder from behind a URL: its small files at once, its weights when needed."""
 
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from open_clap.atomic import writing_to
 from open_clap.errors import InputError
-from open_clap.folders import cache_folder
+from open_clap.io.cache import cache_folder, name_of, shared_cache
 from open_clap.remote.connections import can_list, list_files
 from open_clap.remote.files import AbsentError, download
-from open_clap.remote.urls import key_of, within
+from open_clap.remote.urls import within
 
 TIMEOUT_SECONDS = 60
 SMALL_SUFFIXES = (".json", ".txt", ".model")
@@ -25,7 +26,7 @@ TRANSFORMERS_FILES = ("preprocessor_config.json", "processor_config.json", *TOKE
 
 
 def download_file(url: str) -> Path:
-    return download(url, cache_folder("downloads"), TIMEOUT_SECONDS)
+    return download(url, shared_cache(cache_folder("downloads")), TIMEOUT_SECONDS, time.time())
 
 
 def file_in(folder_url: str, name: str) -> Path:
@@ -43,13 +44,15 @@ def small_files(folder_url: str, is_own: bool) -> Path:
             depth = folder_url.rstrip("/").count("/") + 1
             urls = list_files(within(folder_url, "**"), TIMEOUT_SECONDS)
             names = tuple(url.split("/", depth)[-1] for url in urls if url.endswith(SMALL_SUFFIXES))
-    folder = cache_folder("downloads") / f"{key_of(within(folder_url, 'config.json'))}.model"
+    cache = shared_cache(cache_folder("downloads"))
+    folder = cache.folder / name_of("model", within(folder_url, "config.json"))
+    cache.hold(folder.name)
     with writing_to(folder), FileLock(folder / ".lock"):
+        gone = {path for path in folder.rglob("*") if path.is_symlink()}
         for name in (name for name in names if ".." not in Path(name).parts):
             try:
                 copy = file_in(folder_url, name)
             except AbsentError:
-                (folder / name).unlink(missing_ok=True)
                 continue
             except InputError as error:
                 # A bucket that may not be listed says this of a file that it lacks.
@@ -59,4 +62,7 @@ def small_files(folder_url: str, is_own: bool) -> Path:
             if not (link := folder / name).is_symlink():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(copy)
+            gone.discard(link)
+        for link in gone:
+            link.unlink()
     return folder

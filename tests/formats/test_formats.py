@@ -12,8 +12,7 @@ import open_clap
 from open_clap import InputError
 from tests.formats import samples, stopped_runs
 from tests.support.runs import snapshot
-from tests.support.sources import open_source, write_tar
-from training.data.sources import index
+from tests.support.sources import write_tar
 
 VERSIONS = sorted(Path(__file__).parent.glob("version_*"))
 # Version 2 is only of some models and checkpoints.
@@ -113,13 +112,3 @@ def test_newer_features_are_refused_without_their_folders_other_files(expected):
     shutil.rmtree("run")
     with pytest.raises(InputError, match=f"a log-mel in features has {NEWER}"):
         samples.train()
-
-
-def test_a_newer_index_is_refused_and_left_alone(expected, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(index, "FORMAT_VERSION", 99)
-        open_source("shards", "--index-folder=index")
-    before = {path: path.read_bytes() for path in Path("index").glob("*.arrow")}
-    with pytest.raises(InputError, match=f"{NEWER}, or choose another --index-folder"):
-        open_source("shards", "--index-folder=index")
-    assert before and before == {path: path.read_bytes() for path in before}

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import open_clap
-from open_clap.commands.main import main
 from tests.support.models import tiny_model
 from tests.support.sounds import tone, write_wav
+from training.cli.main import main
 
 OPEN_CLAP = Path(sys.executable).with_name("open-clap")
 
@@ -53,7 +53,7 @@ def test_embed_writes_the_good_files_and_names_the_bad(model):
     command = [OPEN_CLAP, "embed", "--pretrained", "model", "clips", "--output", "new/out.npz"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(result.stdout)["skipped"] == ["clips/broken.mp3"]
-    assert result.stderr.startswith("warning: skipped clips/broken.mp3")
+    assert "\nwarning: skipped clips/broken.mp3" in result.stderr
     written = np.load("new/out.npz")
     assert written["paths"].tolist() == PATHS
     np.testing.assert_allclose(written["embeddings"], model.embed_audio(PATHS), atol=1e-5)
@@ -117,7 +117,7 @@ def test_search_embeds_only_what_is_new_to_this_model(model, run):
         ("search model rain", "model has no audio files"),
         ("search clips absent.wav", "absent.wav"),
         ("search clips rain --top 0", "above 0"),
-        ("search clips rain --cache clips/a.wav", "cannot use the cache"),
+        ("search clips rain --cache clips/a.wav", "cannot write to"),
         ("export --format open_clap --output clips", "exists and is not an empty folder"),
         ("export --format transformers --output out", "needs an HTS-AT audio tower"),
     ],

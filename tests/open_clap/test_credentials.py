@@ -1,7 +1,7 @@
 import pytest
 
 from open_clap import InputError
-from open_clap.credentials import redacted, redacted_settings, require_secrets, without_credentials
+from open_clap.credentials import redacted, redacted_settings, require_secrets
 
 
 @pytest.mark.parametrize(
@@ -23,11 +23,9 @@ from open_clap.credentials import redacted, redacted_settings, require_secrets, 
         "pipe:sshpass -p SECRET ssh host cat 0.tar",
     ],
 )
-def test_a_secret_is_hidden_and_may_be_renewed(form):
+def test_a_secret_is_hidden(form):
     assert "SECRET" not in redacted(form) and ".tar" in redacted(form)
     assert redacted(redacted(form)) == redacted(form)
-    assert without_credentials(form) == without_credentials(form.replace("SECRET", "other"))
-    assert without_credentials(form) != without_credentials(form.replace(".tar", "1.tar"))
 
 
 @pytest.mark.parametrize(
@@ -44,10 +42,9 @@ def test_what_holds_no_secret_stays_usable(text):
     assert redacted(text) == text
 
 
-def test_an_unknown_parameter_is_hidden_but_still_tells_files_apart():
+def test_an_unknown_parameter_is_hidden():
     for one in ("https://example.org/a.tar?part=1", "https://example.org/get?token=1"):
         assert "=1" not in redacted(one)
-        assert without_credentials(one) != without_credentials(one.replace("=1", "=2"))
 
 
 def test_settings_keep_their_options_and_their_prose():

@@ -10,11 +10,12 @@ from PIL import Image
 import open_clap
 from open_clap import Event, SearchIndex
 from open_clap.audio.recording import Recording
-from open_clap.commands.main import main
 from tests.support.events import RATE, with_tones
 from tests.support.models import tiny_model
 from tests.support.sounds import write_wav
 from tests.support.sources import catalog, items
+from training.cli.main import main
+from training.data.source import Needs
 from training.data.spec import Spec
 
 TRUTH = {
@@ -48,7 +49,7 @@ def run(field, tone_finder, tmp_path, monkeypatch, capsys):
 
 
 def events_in(location, *flags):
-    source = catalog(*flags).open(Spec.parse(location), timed=True)
+    source = catalog(*flags).open(Spec.parse(location), needs=Needs(events=True))
     return {Path(item.audio.file).name: item.annotations.events for item in items(source)}
 
 

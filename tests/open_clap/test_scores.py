@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import open_clap
 from open_clap import InputError, fad, kad
-from open_clap.commands.main import main
+from training.cli.main import main
 
 
 def frechet(a, b):

@@ -2,11 +2,9 @@
 
 import csv
 import json
-import sys
-from importlib import import_module
-from unittest.mock import patch
 
 from tests.support.ranks import spawn
+from training.cli.main import COMMANDS, call
 
 
 def run(command, arguments, processes=None):
@@ -16,8 +14,8 @@ def run(command, arguments, processes=None):
     arguments = [*own.get(command, ["--device=cpu", "--workers=0"]), *arguments]
     if processes:
         return json.loads(spawn(arguments, processes, f"training.{command}").stdout)
-    with patch.object(sys, "argv", [command, *arguments]):
-        return import_module(f"training.{command}").main()
+    (name,) = (name for name, one in COMMANDS.items() if one.module == command)
+    return call(name, arguments, f"python -m training.{command}")
 
 
 def figures(result):

@@ -6,11 +6,11 @@ FAULT names it as `<kind>@<step>`. Most strike the last rank alone.
 import multiprocessing
 import os
 import resource
+import runpy
 import signal
 import threading
 import time
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -18,7 +18,6 @@ import torch
 import tests.support.models  # noqa: F401
 from training import train
 from training.checkpoint import manager as checkpoints
-from training.command import run_command
 from training.distributed.launcher import find_placement
 from training.tasks.contrastive import ContrastiveTask
 
@@ -96,4 +95,4 @@ def publish(path):
 
 if __name__ == "__main__":
     train.train_step, train.evaluate, checkpoints.publish = train_step, evaluate, publish
-    run_command(import_module(os.environ.get("COMMAND", "training.main")).main)
+    runpy.run_module(os.environ.get("COMMAND", "training.main"), run_name="__main__")

@@ -4,8 +4,7 @@ import math
 
 import torch
 
-from training.command import run_command
-from training.main import main
+from training.cli.main import main_as_module
 from training.speed import choice, graphs
 
 
@@ -45,4 +44,4 @@ def replay_on_a_cpu(patch):
 
 if __name__ == "__main__":
     replay_on_a_cpu(setattr)
-    run_command(main)
+    main_as_module("train")

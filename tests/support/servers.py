@@ -39,7 +39,9 @@ class Handler(BaseHTTPRequestHandler):
         if server.ranges and (wanted := re.match(r"bytes=(\d+)-", self.headers.get("Range", ""))):
             status, content = 206, content[int(wanted[1]) :]
             headers["Content-Range"] = f"bytes {wanted[1]}-{size - 1}/{size}"
-        if fault != "half":
+        if fault == "untagged":
+            del headers["ETag"]
+        elif fault != "half":
             headers["Content-Length"] = len(content)
         sent = {"cut": 12000, "stall": 12000, "half": size // 2, "most": int(0.6 * size)}
         self.reply(status, headers, content[: sent.get(fault)])

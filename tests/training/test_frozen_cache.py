@@ -1,31 +1,15 @@
 """`--cache-frozen` changes the work, and not the result."""
 
 import json
-from collections import Counter
-from unittest.mock import patch
 
 import pytest
 
 from open_clap import InputError
-from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
 from tests.support.evaluations import figures, run
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, column, flags, train, unfinish, weights
 
 STEADY = "--clip-seconds 1.5 --time-masks 0 --mel-masks 0 --no-frozen-dropout --max-steps 9"
-
-
-@pytest.fixture
-def clips_run():
-    """Counts the clips that audio towers run on."""
-    counts, real = Counter(), SpectrogramTransformer.forward
-
-    def forward(self, audio):
-        counts["clips"] += len(audio.lengths)
-        return real(self, audio)
-
-    with patch.object(SpectrogramTransformer, "forward", forward):
-        yield counts
 
 
 @pytest.mark.parametrize(
@@ -63,7 +47,7 @@ def test_a_frozen_probe_with_effects_runs_once_for_each_view(
         run("linear_probe", f"{common} --output {tmp_path / 'refused'}")
     clips_run.clear()
     assert figures(run("linear_probe", f"{common} --cache-views 2 --output {tmp_path / 'run'}"))
-    assert 3 * 48 <= clips_run["clips"] < 4 * 48
+    assert 2 * 48 < clips_run["clips"] <= 3 * 48
 
 
 def test_views_resume_exactly_and_do_not_depend_on_the_ranks(table, tmp_path, parallel):

@@ -6,11 +6,11 @@ import pytest
 
 import open_clap
 from open_clap import InputError
-from open_clap.commands.main import main
 from tests.support import evaluations
 from tests.support.runs import flags, pretrain, train
 from tests.support.sounds import PITCHES
 from training import evaluate_model
+from training.cli.main import main
 from training.settings.flags import parse_settings
 
 PROMPT, USUAL = "der Klang: {}!", "This is a sound of {}."

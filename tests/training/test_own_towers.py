@@ -54,7 +54,7 @@ def test_they_train_on_two_ranks_as_on_one_and_resume(run, table, tmp_path):
 
 
 def test_their_model_runs_no_code_unless_it_is_trusted(run, table, tmp_path):
-    from open_clap.commands import classify
+    from training.jobs import files
 
     folder, ran = run[0], run[0].with_name("mine.py.ran")
     probed = f"--pretrained {folder} --train-data {table} --val-data {table} --lp-freeze"
@@ -66,7 +66,7 @@ def test_their_model_runs_no_code_unless_it_is_trusted(run, table, tmp_path):
         lambda: open_clap.load(folder),
         lambda: open_clap.load(folder / "checkpoints/step_000000003"),
         lambda: open_clap.load_probe(tmp_path / "p"),
-        lambda: classify.run(str(folder), "cpu", None, [sound], ["a"], [], False),
+        lambda: files.classify(str(folder), "cpu", None, [sound], ["a"], [], False),
         lambda: evaluations.run("retrieval", scoring),
         lambda: evaluations.run("main", f"{rest} --fork-from {folder}"),
         lambda: evaluations.run("main", f"{rest} --pretrained-text {folder}"),

@@ -16,13 +16,14 @@ from sklearn.metrics import roc_auc_score
 import open_clap
 from open_clap import InputError
 from open_clap.audio.decode import read_audio
-from open_clap.commands.main import main
+from open_clap.io.cache import cache_folder
 from open_clap.messages import as_typed, not_a_formula
 from tests.support.evaluations import read_csv
 from tests.support.evaluations import run as run_command
 from tests.support.models import FUSED
 from tests.support.ranks import Job, spawn
 from tests.support.sounds import tone, write_wav
+from training.cli.main import main
 from training.data.catalog import Catalog
 from training.data.spec import Spec
 from training.distributed.world import World
@@ -161,17 +162,21 @@ def test_stored_log_mels_score_like_their_audio(table, model_folder, score, tmp_
     assert opened(tmp_path / "elsewhere/scored.csv")[0].suffix == ".npy"
 
 
-def test_a_killed_job_resumes_on_other_ranks_with_the_same_result(model_folder, score, tmp_path):
+def test_a_killed_job_resumes_on_other_ranks_with_the_same_result(
+    model_folder, score, tmp_path, empty_caches
+):
     expected = [row["clap_score"] for row in read_csv(score("synthetic:test")[1])]
+    empty_caches()
     given = ["synthetic:test", f"--pretrained={model_folder}", f"--output={tmp_path}/o.csv"]
-    with Job([*given, "--device=cpu"], module="training.score") as job:
-        job.until(lambda: any(tmp_path.glob(".o.csv.blocks/[!.]*-0")))
+    with Job([*given, "--device=cpu", "--eval-batch-size=1"], module="training.score") as job:
+        job.until(lambda: any(cache_folder("outputs").glob("[!.]*")))
         job.signal(signal.SIGSTOP)
         with pytest.raises(InputError, match="another job is writing"):
             score("synthetic:test", output="o.csv")
     assert not (tmp_path / "o.csv").exists()
-    assert "Resuming: " in spawn([*given, "--device=cpu"], 2, "training.score").stderr
-    assert [row["clap_score"] for row in read_csv(tmp_path / "o.csv")] == expected
+    assert json.loads(spawn([*given, "--device=cpu"], 2, "training.score").stdout)["num_cached"]
+    found = [float(row["clap_score"]) for row in read_csv(tmp_path / "o.csv")]
+    assert found == pytest.approx([*map(float, expected)], abs=2e-6)
     assert len(opened(tmp_path / "o.csv")) == 240 and not (tmp_path / ".o.csv.blocks").exists()
 
 

@@ -4,7 +4,6 @@ import os
 import random
 import shutil
 import signal
-import sys
 
 import pytest
 
@@ -12,8 +11,8 @@ from open_clap import InputError
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, column, flags, saved_steps, train, weights
 from tests.support.sounds import write_sounds
-from training import main
 from training import train as loop
+from training.cli.main import call
 
 FAULTY = "tests.support.faulty_main"
 # The exit status, and what the run says. One that says nothing was not able to save.
@@ -74,8 +73,7 @@ def test_ctrl_c_ends_a_loop_over_runs_once_the_run_is_saved(table, tmp_path, mon
     monkeypatch.setattr(loop, "train_step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         for name in "ab":
-            monkeypatch.setattr(sys, "argv", ["main", *flags(table, tmp_path / name)])
-            main.main()
+            call("train", flags(table, tmp_path / name), "open-clap train")
     assert saved_steps(tmp_path / "a") == [3] and not (tmp_path / "b").exists()
 
 

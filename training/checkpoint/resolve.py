@@ -30,6 +30,9 @@ def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | 
     loss, precision = settings.loss, hardware.precision
     if precision == "auto" and earlier:
         precision = earlier.settings["precision"]
+    elif precision == "auto" and settings.runs_towers_once:
+        # As in the other commands, with which their outputs are then shared.
+        precision = "fp32"
     elif precision == "auto" and settings.optim.on_non_finite == "stop":
         # float16 finds its loss scale by overflowing.
         precision = "bf16" if has_bf16(world.device) else "fp32"

@@ -24,6 +24,7 @@ import numpy as np
 
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import InputError
+from open_clap.io.cache import Stamp, name_of, stamp
 from training.data.decoded import Decoded
 from training.data.scratch import local_scratch
 from training.settings.data import DataConfig
@@ -36,18 +37,14 @@ HINT = "--audio-cache names a folder"
 VERSION = 1
 # The checksum, the audio file's stamp, the rate, the seconds, the samples and the bytes of each.
 HEADER = struct.Struct("<Q4qqdqq")
-# A file system may keep times to the second, so a newer file could change again unseen.
-SETTLED_SECONDS = 2
 BLOCK_BYTES = 4096
 # For this long, a small run does not evict what a run with a higher limit has kept.
 SPARED_SECONDS = 7 * 24 * 3600
 IN_USE = "in-use.lock"
 """Locked by the runs that use a data set. It holds the latest one's limit."""
 
-Stamp = tuple[int, int, int, int]
 
-
-class Entry(NamedTuple):
+class AudioEntry(NamedTuple):
     path: Path
     stamp: Stamp
     """Of the audio file, taken before it is decoded."""
@@ -63,40 +60,36 @@ class AudioCache:
     is_full: bool = False
     """Once it is, it keeps what it has: in a shuffled epoch, no clip is likelier than another."""
 
-    def entry(self, excerpt: Excerpt, form: object) -> Entry | None:
+    def entry(self, excerpt: Excerpt, form: object) -> AudioEntry | None:
         """Where a clip belongs, or None if its file cannot be told from a changed one.
 
         Args:
             form: the settings that its decoded samples depend on.
         """
-        file, stamp = excerpt.file, (0, 0, 0, 0)
+        file, found = excerpt.file, Stamp(0, 0, 0, 0)
         if isinstance(file, bytes):
             file = hashlib.sha256(file).digest()
+        elif (now := stamp(file)) and now.is_settled:
+            found = now
         else:
-            try:
-                status = os.stat(file)  # noqa: PTH116
-            except OSError:
-                return None
-            if abs(time.time() - status.st_ctime) < SETTLED_SECONDS:
-                return None
-            stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63
-        name = _digest(file, excerpt.place, excerpt.start, excerpt.end, form)
-        return Entry(self.folder / f"{name[:2]}/{name[2:]}", stamp)
+            return None
+        name = name_of(file, excerpt.place, excerpt.start, excerpt.end, form)
+        return AudioEntry(self.folder / f"{name[:2]}/{name[2:]}", found)
 
-    def read(self, entry: Entry) -> Decoded | None:
+    def read(self, entry: AudioEntry) -> Decoded | None:
         try:
             with entry.path.open("rb", buffering=0) as file:
                 words = np.empty(os.fstat(file.fileno()).st_size // 8, np.uint64)
                 file.readinto(words.data)
-            checksum, *stamp, rate, seconds, count, width = HEADER.unpack_from(words.data)
+            checksum, *stamped, rate, seconds, count, width = HEADER.unpack_from(words.data)
         except (OSError, struct.error):
             return None
-        if tuple(stamp) != entry.stamp or checksum != _checksum(words, entry):
+        if tuple(stamped) != entry.stamp or checksum != _checksum(words, entry):
             return None
         samples = np.frombuffer(words, np.int16 if width == 2 else np.float32, count, HEADER.size)
         return Decoded(samples, rate, seconds or None)
 
-    def write(self, entry: Entry, decoded: Decoded) -> None:
+    def write(self, entry: AudioEntry, decoded: Decoded) -> None:
         """Store a clip if there is room. It appears whole or not at all."""
         samples, rate, seconds = decoded
         words = np.empty(-(-(HEADER.size + samples.nbytes) // 8), np.uint64)
@@ -140,14 +133,14 @@ def open_audio_cache(config: DataConfig, data_key: object) -> Iterator[AudioCach
     if not config.audio_cache_gb:
         yield None
         return
-    if not (named := config.audio_cache or os.environ.get(FOLDER_VARIABLE) or _default_root()):
+    if not (root := audio_cache_root(config.audio_cache)):
         log.warning(
             "found no local disk for decoded audio, so each epoch decodes it again: %s", HINT
         )
         yield None
         return
-    root, limit = Path(named).expanduser().absolute(), min(int(config.audio_cache_gb * 1e9), 2**63)
-    folder = root / _digest(VERSION, version("av"), version("soxr"), data_key)
+    limit = min(int(config.audio_cache_gb * 1e9), 2**63)
+    folder = root / name_of(VERSION, version("av"), version("soxr"), data_key)
     cache = None
     with ExitStack() as stack:
         try:
@@ -167,22 +160,37 @@ def open_audio_cache(config: DataConfig, data_key: object) -> Iterator[AudioCach
         yield cache
 
 
-def _default_root() -> Path | None:
+def audio_cache_root(given: str | None) -> Path | None:
+    if named := given or os.environ.get(FOLDER_VARIABLE):
+        return Path(named).expanduser().absolute()
     scratch = local_scratch()
     return scratch and scratch / f"open_clap-audio-{os.getuid()}"
+
+
+def audio_cache_size(root: Path) -> int:
+    return sum(map(_bytes_in, _data_sets(root)))
+
+
+def prune_audio_cache(root: Path) -> None:
+    """Delete all the data sets that no run is using."""
+    with _usage(root) as usage:
+        while _evict_oldest(root, 2**64) is not None:
+            pass
+        usage.bytes = audio_cache_size(root)
 
 
 def _claim(folder: Path, limit: int, stack: ExitStack) -> int:
     """Mark a data set's folder as in use until `stack` closes. Return the whole cache's bytes."""
     with _usage(folder.parent) as usage:
         folder.mkdir(exist_ok=True)
-        lock = stack.enter_context((folder / IN_USE).open("a"))
+        # NFS gives a shared lock only on a file that is open for reading.
+        lock = stack.enter_context((folder / IN_USE).open("a+"))
         (folder / IN_USE).write_bytes(limit.to_bytes(8))
         # The first rank to come counts anew, since a kill or a cleaner may have left it wrong.
         if _lock_alone(lock):
             for partial in folder.glob("*.partial"):
                 partial.unlink()
-            usage.bytes = sum(map(_bytes_in, _data_sets(folder.parent)))
+            usage.bytes = audio_cache_size(folder.parent)
         fcntl.flock(lock, fcntl.LOCK_SH)
         return usage.bytes
 
@@ -216,7 +224,7 @@ def _evict_oldest(root: Path, limit: int) -> int | None:
         is_recent = time.time() - (folder / IN_USE).stat().st_mtime < SPARED_SECONDS
         if is_recent and int.from_bytes((folder / IN_USE).read_bytes()) > limit:
             continue
-        with (folder / IN_USE).open("a") as lock:
+        with (folder / IN_USE).open("a+") as lock:
             if _lock_alone(lock):
                 size = _bytes_in(folder)
                 # The lock goes last, so that what a kill leaves is still known to be ours.
@@ -247,13 +255,9 @@ def _in_blocks(size: int) -> int:
     return size + -size % BLOCK_BYTES
 
 
-def _checksum(words: np.ndarray, entry: Entry) -> int:
+def _checksum(words: np.ndarray, entry: AudioEntry) -> int:
     """Sum an entry's words, together with its name.
 
     This catches what a crash leaves, and another clip's entry, at the speed of reading memory.
     """
     return (int(words[1:].sum()) + len(words) + int(entry.path.name, 16)) % 2**64
-
-
-def _digest(*key: object) -> str:
-    return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]

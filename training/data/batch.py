@@ -27,6 +27,8 @@ class Batch:
     """Which clips those are. The host needs it to split the batch."""
     clips: tuple[int, ...]
     """Each clip's index in its data set."""
+    keys: tuple[bytes, ...] = ()
+    """Each clip's `clip_key`, if its tower's output is to be stored."""
     sources: Tensor | None = None
     """(batch,), the number of each training clip's source."""
     ids: Tensor | None = None
@@ -121,6 +123,15 @@ class Batch:
             return pinned.to(device, non_blocking=True)
 
         return self._map(moved)
+
+    def audio_of(self, rows: list[int]) -> tuple[Any, ...]:
+        """Return the arguments of `CLAP.pool_clips` for some of the rows."""
+        if len(rows) == len(self.clips):
+            return self.audio, self.lengths, self.views, self.stripes
+        long = [sum(self.has_views[:row]) for row in rows if self.has_views and self.has_views[row]]
+        views = self.views[long] if long and self.views is not None else None
+        stripes = None if self.stripes is None else self.stripes[rows]
+        return self.audio[rows], self.lengths[rows], views, stripes
 
     def _rows(self, rows: slice) -> Self:
         first, has_views = sum(self.has_views[: rows.start]), self.has_views[rows]

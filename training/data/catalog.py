@@ -8,15 +8,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from open_clap.errors import InputError
 from open_clap.folders import walk
 from open_clap.formats import parse_json
 from open_clap.remote.connections import can_list, list_files
 from open_clap.remote.urls import file_name, folder_of, is_folder, within
-from training.data.source import Source
+from training.data.source import Needs, Source, Subset
 from training.data.sources.cache import IndexCache
 from training.data.sources.folder import index_folder, warn_of_splits
-from training.data.sources.index import IndexedSource
 from training.data.sources.locations import SHARD_SUFFIXES, expand, shards_in
 from training.data.sources.remote_shards import download_shards, expand_remote
 from training.data.sources.shards import index_shards
@@ -24,7 +25,10 @@ from training.data.sources.sidecars import TextChoice
 from training.data.sources.stream import Stream
 from training.data.sources.synthetic import Synthetic
 from training.data.spec import SYNTHETIC, Spec
-from training.data.tables.events import EventSource, is_label_file
+from training.data.table import TableSource
+from training.data.tables.conditions import Condition
+from training.data.tables.events import is_label_file
+from training.data.tables.layout import require_column
 from training.data.tables.rows import TABLE_SUFFIXES, table_suffix
 from training.data.tables.speech import KALDI_AUDIO
 from training.data.tables.table import Table, read_label_names
@@ -54,51 +58,51 @@ class Catalog:
         spec: Spec,
         where: Sequence[str] = (),
         training: bool = False,
-        columns: Sequence[str] = (),
-        timed: bool = False,
+        needs: Needs | None = None,
     ) -> Source:
-        """Open a source, whose items are to have their cells in `columns`.
+        """Open a source for a job, which by default `needs` audio and a text of each row.
 
-        Only for `training` are remote shards streamed, and augmented captions chosen. Only if
-        `timed` do the clips of an event table have their events; else they just have its labels.
+        Only for `training` are remote shards streamed, and augmented captions chosen.
         """
+        needs = needs or Needs()
         if clips := spec.clips_of_scenes:
             # Only now, as this imports torch.
             from training.data.scenes import Scenes
 
-            source = self.open(clips, where, columns=columns, timed=True)
+            source = self.open(clips, where, needs=Needs(events=True, columns=needs.columns))
             return Scenes(spec.name, source, self.config.read_timeout)
-        selection = self.config.text_augment_selection if training else None
-        if table := self.table(spec, where):
-            table = table.with_events() if timed else table
-            cells = {name: table.with_column(name).index(self.cache) for name in columns}
-            kind = EventSource if table.is_timed else IndexedSource
-            return kind(spec.name, table.index(self.cache), cells)
-        if where or spec.values("where"):
-            raise InputError(f"rows can be selected only in a table, which {spec.name} is not")
-        if spec.is_in_python:
-            return self._dataset(spec, columns, training)
-        if columns:
-            raise InputError(f"the column {columns[0]} is asked for, and {spec.name} has none")
-        if spec.location in SYNTHETIC:
-            return Synthetic(spec.name, SYNTHETIC[spec.location])
+        if table := self.table(spec, where, needs):
+            return TableSource(spec.name, table.index(self.cache), needs.columns)
+        conditions = [Condition.parse(text) for text in (*where, *spec.values("where"))]
         reading = spec.reading(self.config.reading)
-        names = (
-            read_label_names(self.cache.local(reading.label_names)) if reading.label_names else {}
-        )
-        choice = TextChoice(selection, names)
-        if spec.is_remote and training:
+        names = read_label_names(self.cache.local(path)) if (path := reading.label_names) else {}
+        selection = self.config.text_augment_selection if training else None
+        choice = TextChoice(selection, names, reading, needs)
+        if spec.is_in_python:
+            return self._dataset(spec, choice, conditions, training)
+        if spec.location in SYNTHETIC or (spec.is_remote and training):
+            if column := next(iter([*needs.columns, *(one.column for one in conditions)]), None):
+                raise InputError(f"the column {column} is asked for, and {spec.name} has none")
+            if spec.location in SYNTHETIC:
+                return Synthetic(spec.name, SYNTHETIC[spec.location])
+            choice = choice._replace(needs=Needs())
             return Stream(spec.name, spec.location, reading.train_num_samples, choice, self.config)
         if spec.is_remote:
             shards = download_shards(spec.location, self.cache)
         else:
             shards = shards_in(spec.location, any_suffix=self.config.dataset_type == "webdataset")
         if shards:
-            return IndexedSource(spec.name, index_shards(shards, choice, self.cache))
-        folder = Path(spec.location).expanduser()
-        return IndexedSource(spec.name, index_folder(folder, choice, self.cache))
+            found = index_shards(shards, choice, self.cache)
+        else:
+            found = index_folder(Path(spec.location).expanduser(), choice, self.cache)
+        source = TableSource(spec.name, found, needs.columns)
+        if spec.values("caption-column") and not len(source.column("captions").flatten()):
+            raise InputError(f"no .json file of {spec.name} has {reading.caption_column[0]!r}")
+        return _selected(source, conditions) if conditions else source
 
-    def table(self, spec: Spec, where: Sequence[str] = ()) -> Table | None:
+    def table(
+        self, spec: Spec, where: Sequence[str] = (), needs: Needs | None = None
+    ) -> Table | None:
         """The table at a location, if that is what it holds."""
         files: dict[Path, Path | str] = {}
         if spec.is_path:
@@ -106,16 +110,18 @@ class Catalog:
         elif spec.is_remote:
             files = {self.cache.download(url): folder_of(url) for url in self._remote_tables(spec)}
         reading, conditions = spec.reading(self.config.reading), (*where, *spec.values("where"))
-        return Table(files, reading, conditions) if files else None
+        return Table(files, reading, conditions, needs or Needs()) if files else None
 
-    def _dataset(self, spec: Spec, columns: Sequence[str], training: bool) -> Source:
+    def _dataset(
+        self, spec: Spec, choice: TextChoice, conditions: Sequence[Condition], training: bool
+    ) -> Source:
         if spec.location not in self.datasets:
             raise InputError(f"{spec.location} was a data set in Python: pass it to Trainer again")
         # Only now, as this imports torch.
         from training.data.sources.datasets import open_dataset
 
         dataset = self.datasets[spec.location]
-        return open_dataset(spec.name, dataset, self.config.reading, columns, training)
+        return open_dataset(spec.name, dataset, choice, conditions, training)
 
     def _tables(self, spec: Spec) -> list[Path]:
         paths, kind = expand(spec.location), self.config.dataset_type
@@ -144,6 +150,27 @@ class Catalog:
                 warn_of_splits(location, (name.partition("-")[0] for name in parts))
                 return metadata[:1] or [urls[name] for name in parts]
         return []
+
+
+def _selected(source: TableSource, conditions: Sequence[Condition]) -> Source:
+    """Keep the clips of a folder or shards whose ids, labels and other fields meet conditions."""
+
+    def holds(clip: int) -> bool:
+        ((_, about, cells),) = source.source_rows(clip)
+        row = {"id": source.table.row(clip).id, "label": about.labels, **cells}
+        return all(one.holds(row) for one in conditions)
+
+    try:
+        for condition in conditions:
+            require_column(
+                condition.column, sorted({"id", "label", *source.table.columns}), "selecting"
+            )
+        kept = np.flatnonzero([*map(holds, range(len(source)))])
+    except ValueError as error:
+        raise InputError(f"{source.name} {error}") from error
+    if not len(kept):
+        raise InputError(f"no clip of {source.name} meets the conditions on {conditions[0].column}")
+    return Subset(source, kept)
 
 
 def _tables_in(folder: Path) -> list[Path]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from open_clap.errors import InputError
 from open_clap.formats import parse_json
 from open_clap.pickles import read_pickle
-from training.data.tables.cells import cell_text, cell_texts
+from training.data.source import cell_text, cell_texts
 from training.data.tables.rows import open_rows
 from training.data.tables.text import open_text
 

@@ -27,6 +27,7 @@ from open_clap.audio.views import CROPS, view_samples
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.model import CLAP
+from open_clap.outputs import clip_key
 from training.data.audio_cache import AudioCache
 from training.data.deadline import Deadline
 from training.data.decoded import Decoded, decode_short_flac, decode_whole, longest_uncropped
@@ -42,6 +43,8 @@ class ClipReader:
     cache: AudioCache | None = None
     keeps_16_bits: bool = False
     """Whether samples that 16 bits hold exactly stay in them, which halves their traffic."""
+    adds_keys: bool = False
+    """Whether `stack` also hashes each clip, for the store of towers' outputs."""
 
     @classmethod
     def create(cls, model: CLAP, sources: Sequence[Source], timeout: float) -> Self:
@@ -111,9 +114,12 @@ class ClipReader:
 
     def stack(self, clips: Sequence[Clip], empty: Empty = torch.empty) -> dict[str, Any]:
         """The fields of a `Batch` that hold its audio."""
+        fields: dict[str, Any] = {"keys": tuple(map(clip_key, clips))} if self.adds_keys else {}
         if self.as_log_mels and clips:
-            return dict(zip(("audio", "lengths"), stack_log_mels(clips, empty), strict=True))
-        fields = dict(zip(("audio", "lengths", "views"), stack_clips(clips, empty), strict=True))
+            return fields | dict(
+                zip(("audio", "lengths"), stack_log_mels(clips, empty), strict=True)
+            )
+        fields |= zip(("audio", "lengths", "views"), stack_clips(clips, empty), strict=True)
         return {**fields, "has_views": tuple(clip.views is not None for clip in clips)}
 
     def _whole(self, item: Item, clip: Clip) -> Tensor:

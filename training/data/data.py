@@ -25,7 +25,7 @@ from training.data.loader import TRAINING_BYTES, Prefetch, count_workers, load_b
 from training.data.order import Order
 from training.data.properties import classes_of, labels_in, lengths_of
 from training.data.selection import Exclusions
-from training.data.source import Source, Subset, require_few_bad, warn_of_omissions
+from training.data.source import Needs, Source, Subset, require_few_bad, warn_of_omissions
 from training.data.stored_outputs import StoredOutputs
 from training.data.token_dropping import TokenDropping
 from training.data.training_set import Listener, Targets, TrainingSet
@@ -68,8 +68,9 @@ class Data:
         exclusions = Exclusions.read(config.exclude, catalog)
         self.sources: list[Source] = []
         self._notes: list[str] = []
+        needs = Needs(events=bool(reads), columns=tuple(columns))
         for spec in specs:
-            whole = catalog.open(spec, config.train_where, streaming, columns, timed=bool(reads))
+            whole = catalog.open(spec, config.train_where, streaming, needs)
             require_few_bad(whole.name, len(whole), whole.omissions, config)
             source = exclusions.apply(whole, spec, specs)
             if config.exclude and not source.is_streamed:

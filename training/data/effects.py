@@ -19,7 +19,7 @@ from open_clap.audio.recording import Recording
 from open_clap.errors import AudioError, InputError, flag
 from open_clap.folders import walk
 from open_clap.messages import first_line
-from training.data.sources.locations import split_suffix
+from training.data.source import split_suffix
 from training.settings.methods import AugmentConfig
 
 MAX_RESPONSE_SECONDS = 10

@@ -6,12 +6,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from open_clap.atomic import partial_path, publish
 from open_clap.audio.decode import DECODER_VERSION
 from open_clap.audio.frames import read_header
 from open_clap.audio.stored import read_log_mel
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
+from open_clap.io.cache import stamp_of_files
+from open_clap.io.store import Store, key_of
 from training.data.deadline import Deadline
 from training.data.order import Clips
 from training.data.source import LOG_MEL_SUFFIX, Item, Samples, Source
@@ -47,20 +48,27 @@ def lengths_of(
 ) -> NDArray[np.float32]:
     """Return each clip's seconds by its header, and at most a clip's.
 
-    They are read once, and kept.
+    Those of files are read once, and kept while none of the files changes.
     """
     source.require_index("--group-by-length")
-    path = cache.path(["lengths", DECODER_VERSION, source.fingerprint, front_end], ".npy")
-    with cache.locked(path):
-        if not path.exists():
-            starts = range(0, len(source), CLIPS_AT_ONCE)
-            read = partial(_some_lengths, source, front_end, Deadline(timeout))
-            parts = in_workers(read, starts, cache.workers if len(starts) > 1 else 0)
-            seconds = [s for part in counted(parts, source.name, "thousand lengths") for s in part]
-            with partial_path(path).open("wb") as file:
-                np.save(file, np.minimum(seconds, front_end.clip_seconds).astype(np.float32))
-            publish(path)
-        return np.load(path)
+
+    def read() -> bytes:
+        starts = range(0, len(source), CLIPS_AT_ONCE)
+        some = partial(_some_lengths, source, front_end, Deadline(timeout))
+        parts = in_workers(some, starts, cache.workers if len(starts) > 1 else 0)
+        seconds = [s for part in counted(parts, source.name, "thousand lengths") for s in part]
+        return np.minimum(seconds, front_end.clip_seconds).astype("<f4").tobytes()
+
+    if not source.stored().is_indexed:
+        return np.frombuffer(read(), "<f4")
+    files = stamp_of_files(source.files())
+    entry = cache.entry("lengths", DECODER_VERSION, source.fingerprint, files, front_end)
+    with cache.locked(entry):
+        store, key = Store(cache.entries, entry.name), key_of(b"lengths")
+        if not (found := store.get(key)):
+            store.put(key, found := read())
+            store.flush()
+    return np.frombuffer(found, "<f4")
 
 
 def _some_lengths(

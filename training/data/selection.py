@@ -13,10 +13,9 @@ from open_clap.errors import AudioError
 from open_clap.formats import parse_json
 from open_clap.remote.urls import file_name
 from training.data.catalog import Catalog
-from training.data.source import Item, Source
+from training.data.source import Item, Needs, Source, cell_texts
 from training.data.sources.locations import id_in
 from training.data.spec import Spec
-from training.data.tables.cells import cell_texts
 from training.data.tables.rows import table_suffix
 from training.data.tables.text import AS_WRITTEN, open_text
 
@@ -50,12 +49,12 @@ class Exclusions:
                     numbers = {one for one in some if one.isdecimal()}
                     parts[key] = parts.get(key, frozenset()) | numbers
                     listed |= some - numbers
-            if listed is None and (table := catalog.table(spec)):
+            if listed is None and (table := catalog.table(spec, needs=Needs(texts=False))):
                 listed = table.ids()
             if listed is not None:
                 ids |= listed
                 continue
-            source = catalog.open(spec)
+            source = catalog.open(spec, needs=Needs(texts=False))
             for item in map(source.item, range(len(source))):
                 for name in _names(item):
                     clips.setdefault(name, []).append(item)
@@ -87,7 +86,7 @@ class Exclusions:
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        if source.column("id") is None:
+        if source.column("file") is None:
             return range(len(source))
         wanted = pa.array([name.encode(errors="replace") for name in {*self.ids, *self.clips}])
         found = np.zeros(len(source), dtype=bool)

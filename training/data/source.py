@@ -33,7 +33,7 @@ CLIPS_SAMPLED = 5000
 
 @dataclass(frozen=True)
 class Annotations:
-    """What is written about a clip: at least one caption or label, or else its events."""
+    """What is written about a clip: its captions, its labels and its events."""
 
     captions: Sequence[str] = ()
     labels: Sequence[str] = ()
@@ -44,11 +44,6 @@ class Annotations:
     def timed(cls, captions: Sequence[str], events: Iterable[Event]) -> Self:
         merged = merge_events(events)
         return cls(captions, [*dict.fromkeys(event.label for event in merged)], merged)
-
-    @classmethod
-    def checked(cls, captions: Iterable[str], labels: Iterable[str]) -> Self:
-        """Tidy texts as a user wrote them. The `AudioError` for bad ones names no clip."""
-        return cls(*tidy_texts(captions, labels))
 
     def texts(self, prompts: Sequence[str]) -> Sequence[str]:
         """The captions or, for a clip that has none, its events or labels put into the prompts."""
@@ -80,6 +75,28 @@ class Item(NamedTuple):
     @property
     def suffix(self) -> str:
         return "".join(self.file_name.rpartition(".")[1:]).lower()
+
+
+class SourceRow(NamedTuple):
+    """One of the rows that a clip was made from."""
+
+    number: int
+    """Its place among the source's usable rows."""
+    annotations: Annotations
+    cells: Mapping[str, Any]
+    """In the user's other columns."""
+
+
+class Needs(NamedTuple):
+    """What a job needs of each row. One that lacks it is left out, and named."""
+
+    texts: bool = True
+    """A caption or a label."""
+    audio: bool = True
+    events: bool = False
+    """Whether times are read. If not, an event gives just its label."""
+    columns: tuple[str, ...] = ()
+    """Those that each `Item` is to carry."""
 
 
 class Omissions(NamedTuple):
@@ -132,6 +149,14 @@ class Source(ABC):
     def annotations(self, index: int) -> Annotations:
         return self.item(index).annotations
 
+    def excerpt(self, index: int) -> Excerpt | None:
+        """Say where a clip's audio is, if an index knows that without reading anything."""
+        audio = self.item(index).audio if self.is_indexed else None
+        return audio if isinstance(audio, Excerpt) else None
+
+    def source_rows(self, index: int) -> list[SourceRow]:
+        return [SourceRow(index, self.annotations(index), {})]
+
     def draw(self, index: int, random: np.random.RandomState, reader: Any) -> Item:
         """Return a clip to train on. A source that makes its clips has the model's `ClipReader`."""
         return self.item(index)
@@ -149,7 +174,7 @@ class Source(ABC):
         return sorted({one.label for clip in self.some_annotations() for one in clip.events or ()})
 
     def column(self, name: str) -> Any:
-        """Return a field of `Entry` for all the clips as an Arrow array, if an index has it."""
+        """Return a column of the clip table as an Arrow array, if the source has a table."""
         return None
 
     def files(self) -> list[bytes]:
@@ -198,15 +223,20 @@ class Subset(Source):
     def item(self, index: int) -> Item:
         return self.whole.item(int(self.rows[index]))
 
+    def source_rows(self, index: int) -> list[SourceRow]:
+        return self.whole.source_rows(int(self.rows[index]))
+
     def column(self, name: str) -> Any:
         whole = self.whole.column(name)
         return None if whole is None else whole.take(self.rows)
 
 
-def tidy_texts(captions: Iterable[str], labels: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Do the work of `Annotations.checked`."""
+def tidy_texts(
+    captions: Iterable[str], labels: Iterable[str], needed: bool = True
+) -> tuple[list[str], list[str]]:
+    """Tidy texts as a user wrote them. The `AudioError` for bad ones names no clip."""
     captions, labels = _tidy(captions), [*dict.fromkeys(_tidy(labels))] if labels else []
-    if not (captions or labels):
+    if needed and not (captions or labels):
         raise AudioError("has no caption or label")
     return captions, labels
 
@@ -225,6 +255,29 @@ def _tidy(texts: Iterable[str]) -> list[str]:
         if text := text.strip():
             kept.append(text)
     return kept
+
+
+def cell_texts(cell: Any) -> list[str]:
+    """A cell as a list of texts, whatever type its format gave it."""
+    if isinstance(cell, str):
+        return [cell]
+    if isinstance(cell, list | tuple):
+        return [text for part in cell for text in cell_texts(part)]
+    if cell is None or cell != cell or isinstance(cell, dict | bytes):
+        return []
+    return [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)]
+
+
+def cell_text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else "".join(cell_texts(cell)[:1])
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """The suffix is in lower case. This runs for every row, where `Path` would be slow."""
+    stem, dot, suffix = name.rpartition(".")
+    if "/" in suffix or not stem.rpartition("/")[2].strip("."):
+        return name, ""
+    return stem, dot + suffix.lower()
 
 
 def warn_of_omissions(source: Source) -> None:

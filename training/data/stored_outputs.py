@@ -1,4 +1,4 @@
-"""The files in which `--cache-frozen` keeps what frozen towers gave for the training clips.
+"""The working files from which `--cache-frozen` reads what frozen towers gave for its clips.
 
 Each file has one tower's pooled outputs for a block of clips. The loader's workers map them.
 """
@@ -31,13 +31,6 @@ class StoredOutputs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredOutputs, (self.folder,)
-
-    def has(self, block: int) -> bool:
-        try:
-            safe_open(self._path(block), "pt")
-        except (OSError, SafetensorError):
-            return False
-        return True
 
     def write(self, block: int, outputs: Tensor, rows: Tensor, starts: Tensor) -> None:
         with writing_to(self.folder), new_file(self._path(block)) as path:

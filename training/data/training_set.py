@@ -20,7 +20,9 @@ from open_clap.audio.views import CROPS
 from open_clap.errors import AudioError
 from open_clap.events import Event
 from open_clap.frame_head import frames_in_a_clip
+from open_clap.io.store import key_of
 from open_clap.model import Side
+from open_clap.outputs import Wanted
 from open_clap.prompts import fill_prompts
 from open_clap.tokenizer import Tokenizer
 from training.data.batch import Batch
@@ -110,6 +112,14 @@ class TrainingSet:
         which = bisect_right(self._starts, clip) - 1
         return self.sources[which].annotations(clip - self._starts[which]).texts(self.prompts)
 
+    def wanted(self, clip: int, view: int) -> Wanted:
+        """Say how a view is cut from its file, unless it takes more than the seed to know that."""
+        which, masks = bisect_right(self._starts, clip) - 1, self.spec_augment
+        is_plain = not (self.augment.changes_level or masks.time_masks or masks.mel_masks)
+        audio = self.sources[which].excerpt(clip - self._starts[which]) if is_plain else None
+        form = self.listeners[0].reader.as_log_mels, self.int16_audio
+        return Wanted(audio, (self.seed, clip, view, bool(self.views), form))
+
     def make_views(self, first: int, views: int, numbers: Sequence[int], empty: Empty) -> Batch:
         """Make a batch of the views that are to be stored, and leave out the unusable ones.
 
@@ -125,8 +135,12 @@ class TrainingSet:
                 problems.append(str(error))
         slots, samples = [one[0] for one in found.values()], [one[1] for one in found.values()]
         heard = self._heard(0, slots, samples, [], empty)
-        given = {"clips": tuple(found), "stripes": _stripes(samples), "problems": tuple(problems)}
-        return replace(heard, **given)  # type: ignore[arg-type]
+        keys = tuple(
+            key_of(key, np.array(one.stripes)) if one.stripes else key
+            for key, one in zip(heard.keys, samples, strict=True)
+        )
+        stripes = _stripes(samples)
+        return replace(heard, clips=(*found,), keys=keys, stripes=stripes, problems=(*problems,))
 
     def make_batch(self, slots: Sequence[Slot], empty: Empty = torch.empty) -> Batch:
         """Read, augment and tokenise the samples in these slots.

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils import signal_handling
 
-from open_clap.commands.start import without_collecting
+from open_clap.collector import without_collecting
 from open_clap.errors import InputError
 from training.distributed.allocator import keep_freed_memory
 from training.distributed.stopping import ignore_stop_signals

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from open_clap.errors import AudioError, InputError
-from open_clap.model import CLAP
+from open_clap.model import CLAP, Side
 from training.data.catalog import Catalog
 from training.data.classes import Classes, read_descriptions, spoken
 from training.data.laion_layout import validation_specs
-from training.data.source import Annotations, Source
+from training.data.source import Annotations, Needs, Source
 from training.data.spec import VALIDATION_OPTIONS, Spec
 from training.distributed.world import World
 from training.evaluation.embed import Embedder
@@ -142,7 +142,7 @@ def open_validation(
         sets.append(
             ValidationSet(
                 spec=spec,
-                source=catalog.open(spec, data.val_where, timed=timed),
+                source=catalog.open(spec, data.val_where, needs=Needs(events=timed)),
                 where=data.val_where,
                 prompts=prompts,
                 listed_classes=Classes.read(classes) if classes else None,
@@ -155,6 +155,14 @@ def open_validation(
             )
         )
     return sets
+
+
+def with_frozen_towers(
+    sets: Sequence[ValidationSet], sides: Sequence[Side] = ("audio", "text")
+) -> list[ValidationSet]:
+    """Return the sets for one model, whose towers on these sides go by way of the store."""
+    embedder = sets[0].embedder.storing(sides) if sets else None
+    return [replace(data, embedder=embedder or data.embedder) for data in sets]
 
 
 def warn_of_unknown_labels(name: str, labels: set[str], classes: Classes) -> None:

@@ -16,6 +16,7 @@ from open_clap.messages import printable, strict_json
 from open_clap.model import CLAP
 from open_clap.weights.interpolation import interpolate
 from training.data.catalog import Catalog
+from training.data.source import Needs
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.distributed.world import World
@@ -24,7 +25,7 @@ from training.evaluation.contrastive import PROTOCOLS, score_sets
 from training.evaluation.outcome import Outcome
 from training.evaluation.reports.spreadsheet import write_csv
 from training.evaluation.reports.tables import HEADLINES, aligned
-from training.evaluation.validation_set import ValidationSet
+from training.evaluation.validation_set import ValidationSet, with_frozen_towers
 from training.jobs.evaluate import load_model, open_sets, with_precision
 from training.optim.precision import Precision
 from training.settings.sections import Settings
@@ -36,7 +37,7 @@ CLASSES_SHOWN, FEWEST_GROUPS = 5, 20
 Outcomes = dict[str, Outcome]
 
 
-def compare(
+def compare_models(
     models: Sequence[Settings], group_by: str | None, shares: Sequence[float]
 ) -> dict[str, Any]:
     """Do the work of `training.compare`, on every rank.
@@ -95,7 +96,9 @@ def _outcomes(settings: Settings, first: Settings, share: float | None, world: W
     model, sets = world.together(load)
     precision = Precision(settings.hardware.precision, world.device)
     with inferring(model.to(world.device), gradients=False), precision.autocast():
-        return {data.name: score_sets(model, [data])[data.name] for data in sets}
+        return {
+            data.name: score_sets(model, [data])[data.name] for data in with_frozen_towers(sets)
+        }
 
 
 def _load(
@@ -109,7 +112,9 @@ def _groups(data: ValidationSet, settings: Settings, column: str | None) -> Tens
     """Number (clips,) what is resampled as one: a column's cell, or else a clip's audio file."""
     source, clips = data.source, range(len(data.source))
     if column:
-        source = Catalog.create(settings.data).open(data.spec, data.where, columns=[column])
+        source = Catalog.create(settings.data).open(
+            data.spec, data.where, needs=Needs(columns=(column,))
+        )
         keys: list[Any] = [source.item(clip).columns[column].strip() or clip for clip in clips]
     elif source.has_files:
         audio = [source.item(clip).audio for clip in clips]

@@ -1,48 +1,60 @@
-"""Embed a source's clips or captions into one file."""
+"""Write embeddings to one file: of a source, or of audio files or texts."""
 
+import json
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
+
+import torch
 
 from open_clap.atomic import writable_file
 from open_clap.audio.excerpt import Excerpt
-from open_clap.embedding_file import SUFFIXES, write_embeddings
+from open_clap.devices import working_device
+from open_clap.embedding_file import SUFFIXES, embedding_space, write_embeddings
 from open_clap.errors import InputError
+from open_clap.files import each_usable, embed_files, find_audio, require_some_usable
+from open_clap.outputs import TowerOutputs
+from open_clap.towers.swin import use_kernels
 from training.data.catalog import Catalog
-from training.data.source import Item, Source, warn_of_omissions
+from training.data.source import Item, Needs, Source, warn_of_omissions
 from training.data.spec import Spec
 from training.data.tables.finder import IN_SHARD
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.evaluation.embed import Embedder
+from training.optim.precision import Precision, resolve_precision
 from training.scoring.blocks import Blocks, open_blocks
 from training.settings.sections import BulkSettings
+from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
 
 
-def embed(settings: BulkSettings, location: str, output: str, captions: bool) -> dict[str, Any]:
-    """Do the work of `training.embed`, on every rank."""
+def embed_source(
+    settings: BulkSettings, location: str, output: str, captions: bool
+) -> dict[str, Any]:
+    """Embed a source's clips or captions. Called on every rank."""
     with join_world(settings.hardware) as world, console(world.is_main):
         target = world.on_main(lambda: writable_file(output, "--output", SUFFIXES))
         log.info("Opening the data")
         catalog, spec = Catalog.create(settings.data), Spec.parse(location).absolute()
-        source = world.together(lambda: catalog.open(spec))
+        needs = Needs(texts=captions, audio=not captions)
+        source = world.together(lambda: catalog.open(spec, needs=needs))
         if (table := catalog.table(spec)) and target.resolve() in map(Path.resolve, table.files):
             raise InputError(f"--output {output} is the source itself: choose another name")
         warn_of_omissions(source)
         with open_blocks(settings, world, target) as blocks:
-            columns, skipped = (
-                _captions(blocks, source) if captions else _clips(blocks, source, spec)
-            )
-            world.on_main(lambda: write_embeddings(target, columns))
+            columns, skipped = _captions(blocks, source) if captions else _clips(blocks, source)
+            world.on_main(lambda: write_embeddings(target, columns, embedding_space(blocks.model)))
             count, dim = columns["embeddings"].shape
-        return {"output": output, "num_embeddings": count, "dim": dim, "skipped": skipped}
+            counts = {"num_embeddings": count, "dim": dim, "num_cached": blocks.num_cached()}
+        return {"output": output, **counts, "skipped": skipped}
 
 
-def _clips(blocks: Blocks, source: Source, spec: Spec) -> tuple[dict[str, Any], list[str]]:
-    name = blocks.name_for(source, spec, blocks.settings.data.reading)
-    clips, embeddings, problems = blocks.embed(source, name)
+def _clips(blocks: Blocks, source: Source) -> tuple[dict[str, Any], list[str]]:
+    clips, embeddings, problems = blocks.embed(source, "source")
     return {**_names(source, clips.tolist()), "embeddings": embeddings}, problems
 
 
@@ -50,7 +62,7 @@ def _captions(blocks: Blocks, source: Source) -> tuple[dict[str, Any], list[str]
     settings = blocks.settings
     by_clip = [source.annotations(clip).texts(settings.data.prompt) for clip in range(len(source))]
     texts = [text for some in by_clip for text in some]
-    embedder = Embedder(blocks.world, settings.evaluation.eval_batch_size, settings.data)
+    embedder = Embedder(blocks.world, settings.evaluation.eval_batch_size, settings.data).storing()
     names = _names(source, [clip for clip, some in enumerate(by_clip) for _ in some])
     return {**names, "texts": texts, "embeddings": embedder.texts(blocks.model, texts).numpy()}, []
 
@@ -66,3 +78,65 @@ def _name(item: Item) -> tuple[str, str, float]:
         return item.id, item.file_name, 0.0
     in_shard = audio.place and str(audio.file).endswith(".tar")
     return item.id, f"{audio.file!s}{IN_SHARD}" * bool(in_shard) + item.file_name, audio.start
+
+
+def embed_files_or_text(
+    settings: BulkSettings,
+    files: list[str],
+    output: str,
+    text: list[str] | None,
+    window: float | None,
+    hop: float | None,
+) -> dict[str, Any]:
+    """Embed audio files, the files in folders, or texts, in one process."""
+    hardware, batch_size = settings.hardware, settings.evaluation.eval_batch_size
+    # Among audio files, as in `clips/*`, a .txt file is skipped like any other that is not audio.
+    listed = files if all(file.lower().endswith(".txt") for file in files) else []
+    texts = [*(text or ()), *(line for file in listed for line in _lines(Path(file)))]
+    paths = [] if listed else find_audio(files)
+    if bool(paths) == bool(texts) or (texts and (window or hop)):
+        raise InputError("give audio or text to embed, and not both; --window is for audio")
+    target = writable_file(output, "--output", SUFFIXES)
+    device = working_device(hardware.device)
+    model = starting_model(settings.start).truncate(settings.evaluation.truncate_dim).to(device)
+    if hardware.kernels:
+        use_kernels(model)
+    skipped: list[str] = []
+    arrays: dict[str, Any] = {}
+    outputs = TowerOutputs()
+    with Precision(resolve_precision(hardware.precision, device), device).autocast():
+        if texts:
+            found = [("", model.embed_text(texts, batch_size=batch_size).cpu())]
+        elif window is None and hop is None:
+            embedded = embed_files(model, paths, batch_size, skipped, outputs)
+            found = [(path, row[None].cpu()) for path, row in embedded]
+        else:
+            over_time = partial(
+                model.embed_windows, window_seconds=window, hop_seconds=hop, batch_size=batch_size
+            )
+            windows = list(each_usable(paths, (partial(over_time, p) for p in paths), skipped))
+            found = [(path, some.embeddings.cpu()) for path, some in windows]
+            arrays["starts"] = [at for _, some in windows for at in some.starts.tolist()]
+    if paths:
+        require_some_usable(paths, skipped)
+
+    names = {"texts": texts} if texts else {"paths": [path for path, rows in found for _ in rows]}
+    arrays = {**names, **arrays, "embeddings": torch.cat([rows for _, rows in found]).numpy()}
+    write_embeddings(target, arrays, embedding_space(model))
+    count, dim = arrays["embeddings"].shape
+    counts = {"num_embeddings": count, "dim": dim, "num_cached": outputs.num_cached}
+    return {"output": output, **counts, "skipped": skipped}
+
+
+def _lines(path: Path) -> list[str]:
+    """Read a text from each line that is not blank."""
+    try:
+        content = path.read_bytes()
+        lines = content.decode(json.detect_encoding(content)).replace("\r", "\n").split("\n")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text: save it in UTF-8") from error
+    if not (texts := [normalize("NFC", line.strip()) for line in lines if line.strip()]):
+        raise InputError(f"{path} has no text")
+    return texts

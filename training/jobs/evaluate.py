@@ -15,6 +15,7 @@ from open_clap.atomic import writing_to
 from open_clap.errors import InputError
 from open_clap.huggingface import Location
 from open_clap.inference import inferring
+from open_clap.io.cache import stamp_of_files
 from open_clap.messages import printable
 from open_clap.model import CLAP
 from open_clap.weights.checkpoint import DamagedCheckpointError, read_state
@@ -23,7 +24,6 @@ from training.checkpoint.resolve import output_folder, pinned
 from training.data.catalog import Catalog
 from training.data.source import warn_of_omissions
 from training.data.sources.datasets import name_datasets
-from training.data.sources.locations import stamp_of_files
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.distributed.launcher import find_placement
@@ -35,7 +35,7 @@ from training.evaluation.reports.details import result_file, write_details
 from training.evaluation.reports.provenance import describe_weights, provenance
 from training.evaluation.reports.spreadsheet import write_csv
 from training.evaluation.reports.tables import aligned, headlines, results_table, weakest_classes
-from training.evaluation.validation_set import ValidationSet, open_validation
+from training.evaluation.validation_set import ValidationSet, open_validation, with_frozen_towers
 from training.optim.precision import Precision, resolve_precision
 from training.reporting.trackers import Trackers
 from training.settings.evaluation import DetectionConfig
@@ -168,7 +168,7 @@ def _evaluate(
 
     precision = Precision(settings.hardware.precision, world.device)
     with inferring(model.to(world.device), gradients=False), precision.autocast():
-        outcomes = score_sets(model, sets, protocols)
+        outcomes = score_sets(model, sets if built else with_frozen_towers(sets), protocols)
     for data in sets:
         outcome = outcomes[data.name]
         if not (outcome.retrieved or outcome.classified or outcome.detected):

@@ -28,7 +28,6 @@ from training.run import run_training
 from training.settings.from_weights import checkpoints_to_visit
 from training.settings.sections import Settings
 from training.tasks.probe import FineTuningTask, FrozenProbeTask, ProbeTask
-from training.tasks.probe_features import Features
 from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
@@ -56,9 +55,9 @@ def run_probes(settings: Settings, every_checkpoint: bool = False) -> dict[str, 
 
 def _probe_weights(settings: Settings, world: World, alone: bool) -> dict[str, Any]:
     folds = settings.probe.fold_column
-    features = cache(lambda: Features(starting_model(settings.start)))
+    load_model = cache(lambda: starting_model(settings.start))
     # Of many probes, each would otherwise hold a copy of the same frozen model.
-    frozen = partial(FrozenProbeTask, features=features, copy_model=alone and not folds)
+    frozen = partial(FrozenProbeTask, load_model=load_model, copy_model=alone and not folds)
 
     def probe(own: Settings) -> dict[str, Any]:
         task = frozen if settings.probe.lp_freeze else FineTuningTask

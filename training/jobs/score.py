@@ -15,6 +15,7 @@ from torch import Tensor
 
 from open_clap.atomic import writable_file
 from open_clap.errors import InputError
+from open_clap.io.cache import name_of
 from open_clap.scores import paired_scores
 from training.data.catalog import Catalog
 from training.data.clip_reader import ClipReader
@@ -25,7 +26,7 @@ from training.data.tables.cells import SCORE
 from training.data.tables.rows import open_rows
 from training.distributed.console import console
 from training.distributed.join import join_world
-from training.evaluation.reports.details import name_of
+from training.evaluation.reports.details import clip_name
 from training.reporting.guard import Guard
 from training.scoring.blocks import Blocks, embedding_column, open_blocks
 from training.scoring.duplicates import nearest
@@ -42,7 +43,7 @@ Names = dict[int, str]
 """By a usable clip's place among those, the name of the clip that it repeats."""
 
 
-def score(
+def score_source(
     settings: BulkSettings, location: str, output: str, duplicates: bool, least_cosine: float
 ) -> dict[str, Any]:
     """Do the work of `training.score`, on every rank."""
@@ -58,11 +59,12 @@ def score(
         for source in (pairs.source, *tests):
             warn_of_omissions(source)
         with open_blocks(settings, world, target) as blocks:
-            matches, data = duplicates or bool(tests), settings.data
-            name = blocks.name_for(pairs.source, spec, data.reading, data.prompt, matches)
-            copies = target.with_name(f"{target.stem}-audio-{name}")
+            matches, name = duplicates or bool(tests), "source"
+            key = name_of(pairs.source.fingerprint, spec, settings.data.reading)
+            copies = target.with_name(f"{target.stem}-audio-{key[:12]}")
             describe = partial(_score_block, blocks, pairs, copies, matches)
             table, problems = blocks.run(pairs.source, name, describe)
+            num_cached = blocks.num_cached()
             repeats: dict[str, Names] = {}
             if matches:
                 own = blocks.as_array(table["embedding"], name)
@@ -74,7 +76,8 @@ def score(
             if tests:
                 repeats["test_duplicate_of"] = _in_tests(blocks, own, tests, least_cosine)
             result = world.on_main(lambda: _write(target, table, repeats, pairs.source, blocks))
-        return {**result, "num_bad": len(problems) + pairs.source.omissions.dropped}
+        num_bad = len(problems) + pairs.source.omissions.dropped
+        return {**result, "num_bad": num_bad, "num_cached": num_cached}
 
 
 def _target(output: str, pairs: Pairs) -> Path:
@@ -102,17 +105,20 @@ def _score_block(
     model, by_clip = blocks.model, pairs.of_clips(rows, copies / f"{block.start:09}.tar")
     captions = [[pair.own["caption"] for pair in some] for some in by_clip]
     distinct = [*dict.fromkeys(text for some in captions for text in some)]
-    embedded = model.embed_text(distinct, progress=False)
+    embedded = blocks.outputs.embed_text(model, distinct).to(model.device)
     places, scores = {text: place for place, text in enumerate(distinct)}, []
     for audio, some in zip(rows.values(), captions, strict=True):
-        scores.append(paired_scores(model, audio[None], embedded[[*map(places.get, some)]]))
+        scores.append(
+            paired_scores(model, audio[None].to(embedded), embedded[[*map(places.get, some)]])
+        )
     if scores and not torch.cat(scores).isfinite().all():
         raise InputError("the model's embeddings are not finite: try --precision fp32")
     columns = {
         "clip": pa.array(rows, pa.int64()),
         "orders": pa.array([[pair.order for pair in one] for one in by_clip], pa.list_(pa.int64())),
         "pairs": pa.array(
-            [[*map(json.dumps, one)] for one in by_clip], pa.list_(pa.large_string())
+            [[json.dumps(pair, default=str) for pair in one] for one in by_clip],
+            pa.list_(pa.large_string()),
         ),
         "scores": pa.array([some.tolist() for some in scores], pa.list_(pa.float32())),
     }
@@ -122,10 +128,10 @@ def _score_block(
 def _in_tests(blocks: Blocks, own: np.ndarray, tests: list[Source], least: float) -> Names:
     """Name what each clip repeats, in the first of the test sets that has such a clip."""
     found: Names = {}
-    for source in tests:
-        clips, theirs, _ = blocks.embed(source, blocks.name_for(source, source.name))
+    for number, source in enumerate(tests):
+        clips, theirs, _ = blocks.embed(source, f"test{number}")
         for row, other in nearest(own, theirs, least, blocks.world).items():
-            found.setdefault(row, name_of(source, int(clips[other])))
+            found.setdefault(row, clip_name(source, int(clips[other])))
     return found
 
 

@@ -17,7 +17,7 @@ from open_clap.errors import AudioError
 from training.data.clip_reader import ClipReader
 from training.data.deadline import Deadline
 from training.evaluation.outcome import Retrieved
-from training.evaluation.reports.details import name_of
+from training.evaluation.reports.details import clip_name
 from training.evaluation.validation_set import ValidationSet
 from training.reporting.media import Picture, as_mp3, as_png, as_text, coloured
 
@@ -66,7 +66,7 @@ def showcase_of(data: ValidationSet, retrieved: Retrieved, front_end: FrontEndCo
                 examples.append(
                     Example(
                         f"{end}-{place}",
-                        name_of(data.source, clip),
+                        clip_name(data.source, clip),
                         [*data.annotations[clip].texts(data.prompts)[:CAPTIONS_SHOWN]],
                         ranks[row],
                         retrieved.captions[int(figures["best"][row])],

@@ -1,7 +1,7 @@
 """Count a model's arithmetic, and measure how much of it a device can do."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from math import ceil
 from time import perf_counter
@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from open_clap.inference import inferring
-from open_clap.model import CLAP
+from open_clap.model import CLAP, Side
 from training.data.batch import Batch
 
 TYPICAL_TOKENS = 16
@@ -31,15 +31,17 @@ RATED_TFLOPS = {
 class ModelFlops:
     """The matrix products and convolutions of the towers. Padding and recomputing do not count."""
 
-    def __init__(self, model: CLAP) -> None:
-        """Runs the model once, so call this before it is compiled or sharded."""
+    def __init__(self, model: CLAP, stored: Container[Side] = ()) -> None:
+        """Runs each tower whose outputs are not `stored`, so call this before any is compiled."""
         self._model, config = model, model.config
         clip = torch.zeros(1, config.front_end.clip_samples, device=model.device)
         ids = clip.new_zeros(1, min(TYPICAL_TOKENS, config.text_max_length), dtype=torch.long)
+        mask, self._per_clip, self._per_token = torch.ones_like(ids, dtype=torch.bool), 0.0, 0.0
         with inferring(model, gradients=False):
-            self._per_clip = _count(lambda: model.encode_audio(clip))
-            mask = torch.ones_like(ids, dtype=torch.bool)
-            self._per_token = _count(lambda: model.encode_text(ids, mask)) / ids.shape[1]
+            if "audio" not in stored:
+                self._per_clip = _count(lambda: model.encode_audio(clip))
+            if "text" not in stored:
+                self._per_token = _count(lambda: model.encode_text(ids, mask)) / ids.shape[1]
 
     def of_step(self, batch: Batch) -> float:
         model, clips = self._model, float(len(batch.clips))
@@ -51,7 +53,7 @@ class ModelFlops:
             clips = sum(batch.kept_counts) / ceil(framing.clip_frames / model.config.patch_frames)
         audio = self._per_clip * clips * _passes(model.audio_tower)
         text = self._per_token * sum(batch.caption_lengths) * _passes(model.text_tower)
-        return audio * (batch.audio_pooled is None) + text * (batch.text_pooled is None)
+        return audio + text
 
 
 @cache

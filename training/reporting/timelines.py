@@ -11,7 +11,7 @@ from open_clap.timeline_plot import Panel, plot_timelines
 from training.data.timing import within
 from training.evaluation.detection import recording_of
 from training.evaluation.outcome import Detected
-from training.evaluation.reports.details import name_of
+from training.evaluation.reports.details import clip_name
 from training.evaluation.validation_set import ValidationSet
 from training.reporting.media import MP3_RATE, as_mp3, as_text
 
@@ -39,7 +39,7 @@ def timelines_of(data: ValidationSet, detected: Detected) -> list[dict[str, Any]
             picture = plot_timelines([panel], detected.threshold, inches=INCHES)
             shown.append(
                 {
-                    "file": name_of(data.source, clip),
+                    "file": clip_name(data.source, clip),
                     "picture": as_text(picture),
                     "waveform": as_text(as_mp3(samples.clamp(-1, 1), MP3_RATE)),
                 }

@@ -4,7 +4,6 @@ import io
 import json
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,16 +13,15 @@ from pyarrow.parquet import ParquetWriter
 from open_clap.atomic import naming_write_errors, new_file, writing_to
 from open_clap.audio.encode import encode_losslessly
 from open_clap.audio.excerpt import Excerpt
-from open_clap.messages import valid_unicode
+from open_clap.inference import batched
 from training.data.catalog import Catalog
-from training.data.source import Annotations, Item, Source
-from training.data.sources.index import IndexedSource
+from training.data.source import Item
 from training.data.sources.locations import CLIP_SUFFIXES
 from training.data.spec import Spec
+from training.data.table import as_text
 from training.data.tables.cells import SCORE
 from training.data.tables.finder import IN_SHARD
 from training.data.tables.layout import find_layout
-from training.data.tables.table import WHOLE_ROW
 from training.evaluation.reports.spreadsheet import write_csv
 from training.settings.data import ReadingConfig
 
@@ -44,12 +42,7 @@ class Pairs:
 
     def __init__(self, spec: Spec, catalog: Catalog) -> None:
         self._prompts, self._cache = catalog.config.prompt, catalog.cache.folder
-        self._table = table = catalog.table(spec)
-        self.source: Source = (
-            IndexedSource(spec.name, table.with_column(WHOLE_ROW).index(catalog.cache))
-            if table
-            else catalog.open(spec)
-        )
+        self.source, table = catalog.open(spec), catalog.table(spec)
         self.files = table.files if table else []
         """Those of its table."""
 
@@ -62,20 +55,18 @@ class Pairs:
         return [[*self._pairs(clip, item, names[clip])] for clip, item in items.items()]
 
     def _pairs(self, clip: int, item: Item, name: str) -> Iterator[Pair]:
-        audio, texts, where = item.audio, item.annotations, {"audio": name}
+        audio, where = item.audio, {"audio": name}
         if isinstance(audio, Excerpt) and not audio.is_whole:
             where |= {
                 "start": repr(audio.start),
                 "end": "" if audio.end is None else repr(audio.end),
             }
-        rows = [(clip, texts.texts(self._prompts), texts.labels, {"id": item.id})]
-        for order, captions, labels, cells in (
-            map(json.loads, texts.labels) if self._table else rows
-        ):
+        for order, about, cells in self.source.source_rows(clip):
+            labels, cells = about.labels, cells if self.files else {"id": item.id, **cells}
             label = labels[0] if len(labels) == 1 else json.dumps(labels, ensure_ascii=False)
-            for caption in Annotations(captions, labels).texts(self._prompts):
+            for caption in about.texts(self._prompts):
                 own = {**where, "caption": caption, **({"label": label} if labels else {})}
-                yield Pair(order, own, cells)
+                yield Pair(order, own, dict(cells))
 
     def _lasting_name(self, item: Item) -> str:
         """Say where a clip's audio is, unless that is in memory or a cache, or cannot be spelt."""
@@ -91,7 +82,7 @@ class Pairs:
 def write_pairs(path: Path, pairs: Callable[[], Iterable[tuple[Pair, Mapping[str, Any]]]]) -> None:
     """Write CSV or Parquet. `pairs` yields each with its results, and is gone through twice."""
     own, others, results = set[str](), dict[str, pa.DataType](), dict[str, pa.DataType]()
-    for some in _batches(pairs()):
+    for some in batched(pairs(), ROWS_AT_ONCE):
         own.update(name for pair, _ in some for name in pair.own)
         _widen(others, [pair.others for pair, _ in some])
         _widen(results, [found for _, found in some])
@@ -104,11 +95,13 @@ def write_pairs(path: Path, pairs: Callable[[], Iterable[tuple[Pair, Mapping[str
         for pair, found in pairs()
     )
     if path.suffix.lower() == ".csv":
-        cells = ([row[SCORE] if n == SCORE else _text(row.get(n)) for n in types] for row in rows)
+        cells = (
+            [row[SCORE] if n == SCORE else as_text(row.get(n)) or "" for n in types] for row in rows
+        )
         with naming_write_errors(f"cannot write {path}"):
             return write_csv(path, [*types], cells)
     with new_file(path) as partial, ParquetWriter(partial, schema := pa.schema(types)) as file:
-        for batch in _batches(rows):
+        for batch in batched(rows, ROWS_AT_ONCE):
             columns = ([_typed(row.get(name), types[name]) for row in batch] for name in types)
             file.write_table(pa.table([*columns], schema=schema))
 
@@ -140,17 +133,7 @@ def _widen(types: dict[str, pa.DataType], rows: Sequence[Mapping[str, Any]]) -> 
 
 
 def _typed(cell: Any, kind: pa.DataType) -> Any:
-    return _text(cell) if cell is not None and kind == pa.string() else cell
-
-
-def _text(cell: Any) -> str:
-    text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
-    return "" if cell is None else valid_unicode(text)
-
-
-def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
-    rest = iter(items)
-    return iter(lambda: [*islice(rest, ROWS_AT_ONCE)], [])
+    return as_text(cell) if kind == pa.string() else cell
 
 
 def _copy(items: Mapping[int, Item], shard: Path) -> dict[int, str]:

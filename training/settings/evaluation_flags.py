@@ -1,15 +1,14 @@
 """The command line of the evaluation commands. Imports no torch."""
 
-import sys
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from open_clap.commands.parser import Parser
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
 from training.settings.data import LayoutConfig
 from training.settings.flags import parse_command
 from training.settings.layers import Layer
+from training.settings.parser import Parser
 from training.settings.schema import READING, names_in
 from training.settings.sections import BulkSettings, Settings
 
@@ -35,7 +34,8 @@ IN_BULK = IN_BULK - {"workers", "prefetch_factor"} | {"kernels"}
 
 
 def parse_evaluation(
-    command: str,
+    spelling: str,
+    argv: Sequence[str],
     description: str | None,
     names: Container[str],
     rank: int,
@@ -43,22 +43,22 @@ def parse_evaluation(
     overrides: Layer = UNTRACKED,
 ) -> tuple[Settings, bool]:
     """Return the settings, and whether `--every-checkpoint` was given."""
-    usage = f"python -m training.{command} --pretrained MODEL [flags]"
+    usage = f"{spelling} --pretrained MODEL [flags]"
     parser = Parser(usage=usage, description=description)
     parser.add_argument(
         "--every-checkpoint",
         action="store_true",
         help="Evaluate each checkpoint of the run folder in --pretrained, for one table.",
     )
-    settings, own = parse_with_model(parser, names, rank, None, defaults, overrides)
+    settings, own = parse_with_model(parser, names, rank, argv, defaults, overrides)
     return settings, own["every_checkpoint"]
 
 
 def parse_bulk(
-    parser: Parser, names: Container[str], rank: int
+    parser: Parser, argv: Sequence[str], names: Container[str], rank: int
 ) -> tuple[BulkSettings, dict[str, Any]]:
     """Parse a command that runs a model over a whole source."""
-    whole, own = parse_with_model(parser, names, rank)
+    whole, own = parse_with_model(parser, names, rank, argv)
     return BulkSettings(whole.start, whole.data, whole.evaluation, whole.hardware), own
 
 
@@ -66,12 +66,11 @@ def parse_with_model(
     parser: Parser,
     names: Container[str],
     rank: int,
-    argv: Sequence[str] | None = None,
+    argv: Sequence[str],
     defaults: Callable[[Layer], Layer] = lambda _: DEFAULTS,
     overrides: Layer = UNTRACKED,
 ) -> tuple[Settings, dict[str, Any]]:
     """Parse a command that needs `--pretrained`. Also return the parser's own arguments."""
-    argv = sys.argv[1:] if argv is None else argv
     settings, own = parse_command(
         argv, parser, names, overrides, defaults, announce=True, rank=rank
     )

@@ -6,7 +6,6 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import Field, fields
 from typing import Any
 
-from open_clap.commands.parser import Parser
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError, choices_of, flag
 from open_clap.plugins import refuse_code
@@ -15,6 +14,7 @@ from training.settings.config_file import nested_value, read_config_file, shippe
 from training.settings.evaluation import ProbeConfig
 from training.settings.laion import SETTINGS, add_laion_flags, translate
 from training.settings.layers import Layer, inherited, merge
+from training.settings.parser import Parser
 from training.settings.schema import (
     NESTED,
     TYPES,

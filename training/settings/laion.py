@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from open_clap.commands.parser import Parser
 from open_clap.errors import InputError, flag
 from training.settings.optim import SPLIT, SPLIT_FLAGS
+from training.settings.parser import Parser
 
 FROM_IMAGES = "it is left over from image models, and LAION-CLAP never reads it"
 NOT_NEEDED = {

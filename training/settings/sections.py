@@ -243,6 +243,11 @@ class Settings:
         return Start(self.model, self.run, self.loop.seed, self.tuning.init)
 
     @property
+    def runs_towers_once(self) -> bool:
+        tuning = self.tuning
+        return self.shortcuts.cache_frozen and tuning.freeze_audio and tuning.freeze_text
+
+    @property
     def embeds_once(self) -> bool:
         """Whether a probe's training clips give the same features in every epoch."""
         varies = self.augment != AugmentConfig() or self.shortcuts.cache_views

@@ -1,5 +1,6 @@
 """Compile the towers a part at a time: like blocks share their code, so it takes little time."""
 
+import os
 import warnings
 from contextlib import nullcontext
 from subprocess import SubprocessError
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from open_clap.io.cache import EVERYTHING, cache_folder, shared_cache
 from open_clap.towers.base import towers_of
 from open_clap.towers.fusion import Fusion
 from training.speed.fallback import Fallback
@@ -30,6 +32,10 @@ def compile_towers(model: nn.Module, fallback: Fallback) -> None:
     from torch._functorch import config as functorch_config
     from torch.fx.experimental import _config as shapes_config
 
+    # The SLURM scripts have Inductor keep its files among our caches.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") == str(folder := cache_folder("compiled")):
+        shared_cache(folder).note_added(0)
+        shared_cache(folder).hold(EVERYTHING)
     limits = torch._dynamo.config
     limits.recompile_limit = limits.accumulated_recompile_limit = GRAPHS_PER_FUNCTION
     # Splitting graphs at DDP's buckets is for whole-model graphs.

@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from open_clap.commands.start import without_collecting
+from open_clap.collector import without_collecting
 
 # For evaluation, and for the batches that wait on the device.
 SPARE_BYTES = 2 << 30

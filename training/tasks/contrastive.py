@@ -34,7 +34,7 @@ from training.distributed.sharded import own_shard, unsharded
 from training.distributed.world import World
 from training.evaluation.contrastive import metric_keys, protocols_for, score_sets
 from training.evaluation.outcome import flat_metrics
-from training.evaluation.validation_set import ValidationSet
+from training.evaluation.validation_set import ValidationSet, with_frozen_towers
 from training.losses.pairs import global_pairs, local_pairs
 from training.losses.registry import create_terms
 from training.losses.teacher import AveragedTower, Teacher
@@ -47,7 +47,7 @@ from training.settings.evaluation import ProbeConfig
 from training.settings.from_weights import saved_progress
 from training.settings.sections import Settings
 from training.tasks.base import Task
-from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs, with_caching
+from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs
 from training.tuning.freezing import freeze, hold_frozen_statistics
 from training.tuning.lora import add_lora
 from training.tuning.starting_model import starting_model
@@ -137,7 +137,8 @@ class ContrastiveTask(Task):
         precision = Precision(settings.hardware.precision, self.world.device)
         micro_batch_size = settings.loop.micro_batch_size
         self._teacher = Teacher(teacher, precision, micro_batch_size) if teacher else None
-        self._flops = ModelFlops(self.model)
+        stored = self._frozen(self.model)[0].sides if settings.shortcuts.cache_frozen else ()
+        self._flops = ModelFlops(self.model, stored)
         epochs = settings.tuning.freeze_text_after
         self._text_frozen_from = (
             math.inf if epochs < 0 else epochs * self.data.order.steps_per_epoch
@@ -311,7 +312,7 @@ class ContrastiveTask(Task):
             raise InputError("--cache-frozen runs the audio tower once: give --drop-tokens 0")
         for frozen in (own, taught):
             require_cacheable(frozen, self.data)
-        self.validation = [with_caching(data, own.sides) for data in self.validation]
+        self.validation = with_frozen_towers(self.validation, own.sides)
 
     def _choose_scalars(self) -> None:
         model, config = self.model, self.settings.loss

@@ -2,24 +2,21 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.inference import Encode
 from open_clap.model import CLAP, Side
-from training.data.batch import Batch
+from open_clap.outputs import Wanted
 from training.data.data import Data
-from training.data.source import Source
 from training.data.stored_outputs import CLIPS_IN_A_BLOCK, StoredOutputs
 from training.data.training_set import TrainingSet
-from training.evaluation.embed import Embedded, Embedder, EncodeText
-from training.evaluation.validation_set import ValidationSet
+from training.evaluation.embed import Embedder
 
 log = logging.getLogger(__name__)
 
@@ -64,16 +61,17 @@ def require_cacheable(frozen: Frozen, data: Data) -> None:
 def store_outputs(
     frozen: Frozen, data: Data, embedder: Embedder, views: int, folder: Path
 ) -> dict[Side, StoredOutputs]:
-    """Run the towers on the blocks of clips that `folder` lacks. Called on every rank.
+    """Lay out the towers' outputs in `folder`, in the order of the clips. Called on every rank.
 
-    The batches do not depend on the number of ranks, so neither do the outputs.
+    That is done anew at each start, from the store, so the files never outlive their inputs.
     """
     world, stored = embedder.world, {side: StoredOutputs(folder / side) for side in frozen.sides}
     clips = data.as_heard_by(frozen.model, frozen.hears_effects, frozen.sees_stripes)
-    blocks = [*enumerate(range(0, len(clips), CLIPS_IN_A_BLOCK))]
+    (listener,), embedder = clips.listeners, embedder.storing()
+    listener = listener._replace(reader=replace(listener.reader, adds_keys=True))
+    clips = replace(clips, listeners=[listener])
     for side, files in stored.items():
-        lacking = world.on_main(lambda: [one for one in blocks if not files.has(one[0])])  # noqa: B023
-        for block, first in lacking:
+        for block, first in enumerate(range(0, len(clips), CLIPS_IN_A_BLOCK)):
             some = range(first, min(first + CLIPS_IN_A_BLOCK, len(clips)))
             log.info("Running a frozen %s tower: clips %d to %d", side, some[0] + 1, some[-1] + 1)
             if side == "audio":
@@ -87,11 +85,13 @@ def store_outputs(
 def _of_audio(
     model: CLAP, clips: TrainingSet, some: range, views: int, embedder: Embedder
 ) -> tuple[Tensor, Tensor, Tensor]:
-    def encode(batch: Batch) -> Tensor:
-        return model.pool_clips(batch.audio, batch.lengths, batch.views, batch.stripes)
+    def wanted(number: int) -> Wanted:
+        return clips.wanted(some.start + number // views, number % views)
 
     count, make_batch = len(some) * views, partial(clips.make_views, some.start, views)
-    usable, outputs, problems = embedder.run(count, make_batch, clips.row_bytes, encode)
+    usable, outputs, problems = embedder.pool_audio(
+        model, count, wanted, make_batch, clips.row_bytes
+    )
     for problem in dict.fromkeys(problems):
         log.warning("another clip will take the place of %s", problem)
     rows = torch.full((count,), -1)
@@ -107,39 +107,4 @@ def _of_captions(
     places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
     rows = torch.tensor([places[text] for text in texts])
     starts = torch.tensor([0, *map(len, captions)]).cumsum(0)
-    return embedder.texts(model, [*places], model.pool_text), rows, starts
-
-
-@dataclass(frozen=True)
-class _CachingEmbedder(Embedder):
-    """Keeps the frozen towers' outputs in memory, so that evaluating again only projects them."""
-
-    sides: Sequence[Side] = ()
-    _kept: dict[object, Any] = field(default_factory=dict)
-
-    def clips(self, model: CLAP, source: Source, encode: Encode | None = None) -> Embedded:
-        if encode or "audio" not in self.sides:
-            return super().clips(model, source, encode)
-        if source not in self._kept:
-            self._kept[source] = super().clips(model, source, model.pool_clips)
-        found = self._kept[source]
-        return found._replace(rows=self._project(model, "audio", found.rows))
-
-    def texts(self, model: CLAP, texts: Sequence[str], encode: EncodeText | None = None) -> Tensor:
-        if encode or "text" not in self.sides:
-            return super().texts(model, texts, encode)
-        if (key := tuple(texts)) not in self._kept:
-            self._kept[key] = super().texts(model, texts, model.pool_text)
-        return self._project(model, "text", self._kept[key])
-
-    def _project(self, model: CLAP, side: Side, pooled: Tensor) -> Tensor:
-        if not len(pooled):
-            return pooled
-        # Equal rows are projected once, so that they tie exactly.
-        distinct, places = pooled.unique(dim=0, return_inverse=True)
-        return model.embed_pooled(side, distinct.to(self.world.device)).cpu()[places]
-
-
-def with_caching(data: ValidationSet, sides: Sequence[Side]) -> ValidationSet:
-    """Make a set that runs the towers of these sides only in its first evaluation."""
-    return replace(data, embedder=_CachingEmbedder(**vars(data.embedder), sides=sides))
+    return embedder.pool_text(model, [*places]), rows, starts

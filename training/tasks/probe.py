@@ -18,7 +18,9 @@ from torch.nn import functional as F
 from open_clap.config import ProbeLoss
 from open_clap.credentials import redacted, redacted_settings
 from open_clap.errors import InputError
+from open_clap.inference import inferring
 from open_clap.model import CLAP
+from open_clap.outputs import project_distinct
 from open_clap.probe import Head, HeadConfig, Probe
 from open_clap.weights.folder import CONFIG_FILE
 from open_clap.weights.locate import open_pretrained
@@ -29,7 +31,7 @@ from training.data.batch import Batch
 from training.data.classes import Classes
 from training.data.data import Data
 from training.data.seeding import Use, torch_seed_for
-from training.data.source import Omissions, require_few_bad
+from training.data.source import Omissions, Source, require_few_bad
 from training.data.training_set import Targets
 from training.distributed.world import World
 from training.evaluation.embed import Embedded
@@ -43,7 +45,6 @@ from training.optim.precision import Precision
 from training.settings.sections import Settings, flatten
 from training.tasks.base import Task
 from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs
-from training.tasks.probe_features import Features
 from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
@@ -226,19 +227,20 @@ class FrozenProbeTask(ProbeTask):
     saves_whole_model = False
 
     def __init__(
-        self, settings: Settings, world: World, features: Callable[[], Features], copy_model: bool
+        self, settings: Settings, world: World, load_model: Callable[[], CLAP], copy_model: bool
     ) -> None:
         """Open and check the data.
 
         Args:
-            features: gives the same features to every probe of the same weights.
+            load_model: gives the frozen model, which the probes of several folds share.
             copy_model: whether `model/` gets a copy of the frozen model, or just its name.
         """
         super().__init__(settings, world)
-        self._features, self._copy_model = features, copy_model
+        self._load_model, self._copy_model = load_model, copy_model
+        self._embedder = self.embedder.storing()
 
     def build_model(self) -> None:
-        self.probe = self._add_head(self._features().model)
+        self.probe = self._add_head(self._load_model().requires_grad_(False).eval())
         self.model = self.probe.head
         if self.settings.shortcuts.cache_frozen and not self.settings.embeds_once:
             require_cacheable(self._frozen, self.data)
@@ -261,9 +263,8 @@ class FrozenProbeTask(ProbeTask):
         if not settings.embeds_once:
             return
         log.info("Embedding %d training clips", self.data.order.clips)
-        features = self._features()
         with Precision(settings.hardware.precision, world.device).autocast():
-            embedded = [features.of(source, self.embedder) for source in self.data.sources]
+            embedded = [self._features(source) for source in self.data.sources]
         for source, (clips, _, problems) in zip(self.data.sources, embedded, strict=True):
             bad = Omissions(bad=problems, lost=len(problems))
             require_few_bad(source.name, len(clips), bad, settings.data)
@@ -320,10 +321,12 @@ class FrozenProbeTask(ProbeTask):
         describe_probe(self.probe, folder, self.settings.run.pretrained)
 
     def _outputs(self, model: Any, data: ValidationSet) -> Embedded:
-        features = self._features().of(data.source, data.embedder)
-        # Equal features are scored once, so that they tie exactly.
-        distinct, places = features.rows.unique(dim=0, return_inverse=True)
-        return features._replace(rows=model(distinct.to(data.embedder.world.device)).cpu()[places])
+        features = self._features(data.source)
+        return features._replace(rows=project_distinct(model, features.rows, self.world.device))
+
+    def _features(self, source: Source) -> Embedded:
+        with inferring(model := self.probe.model, gradients=False):
+            return self._embedder.projected(model, source, model.audio_projection)
 
 
 class FineTuningTask(ProbeTask):

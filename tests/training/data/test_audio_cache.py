@@ -14,7 +14,8 @@ from open_clap import InputError
 from open_clap.audio.decode import DECODER_VERSION
 from open_clap.audio.encode import encode_losslessly, to_16_bits
 from open_clap.audio.excerpt import Excerpt
-from open_clap.commands.start import without_collecting
+from open_clap.collector import without_collecting
+from open_clap.io.cache import Stamp
 from tests.support.runs import assert_identical, train, weights
 from tests.support.sounds import tone, write_wav
 from tests.support.sources import reader
@@ -29,7 +30,7 @@ ENTRY_BYTES = 32768
 
 @pytest.fixture(autouse=True)
 def files_count_as_settled(monkeypatch):
-    monkeypatch.setattr(audio_cache, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(Stamp, "is_settled", True)
 
 
 @pytest.fixture
@@ -137,7 +138,7 @@ def test_audio_that_changes_is_decoded_again_though_its_size_and_time_do_not(tmp
 
 
 def test_a_file_written_this_moment_is_not_kept(tmp_path, cache_of, monkeypatch):
-    monkeypatch.setattr(audio_cache, "SETTLED_SECONDS", 1000)
+    monkeypatch.setattr(Stamp, "is_settled", False)
     with cache_of() as cache:
         replace(reader(), cache=cache).read(*tones(tmp_path, 1))
         assert not entries(cache.folder)

@@ -2,8 +2,6 @@
 
 import gzip
 import json
-import sys
-from unittest.mock import patch
 
 import datasets
 import numpy as np
@@ -13,13 +11,13 @@ import pytest
 
 from open_clap.audio.decode import read_audio
 from open_clap.audio.encode import encode_losslessly
-from tests.support.evaluations import figures
+from tests.support.evaluations import figures, run
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, flags, records, train, unfinish, weights
 from tests.support.servers import web_server
 from tests.support.sounds import tone, write_wav
 from tests.support.sources import open_source, write_files, write_tar
-from training import check, pack
+from training.cli.main import call
 
 CLIPS, RATE = 12, 16000
 KINDS = ["nemo", "lhotse", "kaldi", "excel", "saved", "tar.gz", "https", "s3"]
@@ -121,10 +119,8 @@ def test_a_run_equals_that_on_plain_files_also_when_resumed(
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_pack_holds_the_same_clips(kinds, tmp_path, kind):
-    with patch.object(sys, "argv", ["pack", kinds[kind], f"--output={tmp_path}", "--workers=0"]):
-        assert pack.main()["num_samples"] == CLIPS
-    with patch.object(sys, "argv", ["check", str(tmp_path), "--val-data", kinds["plain"]]):
-        report = check.main()
+    assert run("pack", [kinds[kind], f"--output={tmp_path}"])["num_samples"] == CLIPS
+    report = call("check", [str(tmp_path), "--val-data", kinds["plain"]], "open-clap check")
     assert report["plain/num_shared"] == CLIPS and json.dumps(report["num_silent"]) == "0"
     packed, plain = open_source(tmp_path), open_source(kinds["plain"])
     assert all(packed.annotations(n) == plain.annotations(n) for n in range(CLIPS))

@@ -1,7 +1,7 @@
 import gc
 import weakref
 
-from open_clap.commands.start import without_collecting
+from open_clap.collector import without_collecting
 from training.data.workers import in_workers
 
 

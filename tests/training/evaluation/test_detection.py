@@ -18,6 +18,7 @@ from tests.support.models import tiny_model, unsettle
 from tests.support.sounds import PITCHES
 from tests.support.sources import catalog, items
 from training import evaluate_model
+from training.data.source import Needs
 from training.data.spec import Spec
 from training.evaluation.event_metrics import METRICS, Timeline, detection_metrics
 
@@ -93,7 +94,7 @@ def given(tone_finder, tmp_path_factory):
 
 def timelines_of(model, events, **options):
     timelines = []
-    for item in items(catalog().open(Spec.parse(str(events)), timed=True)):
+    for item in items(catalog().open(Spec.parse(str(events)), needs=Needs(events=True))):
         times, scores = model.frame_scores(item.audio.file, sorted(PITCHES), **options)
         edges = frame_edges(round(2 * times[-1].item() - (len(times) - 1) / 10, 6))
         timelines.append(Timeline(edges, smoothed(scores.numpy()), item.annotations.events))

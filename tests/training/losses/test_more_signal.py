@@ -10,13 +10,13 @@ from torch.nn import functional as F
 
 import open_clap
 from open_clap import InputError
-from open_clap.commands.main import main
 from open_clap.weights.checkpoint import read_checkpoint
 from tests.support.gradients_of_methods import first_gradient
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, column, flags, keywords, prepare, weights
 from tests.support.sounds import tone, write_wav
 from training import Trainer, evaluate_model
+from training.cli.main import main
 from training.train import compute_gradient
 
 PATCHES = "--amodel patch-transformer --patch-frames 2 --drop-tokens 0.5"

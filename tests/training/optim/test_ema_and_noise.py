@@ -5,10 +5,10 @@ import torch
 
 import open_clap
 from open_clap import InputError
-from open_clap.commands.main import main
 from tests.support.evaluations import run
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, column, flags, prepare, train, weights
+from training.cli.main import main
 from training.train import train_step
 
 PLAIN_STEPS = "--optimizer sgd --wd 0 --warmup 0 --schedule constant"

@@ -8,8 +8,6 @@ import torch
 
 import open_clap
 from open_clap import InputError
-from open_clap.commands.classify import run as classify
-from open_clap.model import CLAP
 from tests.support.evaluations import figures, read_csv, run
 from tests.support.ranks import spawn
 from tests.support.runs import (
@@ -21,6 +19,7 @@ from tests.support.runs import (
     weights,
 )
 from tests.support.sounds import PITCHES, tone, write_sounds
+from training.jobs.files import classify
 from training.tasks.probe import as_targets, probe_losses
 
 
@@ -33,18 +32,6 @@ def held_out(tmp_path_factory):
 def arguments(model_folder, table, held_out, tmp_path):
     data = f"--train-data {table} --val-data {held_out}"
     return f"--pretrained {model_folder} {data} --output {tmp_path}/run"
-
-
-@pytest.fixture
-def clips_heard(monkeypatch):
-    counts, real = [], CLAP.project_clips
-
-    def counted(model, audio, *rest):
-        counts.append(len(audio))
-        return real(model, audio, *rest)
-
-    monkeypatch.setattr(CLAP, "project_clips", counted)
-    return counts
 
 
 def test_the_losses_follow_their_formulas():
@@ -69,12 +56,12 @@ def test_the_losses_follow_their_formulas():
     ],
 )
 def test_a_frozen_probe_embeds_each_clip_once_learns_and_labels_new_files(
-    arguments, model_folder, held_out, tmp_path, clips_heard, head
+    arguments, model_folder, held_out, tmp_path, clips_run, head
 ):
     result = run(
         "linear_probe", f"{arguments} --lp-freeze {head} --max-steps 300 --lr 0.03 --val-every 100"
     )
-    assert sum(clips_heard) == 48 + 9 and set(column(tmp_path / "run", "lr")) == {0.03}
+    assert clips_run["clips"] == 48 + 9 and set(column(tmp_path / "run", "lr")) == {0.03}
     assert min(result[f"held/{metric}"] for metric in ("acc", "map", "mauc")) > 0.85
     assert_identical(weights(tmp_path / "run"), open_clap.load(model_folder).state_dict())
 
@@ -133,7 +120,7 @@ def test_a_stopped_probe_resumes_exactly(arguments, tmp_path, kind):
     assert run("linear_probe", arguments) == expected and snapshot(tmp_path) == before
 
 
-def test_cross_validation_is_the_mean_of_its_folds(model_folder, tmp_path, clips_heard):
+def test_cross_validation_is_the_mean_of_its_folds(model_folder, tmp_path, clips_run):
     table = write_sounds(tmp_path, clips=30)
     header, *lines = table.read_text().splitlines()
     # The wrong labels are all in fold 10, which has to score worst.
@@ -144,7 +131,7 @@ def test_cross_validation_is_the_mean_of_its_folds(model_folder, tmp_path, clips
         f"--pretrained {model_folder} --train-data {table} --lp-freeze --max-steps 99 --lr 0.03"
     )
     result = run("linear_probe", f"{common} --fold-column Fold --output {tmp_path}/cv")
-    assert sum(clips_heard) == result["sounds/num_samples"] == 30
+    assert clips_run["clips"] == result["sounds/num_samples"] == 30
     scores = [result[f"sounds/acc_fold_{fold}"] for fold in result["provenance"]["folds"]]
     assert result["sounds/acc"] == pytest.approx(fmean(scores)) and scores[2] < min(scores[:2])
 

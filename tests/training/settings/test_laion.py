@@ -10,7 +10,6 @@ import torch
 
 import open_clap
 from open_clap import InputError
-from open_clap.commands.parser import Parser
 from open_clap.errors import flag
 from open_clap.weights.laion_names import laion_name
 from tests.support.evaluations import run
@@ -21,6 +20,7 @@ from tests.support.sounds import tone, write_wav
 from tests.support.sources import write_files, write_tar
 from training.settings.flags import parse_command, parse_settings
 from training.settings.laion import NOT_NEEDED, NOT_NEEDED_WITH_VALUE
+from training.settings.parser import Parser
 from training.settings.sections import flatten
 
 TRAINING = """--save-frequency 5 --save-top-performance 3 --save-most-recent

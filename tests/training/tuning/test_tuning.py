@@ -3,10 +3,10 @@ import torch
 
 import open_clap
 from open_clap import InputError
-from open_clap.commands.main import main
 from tests.support.models import tiny_encoder, tiny_model
 from tests.support.ranks import spawn
 from tests.support.runs import flags, prepare, train, weights
+from training.cli.main import main
 from training.train import train_step
 
 

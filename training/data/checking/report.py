@@ -20,7 +20,7 @@ from training.data.spec import Spec
 from training.settings.data import DataConfig, usable_cores
 
 
-def check(text: str, config: DataConfig) -> dict[str, object]:
+def check_source(text: str, config: DataConfig) -> dict[str, object]:
     workers = config.workers_or(usable_cores())
     catalog = Catalog(config, IndexCache.create(config, workers, refresh=True))
     source = catalog.open(spec := Spec.parse(text), config.train_where)

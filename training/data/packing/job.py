@@ -6,7 +6,7 @@ import json
 import logging
 import sys
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.stored import describe_log_mels
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
+from open_clap.io.cache import name_of, stamp_of_files
 from open_clap.messages import printable
 from training.data.catalog import Catalog
 from training.data.deadline import Deadline
@@ -28,9 +29,8 @@ from training.data.order import Clips, Shuffled
 from training.data.packing.members import HELD_BYTES, Members
 from training.data.packing.plan import FORMAT_VERSION, PLAN_FILE, read_plan
 from training.data.selection import Exclusions
-from training.data.source import Item, Source
+from training.data.source import Item, Needs, Source
 from training.data.sources.cache import IndexCache
-from training.data.sources.locations import stamp_of_files
 from training.data.sources.shards import SIZES_FILE
 from training.data.spec import Spec
 from training.data.workers import in_workers
@@ -56,9 +56,8 @@ def pack(
     workers = config.workers_or(usable_cores())
     catalog = Catalog(config, IndexCache.create(config, workers))
     spec = Spec.parse(source)
-    clips = Exclusions.read(config.exclude, catalog).apply(catalog.open(spec), spec)
-    if clips.has_events or ((table := catalog.table(spec)) and table.with_events().is_timed):
-        log.warning("%s has the times of its events, which shards do not keep", spec.name)
+    clips = catalog.open(spec, needs=Needs(events=True))
+    clips = Exclusions.read(config.exclude, catalog).apply(clips, spec)
     members = _members(clips, form, config, front_end)
     plan = {
         "format_version": FORMAT_VERSION,
@@ -154,9 +153,10 @@ class _Writer:
         path = self.folder / f"{number:06}.tar"
         receipt = self.folder / f".{number:06}.json"
         places = range(len(self.order))[number * self.shard_size :][: self.shard_size]
-        items = map(self._item, places) if self.source.is_indexed else ()
-        files = (item.audio.file for item in items if isinstance(item.audio, Excerpt))
-        made_from = stamp_of_files(dict.fromkeys(files))
+        items = [*map(self._item, places)] if self.source.is_indexed else []
+        files = (item.audio.file for item, _ in items if isinstance(item.audio, Excerpt))
+        others = [(item.id, cells) for item, cells in items]
+        made_from = name_of(stamp_of_files(dict.fromkeys(files)), others)
         with suppress(OSError, ValueError):
             kept = json.loads(receipt.read_bytes())
             # The first release kept no stamp. A clip that was left out may be readable now.
@@ -183,8 +183,11 @@ class _Writer:
             partial_path(path).unlink(missing_ok=True)
         return result
 
-    def _item(self, place: int) -> Item:
-        return self.source.item(int(self.order[place]))
+    def _item(self, place: int) -> tuple[Item, Mapping[str, Any]]:
+        """Return a clip, and its first row's cells in the user's other columns."""
+        clip = int(self.order[place])
+        cells = self.source.source_rows(clip)[0].cells if self.source.is_indexed else {}
+        return self.source.item(clip), cells
 
     def _fill(self, path: Path, places: range) -> list[str]:
         """Write the clips at these places of the pack. Say why any are left out."""
@@ -193,9 +196,9 @@ class _Writer:
         problems = []
         with path.open("wb") as file, TarWriter(file, "", "", encoder=False, mtime=TIME) as writer:
             for place in places:
-                item = self._item(place)
+                item, cells = self._item(place)
                 try:
-                    files = self.deadline.run(partial(self.members.of, item), item.file_name)
+                    files = self.deadline.run(partial(self.members.of, item, cells), item.file_name)
                 except AudioError as error:
                     problems.append(str(error))
                     continue

@@ -2,11 +2,11 @@
 
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from tempfile import SpooledTemporaryFile
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from open_clap.errors import AudioError
 from training.data.scratch import local_scratch
 from training.data.source import LOG_MEL_SUFFIX, Item, Samples
 from training.data.sources.locations import CLIP_SUFFIXES
+from training.data.sources.sidecars import EVENT_KEYS
 
 LAION_RATE = 48000
 HELD_BYTES = 1 << 25
@@ -36,18 +37,23 @@ class Members:
     description: dict[str, object] | None
     """How the log-mels, if there are any, are or were made."""
 
-    def of(self, item: Item) -> dict[str, IO[bytes]]:
+    def of(self, item: Item, cells: Mapping[str, Any]) -> dict[str, IO[bytes]]:
         """The files by suffix. Every clip is decoded, so a bad one raises its `AudioError`."""
         texts = item.annotations
         # LAION-CLAP makes no captions from labels.
         captions = texts.texts(self.prompts) if self.form == "laion" else texts.captions
         fields: dict[str, object] = {"id": item.id, "text": captions, "tag": texts.labels}
+        if texts.events is not None:
+            fields["events"] = [dict(zip(EVENT_KEYS, one, strict=False)) for one in texts.events]
+        # JSON has no NaN.
+        if cells := {name: one for name, one in cells.items() if one is not None and one == one}:
+            fields["columns"] = cells
         # The caller closes it. A long recording waits on disk.
         content = SpooledTemporaryFile(HELD_BYTES, dir=self._scratch)  # noqa: SIM115
         suffix = self._write_audio(item, content)
         if suffix == LOG_MEL_SUFFIX and self.description:
             fields["front_end"] = self.description
-        return {suffix: content, ".json": io.BytesIO(json.dumps(fields).encode())}
+        return {suffix: content, ".json": io.BytesIO(json.dumps(fields, default=str).encode())}
 
     def _write_audio(self, item: Item, file: IO[bytes]) -> str:
         """Write a clip in pieces, and return its suffix."""

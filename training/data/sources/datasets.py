@@ -5,11 +5,14 @@ import json
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from operator import itemgetter
 from os import PathLike, fspath
+from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
@@ -23,18 +26,29 @@ from open_clap.audio.encode import encode_losslessly
 from open_clap.audio.excerpt import AUDIO_SUFFIXES, Excerpt
 from open_clap.errors import AudioError, InputError
 from training.data.scratch import local_scratch
-from training.data.source import Annotations, Item, Omissions, Samples, Source
+from training.data.source import Item, Samples, Source, cell_text
 from training.data.sources.cache import counted
+from training.data.sources.locations import id_in
 from training.data.sources.sidecars import SIDECAR_SUFFIXES, TextChoice, describe
 from training.data.spec import IN_PYTHON
-from training.data.tables.cells import cell_text
+from training.data.table import (
+    ClipRow,
+    ClipTable,
+    Omitted,
+    TableSource,
+    annotations_of,
+    build_table,
+)
+from training.data.tables.conditions import Condition
 from training.data.tables.layout import TableLayout, find_layout, require_column
-from training.settings.data import ReadingConfig
 
 ROWS_FINGERPRINTED = 64
 # A larger array is audio.
 MOST_LABELS = 64
 RATE_KEYS = ("sample_rate", "sampling_rate")
+
+Audio = Excerpt | Samples
+Read = tuple[ClipRow, Audio]
 
 
 def name_datasets(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -64,23 +78,26 @@ def name_datasets(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 
 def open_dataset(
-    name: str, dataset: Any, config: ReadingConfig, columns: Sequence[str], training: bool = False
+    name: str, dataset: Any, choice: TextChoice, conditions: Sequence[Condition], training: bool
 ) -> Source:
     if isinstance(dataset, _Replayed):
         dataset.source = dataset.source or open_dataset(
-            name, dataset.rows, config, columns, training
+            name, dataset.rows, choice, conditions, training
         )
         return dataset.source
     if hasattr(dataset, "iloc"):
         # A pandas DataFrame is indexed by column.
         dataset = dataset.astype(object).where(dataset.notna(), None).to_dict("records")
-    rows = _Rows(name, dataset, config, columns)
+    rows = _Rows(name, dataset, choice, conditions)
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if indexed and not isinstance(dataset, IterableDataset):
-        return MapStyle(rows, read_through=not training or isinstance(dataset, list | tuple))
+        if not len(dataset):
+            raise InputError(f"the data set {name} is empty")
+        is_lazy = training and not (conditions or isinstance(dataset, list | tuple))
+        return LazyDataset(rows) if is_lazy else _read_through(rows)
     if not hasattr(dataset, "__iter__"):
         raise InputError(f"the data {name} is a {type(dataset).__name__}, not a path or a data set")
-    return Spooled(rows, config.train_num_samples if training else None)
+    return _spooled(rows, choice.reading.train_num_samples if training else None)
 
 
 class _Replayed:
@@ -95,9 +112,10 @@ class _Rows:
     """Reads a data set's rows, which are dicts with a table's columns or a shard's members."""
 
     def __init__(
-        self, name: str, dataset: Any, config: ReadingConfig, columns: Sequence[str]
+        self, name: str, dataset: Any, choice: TextChoice, conditions: Sequence[Condition]
     ) -> None:
-        self.name, self._config, self._columns = name, config, columns
+        self.name, self.columns = name, choice.needs.columns
+        self._choice, self._conditions = choice, conditions
         self._layouts: dict[tuple[str, ...], TableLayout] = {}
         self._class_names = {}
         # Hugging Face's are known by their features. Our decoder is to get their audio's bytes.
@@ -109,28 +127,59 @@ class _Rows:
                 self._class_names[column] = names
         self.dataset = dataset
 
-    def item(self, given: Any, number: int) -> Item:
+    def at(self, number: int) -> Read | None:
+        return self.read(self.dataset[int(number)], number)
+
+    def read(self, given: Any, number: int) -> Read | None:
+        """Return a row, whose file is left empty, and its audio; None if it is not to be used."""
         if not isinstance(given, Mapping):
             raise InputError(
                 f"each row of {self.name} must be a dict with audio, sample_rate, and a caption or "
                 f"a label, got a {type(given).__name__}"
             )
         row = {str(key).lower(): self._plain(key, value) for key, value in given.items()}
-        clip = cell_text(row.get("__key__")) or str(number)
+        key, choice = cell_text(row.get("__key__")), self._choice
+        name = f"{self.name}, row {key or number}"
         try:
-            member = next((key for key in row if f".{key}" in AUDIO_SUFFIXES), None)
-            if member and "__key__" in row and not self._config.audio_column:
-                cell, texts = row[member], _sidecars(row)
+            if not self._is_selected(row, name):
+                return None
+            member = next((one for one in row if f".{one}" in AUDIO_SUFFIXES), None)
+            if member and "__key__" in row and not choice.reading.audio_column:
+                cell, found = row[member], describe(ClipRow(key, "", 0), _sidecars(row), choice)
             else:
-                layout = self._layout(tuple(row))
-                cell = row.get(layout.audio or "")
-                self._refuse_one_hot(row, layout)
-                texts = Annotations.checked(layout.captions_of(row), layout.labels_of(row))
-            audio, file_name = _audio(cell, row, f"{self.name}, row {clip}")
+                cell, found = self._as_in_a_table(row, key)
+            if not found:
+                return None
+            audio, file_name = _audio(cell, row, name)
+            audio = _cut(audio, found.start, found.end)
         except AudioError as error:
-            raise AudioError(f"{self.name}, row {clip}: {error}") from error
-        columns = {name: cell_text(row.get(name.lower())) for name in self._columns}
-        return Item(clip, audio, file_name or clip, texts, columns)
+            raise AudioError(f"{name}: {error}") from error
+        clip = found.id or id_in(file_name) or str(number)
+        cells = {one.lower(): row.get(one.lower()) for one in self.columns} | {
+            **(found.cells or {})
+        }
+        return found._replace(id=clip, member=file_name or clip, cells=cells), audio
+
+    def _as_in_a_table(self, row: Mapping[str, Any], key: str) -> tuple[Any, ClipRow | None]:
+        """Return a row's cell of audio, and all else that it says."""
+        layout, root = self._layout(tuple(row)), self._choice.reading.audio_root
+        self._refuse_one_hot(row, layout)
+        if not (meaning := layout.read(row, self._choice.class_names)):
+            return None, None
+        start, end, captions, labels, events, cells = meaning
+        cell = layout.names(row).options[0] if layout.template else row.get(layout.audio or "")
+        if root and isinstance(cell, str | PathLike):
+            cell = Path(root, cell).expanduser()
+        name = key or id_in(layout.id_of(row))
+        return cell, ClipRow(name, "", 0, None, "", start, end, captions, labels, "", events, cells)
+
+    def _is_selected(self, row: Mapping[str, Any], name: str) -> bool:
+        try:
+            for condition in self._conditions:
+                require_column(condition.column, [*row], "selecting rows")
+            return all(condition.holds(row) for condition in self._conditions)
+        except ValueError as error:
+            raise InputError(f"{name} {error}") from error
 
     def _plain(self, key: str, value: Any) -> Any:
         """Turn a class's number into its name, and a small tensor into Python's numbers."""
@@ -156,97 +205,144 @@ class _Rows:
         if keys in self._layouts:
             return self._layouts[keys]
         try:
-            for name in self._columns:
-                require_column(name.lower(), keys, "a loss term")
-            return self._layouts.setdefault(keys, find_layout(keys, self._config))
+            layout = find_layout(keys, self._choice.reading, self._choice.needs)
+            return self._layouts.setdefault(keys, layout)
         except InputError as error:
             raise InputError(f"the data set {self.name} {error}") from error
 
 
-class MapStyle(Source):
-    """A data set with `len` and indexing, whose rows the loader's workers read."""
+class LazyDataset(Source):
+    """A data set that is trained on and not read through: the loader's workers read its rows.
 
-    def __init__(self, rows: _Rows, read_through: bool) -> None:
-        """To `read_through` is to see every row first, and make one clip of those of one sound."""
-        self.name, self._rows, count = rows.name, rows, len(rows.dataset)
-        if not count:
-            raise InputError(f"the data set {self.name} is empty")
-        digest, clips = hashlib.sha256(str(count).encode()), defaultdict(list)
-        with _same_random_numbers():
-            for index in range(0, count, 1 if read_through else -(-count // ROWS_FINGERPRINTED)):
-                try:
-                    item = self._row(index)
-                except AudioError:
-                    clips[str(index).encode()].append(index)
-                    continue
-                digest.update(_identity(item))
-                clips[_sound(item)].append(index)
-        self.fingerprint = digest.hexdigest()
-        self._clips = [*clips.values()] if read_through else None
-
-    def __len__(self) -> int:
-        return len(self._clips or self._rows.dataset)
-
-    def item(self, index: int) -> Item:
-        return _merged([*map(self._row, self._clips[index] if self._clips else [index])])
-
-    def _row(self, index: int) -> Item:
-        return self._rows.item(self._rows.dataset[int(index)], index)
-
-
-class Spooled(Source):
-    """An iterable data set, read once into a temporary file so that it can be indexed.
-
-    Its clips are sorted, so the run's order does not depend on how the data set shuffles.
+    It has no clip table, since it may be too large to read first, or draw new rows in each epoch.
     """
 
-    def __init__(self, rows: _Rows, limit: int | None) -> None:
-        self.name, bad = rows.name, []
-        clips: dict[bytes, list[tuple[bytes, Item]]] = defaultdict(list)
-        self._file = NamedTemporaryFile(prefix="open_clap-", dir=local_scratch())  # noqa: SIM115
+    def __init__(self, rows: _Rows) -> None:
+        self.name, self._rows, count = rows.name, rows, len(rows.dataset)
+        digest = hashlib.sha256(str(count).encode())
         with _same_random_numbers():
-            for number, row in enumerate(counted(islice(rows.dataset, limit), self.name, "rows")):
-                try:
-                    item = rows.item(row, number)
-                    kept = self._keep(item)
-                    clips[_sound(item)].append(kept)
-                except AudioError as error:
-                    bad.append(str(error))
-        if not clips:
-            raise InputError(f"{self.name} has no usable clip: {[*bad, 'it is empty'][0]}")
-        found = sorted(
-            (sorted(some, key=itemgetter(0)) for some in clips.values()), key=lambda s: s[0][0]
-        )
-        self._items = [_merged([item for _, item in some]) for some in found]
-        self.omissions = Omissions((), bad, len(bad))
-        digests = b"".join(digest for some in found for digest, _ in some)
-        self.fingerprint = hashlib.sha256(digests).hexdigest()
+            for number in range(0, count, -(-count // ROWS_FINGERPRINTED)):
+                with suppress(AudioError):
+                    row = self._read(number)[0]
+                    self.has_events |= row.events is not None
+                    digest.update(_identity(row, rows.columns))
+        self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._rows.dataset)
 
     def item(self, index: int) -> Item:
-        return self._items[index]
+        row, audio = self._read(index)
+        cells = _asked_for(row, self._rows.columns)
+        return Item(row.id, audio, row.member, annotations_of(row), cells)
+
+    def _read(self, number: int) -> Read:
+        if not (found := self._rows.at(number)):
+            raise AudioError(f"{self.name}, row {number}: has no caption or label")
+        return found
+
+
+class DatasetTable(TableSource):
+    """A data set's clip table, in which a clip's `offset` is the number that its audio goes by."""
+
+    is_indexed = False
+
+    def __init__(self, rows: _Rows, table: ClipTable, audio: Callable[[int], Audio]) -> None:
+        super().__init__(rows.name, table, rows.columns)
+        self._audio = audio
+        self.spool: Any = None
+
+    def item(self, index: int) -> Item:
+        return super().item(index)._replace(audio=self._audio(self.table.row(index).offset or 0))
+
+    def column(self, name: str) -> Any:
+        return None if name == "file" else super().column(name)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the file to the process that made it. A spawned worker needs only its path."""
-        return {**vars(self), "_file": None}
+        return {**vars(self), "spool": None}
 
-    def _keep(self, item: Item) -> tuple[bytes, Item]:
-        """Move a clip's audio to the file. Also return a digest of the clip."""
-        if isinstance(audio := item.audio, Samples):
-            content = encode_losslessly(audio.waveform[:, None], audio.rate)[1]
-        else:
-            content = audio.content()
-        place, name = (self._file.tell(), len(content)), f"{self.name}, row {item.id}"
-        try:
-            self._file.write(content)
-            self._file.flush()
-        except OSError as error:
-            problem = f"cannot copy {self.name} to {self._file.name} ({error.strerror})"
-            raise InputError(f"{problem}: $TMPDIR names another folder") from error
-        kept = item._replace(audio=Excerpt(file=self._file.name, name=name, place=place))
-        return hashlib.sha256(content + _identity(item)).digest(), kept
+
+def _read_through(rows: _Rows) -> Source:
+    """Convert a data set with indexing. Its audio stays where it is, and is read again."""
+    count, firsts = len(rows.dataset), dict[bytes, int]()
+    digest = hashlib.sha256(str(count).encode())
+
+    def converted() -> Iterator[ClipRow]:
+        for number in range(count):
+            try:
+                if found := rows.at(number):
+                    digest.update(_identity(found[0], rows.columns))
+                    yield found[0]._replace(offset=firsts.setdefault(_sound(*found), number))
+            except AudioError:
+                # Reading it fails again, and it is then named and counted like a bad file.
+                cells = dict.fromkeys(map(str.lower, rows.columns))
+                yield ClipRow(str(number), "", 0, number, cells=cells)
+
+    with _same_random_numbers():
+        table = build_table(converted())
+    table = replace(table, fingerprint=digest.hexdigest())
+    return DatasetTable(rows, table, partial(_audio_at, rows))
+
+
+def _audio_at(rows: _Rows, number: int) -> Audio:
+    if not (found := rows.at(number)):
+        raise AudioError(f"{rows.name}, row {number}: has changed since it was first read")
+    return found[1]
+
+
+def _spooled(rows: _Rows, limit: int | None) -> Source:
+    """Convert an iterable data set, whose audio is copied to a temporary file.
+
+    Its clips are sorted, so the run's order does not depend on how the data set shuffles.
+    """
+    clips: dict[bytes, list[tuple[bytes, ClipRow, Excerpt]]] = defaultdict(list)
+    spool, bad = NamedTemporaryFile(prefix="open_clap-", dir=local_scratch()), []  # noqa: SIM115
+    with _same_random_numbers():
+        for number, given in enumerate(counted(islice(rows.dataset, limit), rows.name, "rows")):
+            try:
+                if found := rows.read(given, number):
+                    content, kept = _copied(found[1], spool, f"{rows.name}, row {found[0].id}")
+                    digest = hashlib.sha256(content + _identity(found[0], rows.columns)).digest()
+                    clips[_sound(*found)].append((digest, found[0], kept))
+            except AudioError as error:
+                bad.append(Omitted(str(error)))
+    by_digest = (sorted(some, key=itemgetter(0)) for some in clips.values())
+    ordered = sorted(by_digest, key=lambda some: some[0][0])
+    converted = (row._replace(offset=n) for n, some in enumerate(ordered) for _, row, _ in some)
+    digests = b"".join(digest for some in ordered for digest, *_ in some)
+    table = replace(
+        build_table([*converted, *bad]), fingerprint=hashlib.sha256(digests).hexdigest()
+    )
+    source = DatasetTable(rows, table, [some[0][2] for some in ordered].__getitem__)
+    source.spool = spool
+    return source
+
+
+def _copied(audio: Audio, spool: Any, name: str) -> tuple[bytes, Excerpt]:
+    """Append a clip's audio to the file. Return its bytes, and its place there."""
+    if isinstance(audio, Samples):
+        content = encode_losslessly(audio.waveform[:, None], audio.rate)[1]
+    else:
+        content = audio.content()
+    kept = Excerpt(file=spool.name, name=name, place=(spool.tell(), len(content)))
+    kept = kept.cut(audio.start, audio.end) if isinstance(audio, Excerpt) else kept
+    try:
+        spool.write(content)
+        spool.flush()
+    except OSError as error:
+        problem = f"cannot copy {name} to {spool.name} ({error.strerror})"
+        raise InputError(f"{problem}: $TMPDIR names another folder") from error
+    return content, kept
+
+
+def _cut(audio: Audio, start: float, end: float | None) -> Audio:
+    if isinstance(audio, Excerpt):
+        return audio.cut(start, end)
+    stop = None if end is None else round(end * audio.rate)
+    if not len(waveform := audio.waveform[round(start * audio.rate) : stop]):
+        raise AudioError(f"has no samples from {start:g} s on")
+    return Samples(waveform, audio.rate)
 
 
 def _audio(cell: Any, row: Mapping[str, Any], name: str) -> tuple[Excerpt | Samples, str]:
@@ -272,36 +368,33 @@ def _audio(cell: Any, row: Mapping[str, Any], name: str) -> tuple[Excerpt | Samp
     return Samples(waveform.detach().contiguous().numpy(), int(rate)), path
 
 
-def _sidecars(sample: Mapping[str, Any]) -> Annotations:
-    """Read a `webdataset` sample's texts as a shard's are read, whether decoded or not."""
+def _sidecars(sample: Mapping[str, Any]) -> dict[str, bytes]:
+    """Turn a `webdataset` sample's texts into a shard's members, whether decoded or not."""
     files = {}
     for suffix in SIDECAR_SUFFIXES:
         if (one := sample.get(suffix[1:])) is not None:
             text = json.dumps(one, default=str) if suffix == ".json" else str(one)
             files[suffix] = one if isinstance(one, bytes) else text.encode()
-    return describe(files, TextChoice()).annotations
+    return files
 
 
-def _sound(item: Item) -> bytes:
-    """Identify a row's audio: by its path, or else by its bytes or samples."""
-    if isinstance(audio := item.audio, Samples):
-        return hashlib.sha256(audio.waveform.tobytes()).digest()
-    is_bytes = isinstance(audio.file, bytes)
-    return hashlib.sha256(audio.content() if is_bytes else ascii(audio.file).encode()).digest()
+def _sound(row: ClipRow, audio: Audio) -> bytes:
+    """Identify a row's audio: by its path, or else by its bytes or samples, and by its stretch."""
+    if isinstance(audio, Samples):
+        content = audio.waveform.tobytes()
+    else:
+        content = audio.file if isinstance(audio.file, bytes) else ascii(audio.file).encode()
+    return hashlib.sha256(content).digest() + repr((row.start, row.end)).encode()
 
 
-def _merged(rows: Sequence[Item]) -> Item:
-    """Make one clip, with all their texts, of rows that have the same audio."""
-    if len(rows) == 1:
-        return rows[0]
-    captions = [text for row in rows for text in row.annotations.captions]
-    labels = [text for row in rows for text in row.annotations.labels]
-    return rows[0]._replace(annotations=Annotations.checked(captions, labels))
+def _asked_for(row: ClipRow, columns: Sequence[str]) -> dict[str, str]:
+    return {name: cell_text((row.cells or {}).get(name.lower())) for name in columns}
 
 
-def _identity(item: Item) -> bytes:
-    texts = item.annotations
-    return json.dumps([[*texts.captions], [*texts.labels], {**item.columns}]).encode()
+def _identity(row: ClipRow, columns: Sequence[str]) -> bytes:
+    """Spell what training depends on. A run's `run.json` has the hash of this."""
+    times = [[row.start, row.end, row.events]] * any([row.start, row.end, row.events])
+    return json.dumps([[*row.captions], [*row.labels], _asked_for(row, columns), *times]).encode()
 
 
 @contextmanager

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from open_clap.errors import AudioError, InputError
 from open_clap.folders import walk
-from training.data.source import Annotations
+from open_clap.io.cache import stamp_of_files
+from training.data.source import tidy_texts
 from training.data.sources.cache import IndexCache, Watch, counted
-from training.data.sources.index import Entry, Index, Omitted, build_index
 from training.data.sources.locations import id_in
 from training.data.sources.sidecars import (
     MAX_SIDECAR_BYTES,
     SIDECAR_SUFFIXES,
-    Description,
     TextChoice,
     clip_suffixes,
     describe,
     key_and_suffix,
 )
+from training.data.table import ClipRow, ClipTable, Omitted, build_table
 
 log = logging.getLogger(__name__)
 
@@ -30,37 +30,42 @@ Found = tuple[str, dict[str, str]]
 """A clip's path, and those of its sidecars by suffix."""
 
 
-def index_folder(root: Path, choice: TextChoice, cache: IndexCache) -> Index:
+def index_folder(root: Path, choice: TextChoice, cache: IndexCache) -> ClipTable:
     root = root.absolute()
 
-    def build(watch: Watch) -> Index:
-        clips = list(counted(_find_clips(root, watch), root, "files"))
+    clips = list(counted(_find_clips(root), root, "files"))
+
+    def build(_: Watch) -> ClipTable:
         if not clips:
             raise InputError(
                 f"{root} has no audio, .npy, .tar or .parquet files; shards and tables are not "
                 "looked for in subfolders"
             )
         captioned = any(sidecars for _, sidecars in clips)
-        labels = _labels(root, [path for path, _ in clips], captioned)
-        if not captioned and not any(labels):
+        # Folders that are splits do no harm to a job that reads no labels.
+        is_unlabelled = choice.needs.texts and not captioned
+        labels = _labels(root, [path for path, _ in clips], not is_unlabelled)
+        if is_unlabelled and not any(labels):
             raise InputError(
                 f"the clips in {root} have no captions or labels: put a .txt or .json file beside "
                 "each, sort them into a subfolder for each label, or give a table"
             )
         # Such a lone subfolder is `audio/` or the like, and no label.
-        if not captioned and len(set(labels)) == 1 and (tables := sorted(root.glob("*.csv"))):
+        if is_unlabelled and len(set(labels)) == 1 and (tables := sorted(root.glob("*.csv"))):
             raise InputError(f"the clips in {root} have no captions: give a table, as {tables[0]}")
         if captioned and (len(set(labels)) < 2 or not all(labels)):
             labels = [""] * len(clips)
         pairs = counted(zip(clips, labels, strict=True), root, "clips", len(clips))
-        return build_index(_entry(clip, label, captioned, choice) for clip, label in pairs)
+        rows = (_row(clip, label, captioned, choice) for clip, label in pairs)
+        return build_table(filter(None, rows), choice.needs.columns)
 
-    return cache.index(["folder", root, choice], build)
+    # Editing a file leaves its folder's time alone, so each must be looked at.
+    files = (file for path, sidecars in clips for file in (path, *sidecars.values()))
+    return cache.index(["folder", root, choice, stamp_of_files(files)], build)
 
 
-def _find_clips(root: Path, watch: Watch) -> Iterator[Found]:
+def _find_clips(root: Path) -> Iterator[Found]:
     for folder, names in walk(root):
-        watch(folder)
         by_key: dict[str, dict[str, str]] = {}
         for name in names:
             key, suffix = key_and_suffix(name)
@@ -95,27 +100,18 @@ def warn_of_splits(folder: Path | str, names: Iterable[str]) -> None:
         log.warning("%s holds the splits %s, and all are used as one", folder, ", ".join(splits))
 
 
-def _entry(clip: Found, label: str, captioned: bool, choice: TextChoice) -> Entry | Omitted:
+def _row(clip: Found, label: str, captioned: bool, choice: TextChoice) -> ClipRow | Omitted | None:
     path, sidecars = clip
     try:
-        size = Path(path).stat().st_size
-        if captioned:
-            found = describe({suffix: _read(file) for suffix, file in sidecars.items()}, choice)
-        else:
-            found = Description(Annotations(), None, "")
-        texts = Annotations.checked(found.annotations.captions, found.annotations.labels or [label])
+        labels = tidy_texts([], [label], needed=choice.needs.texts and not captioned)[1]
+        row = ClipRow(id_in(path), path, Path(path).stat().st_size, labels=labels)
+        if not captioned:
+            return row
+        return describe(row, {suffix: _read(file) for suffix, file in sidecars.items()}, choice)
     except AudioError as error:
         return Omitted(f"{path}: {error}")
     except OSError as error:
         return Omitted(f"{error.filename}: {error.strerror}")
-    return Entry(
-        found.id or id_in(path),
-        path,
-        size,
-        captions=texts.captions,
-        labels=texts.labels,
-        front_end=found.front_end,
-    )
 
 
 def _read(path: str) -> bytes:

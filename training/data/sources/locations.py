@@ -1,19 +1,15 @@
 """Local paths: patterns, what a file's name says, and whether it has changed."""
 
 import glob
-import hashlib
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from open_clap.audio.excerpt import AUDIO_SUFFIXES
 from open_clap.credentials import redacted
 from open_clap.errors import InputError
 from open_clap.folders import is_hidden
-from training.data.source import LOG_MEL_SUFFIX
+from training.data.source import LOG_MEL_SUFFIX, split_suffix
 from training.data.spec import REMOTE, split_pattern
 
 CLIP_SUFFIXES = {*AUDIO_SUFFIXES, LOG_MEL_SUFFIX}
@@ -71,14 +67,6 @@ def _compressed_shards(folder: Path) -> list[Path]:
     return shards
 
 
-def split_suffix(name: str) -> tuple[str, str]:
-    """The suffix is in lower case. This runs for every row, where `Path` would be slow."""
-    stem, dot, suffix = name.rpartition(".")
-    if "/" in suffix or not stem.rpartition("/")[2].strip("."):
-        return name, ""
-    return stem, dot + suffix.lower()
-
-
 def without_clip_suffix(name: str) -> str:
     stem, suffix = split_suffix(name)
     return stem if suffix in CLIP_SUFFIXES else name
@@ -87,22 +75,3 @@ def without_clip_suffix(name: str) -> str:
 def id_in(name: str) -> str:
     """The id that a file's name or path stands for."""
     return without_clip_suffix(name.replace("\\", "/").rpartition("/")[2]).strip()
-
-
-def stamp(path: str | Path) -> list[int] | None:
-    """Return a file's size and time, or None if it is gone."""
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError):
-        return None
-    return [status.st_size, status.st_mtime_ns]
-
-
-def stamp_of_files(paths: Iterable[Any]) -> str:
-    """Hash where files are and when they last changed. A copy that keeps their times differs."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with suppress(OSError, ValueError):
-            status = os.stat(path)  # noqa: PTH116
-            digest.update(ascii([path, status.st_size, status.st_ctime_ns]).encode())
-    return digest.hexdigest()

@@ -10,6 +10,7 @@ from pathlib import Path
 from open_clap.atomic import new_file
 from open_clap.errors import AudioError, InputError
 from open_clap.formats import parse_json
+from open_clap.io.cache import stamp
 from training.data.packing.plan import read_plan
 from training.data.sources.cache import IndexCache, Watch, counted
 from training.data.sources.compressed import (
@@ -18,10 +19,10 @@ from training.data.sources.compressed import (
     is_compressed,
     open_decompressed,
 )
-from training.data.sources.index import Entry, Index, Omitted, build_index, joined
 from training.data.sources.locations import shards_in
 from training.data.sources.sidecars import TextChoice, clip_suffixes, describe
 from training.data.sources.tar_members import Member, members
+from training.data.table import ClipRow, ClipTable, Omitted, build_table, joined
 from training.data.workers import in_workers
 
 SIZES_FILE = "sizes.json"
@@ -30,18 +31,15 @@ Sample = dict[str, Member]
 """The members under one key, by suffix."""
 
 
-def index_shards(
-    shards: Sequence[Path], choice: TextChoice, cache: IndexCache, audio_only: bool = False
-) -> Index:
-    """Index local shards. With `audio_only`, the captions are to come from a table."""
+def index_shards(shards: Sequence[Path], choice: TextChoice, cache: IndexCache) -> ClipTable:
     folders = list(dict.fromkeys(shard.parent for shard in shards))
     sizes = {folder: _sizes(folder) for folder in folders}
 
-    def build(watch: Watch) -> Index:
+    def build(watch: Watch) -> ClipTable:
         for path in [*shards, *(folder / SIZES_FILE for folder in folders)]:
             watch(path)
         plans = [(shard, sizes[shard.parent].get(shard.name)) for shard in shards]
-        index_one = partial(_index_shard, choice=choice, audio_only=audio_only, cache=cache)
+        index_one = partial(_index_shard, choice=choice, cache=cache)
         parts = in_workers(index_one, plans, cache.workers if len(plans) > 1 else 0)
         lost = [
             Omitted(f"{folder / name}: is listed in {SIZES_FILE}, but absent", count)
@@ -56,7 +54,7 @@ def index_shards(
             watch(copy)
         return index
 
-    return cache.index(["shards", shards, choice, audio_only], build, exact=True)
+    return cache.index(["shards", shards, choice], build, least_kept=0)
 
 
 def parse_sizes(content: bytes, name: object) -> dict[str, int]:
@@ -90,56 +88,53 @@ def _all_of(folder: Path, shards: Sequence[Path]) -> bool:
     return {*shards_in(str(folder))} <= {*shards}
 
 
-def _index_shard(
-    plan: tuple[Path, int | None], choice: TextChoice, audio_only: bool, cache: IndexCache
-) -> Index:
-    def build(watch: Watch) -> Index:
+def _index_shard(plan: tuple[Path, int | None], choice: TextChoice, cache: IndexCache) -> ClipTable:
+    def build(watch: Watch) -> ClipTable:
         shard, stated = plan
         watch(shard)
         try:
             watch(plain := _unpacked(shard, cache))
         except DamageError as error:
-            return build_index([Omitted(str(error), stated or 1)])
-        return build_index(_entries(shard, plain, stated, choice, audio_only))
+            return build_table([Omitted(str(error), stated or 1)])
+        return build_table(_entries(shard, plain, stated, choice), choice.needs.columns)
 
     # Kept one by one too, so that an interrupted start and a new shard cost little.
-    return cache.index(["shard", plan, choice, audio_only], build, exact=True, mapped=False)
+    return cache.index(["shard", plan, choice], build, least_kept=0, mapped=False)
 
 
 def _unpacked(shard: Path, cache: IndexCache) -> Path:
     """Return the shard or, as compressed clips cannot be addressed, a plain copy of it."""
     if not os.access(shard, os.R_OK) or not shard.is_file() or not is_compressed(shard):
         return shard
-    copy, time = _unpacked_path(shard, cache), shard.stat().st_mtime_ns
+    copy = _unpacked_path(shard, cache)
     with cache.locked(copy.parent):
-        # The copy has the time of the shard that it was made from.
-        if not copy.exists() or copy.stat().st_mtime_ns != time:
+        if not copy.exists():
             copy.parent.mkdir(exist_ok=True)
-            with new_file(copy) as partial:
-                with (
-                    open_decompressed(shard) as file,
-                    partial.open("wb") as plain,
-                    suppress(CutOffError),
-                ):
-                    plain.writelines(iter(file.read1, b""))
-                os.utime(partial, ns=(time, time))
+            with (
+                new_file(copy) as partial,
+                open_decompressed(shard) as file,
+                partial.open("wb") as plain,
+                suppress(CutOffError),
+            ):
+                plain.writelines(iter(file.read1, b""))
+            cache.entries.note_added(copy.stat().st_size)
     return copy
 
 
 def _unpacked_path(shard: Path, cache: IndexCache) -> Path:
-    return cache.path(["unpacked", shard], "") / f"{shard.name.partition('.tar')[0]}.tar"
+    return cache.entry("unpacked", shard, stamp(shard)) / f"{shard.name.partition('.tar')[0]}.tar"
 
 
 def _entries(
-    shard: Path, plain: Path, stated: int | None, choice: TextChoice, audio_only: bool
-) -> Iterator[Entry | Omitted]:
+    shard: Path, plain: Path, stated: int | None, choice: TextChoice
+) -> Iterator[ClipRow | Omitted]:
     samples, damage = _samples(plain)
     usable = 0
     for sample in samples:
         try:
             clip = clip_of(sample)
-            entry = Entry(clip.id, str(plain), clip.size, clip.offset, clip.name)
-            yield _described(entry, sample, choice, audio_only)
+            entry = ClipRow(clip.id, str(plain), clip.size, clip.offset, clip.name)
+            yield from filter(None, [describe(entry, sidecars_of(sample), choice)])
             usable += 1
         except AudioError as error:
             yield Omitted(f"{shard}: {next(iter(sample.values())).key}: {error}")
@@ -147,18 +142,6 @@ def _entries(
         lost = max((stated or 0) - len(samples), 1)
         of = f" of {stated}" if stated else ""
         yield Omitted(f"{shard}: is cut off or damaged after {usable}{of} clips ({damage})", lost)
-
-
-def _described(entry: Entry, sample: Sample, choice: TextChoice, audio_only: bool) -> Entry:
-    try:
-        texts, name, front_end = describe(sidecars_of(sample), choice)
-    except AudioError:
-        if audio_only:
-            return entry
-        raise
-    return entry._replace(
-        id=name or entry.id, captions=texts.captions, labels=texts.labels, front_end=front_end
-    )
 
 
 def _samples(shard: Path) -> tuple[list[Sample], str | None]:

@@ -1,19 +1,24 @@
 """The small files that go with a clip, in a folder or in a shard, and say what it is."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from open_clap.errors import AudioError
 from open_clap.formats import parse_json
-from training.data.source import LOG_MEL_SUFFIX, Annotations
-from training.data.sources.locations import CLIP_SUFFIXES, split_suffix, without_clip_suffix
+from training.data.source import LOG_MEL_SUFFIX, Needs, split_suffix
+from training.data.sources.locations import CLIP_SUFFIXES, without_clip_suffix
+from training.data.table import ClipRow
+from training.data.tables.layout import name_label, tidy_with_events
+from training.settings.data import ReadingConfig
 
 SIDECAR_SUFFIXES = (".json", ".txt")
 CLASS_SUFFIX = ".cls"
 MAX_SIDECAR_BYTES = 1 << 24
 CAPTION_KEYS = ("text", "caption", "captions")
 LABEL_KEYS = ("tag", "tags", "label", "labels")
+EVENT_KEYS = ("onset", "offset", "label")
+OWN_KEYS = (*CAPTION_KEYS, *LABEL_KEYS, "id", "events", "front_end")
 
 
 class TextChoice(NamedTuple):
@@ -23,12 +28,9 @@ class TextChoice(NamedTuple):
     """`--text-augment-selection`."""
     class_names: Mapping[str, str] = {}
     """For the numbers in `.cls` members."""
-
-
-class Description(NamedTuple):
-    annotations: Annotations
-    id: str | None
-    front_end: str
+    reading: ReadingConfig = ReadingConfig()
+    """The columns that it names are a `.json` file's keys, where that has them."""
+    needs: Needs = Needs()
 
 
 def key_and_suffix(name: str) -> tuple[str, str]:
@@ -48,9 +50,21 @@ def clip_suffixes(suffixes: Iterable[str]) -> list[str]:
     return [suffix for suffix in found if suffix != LOG_MEL_SUFFIX] or found
 
 
-def describe(sidecars: Mapping[str, bytes], choice: TextChoice) -> Description:
-    """Read a clip's sidecars, by suffix. The `AudioError` for bad ones names no clip."""
-    selection, names = choice
+def describe(row: ClipRow, sidecars: Mapping[str, bytes], choice: TextChoice) -> ClipRow | None:
+    """Add to a clip what its sidecars say, or return None if it is of no use to this job.
+
+    The `AudioError` for bad ones names no clip. Any labels of `row` stand in for theirs.
+    """
+    try:
+        return _described(row, sidecars, choice)
+    except AudioError:
+        if choice.needs.texts:
+            raise
+        return row
+
+
+def _described(row: ClipRow, sidecars: Mapping[str, bytes], choice: TextChoice) -> ClipRow | None:
+    selection, names, reading, needs = choice
     if any(len(content) > MAX_SIDECAR_BYTES for content in sidecars.values()):
         raise AudioError(f"has a caption file of more than {MAX_SIDECAR_BYTES >> 20} MB")
     try:
@@ -63,26 +77,46 @@ def describe(sidecars: Mapping[str, bytes], choice: TextChoice) -> Description:
         raise AudioError(f"has a .json file that is not JSON: {error}") from error
     fields = fields if isinstance(fields, dict) else {"text": fields}
 
+    cells = {key.strip().lower(): one for key, one in fields.items()}
+    cells |= packed if isinstance(packed := cells.pop("columns", None), dict) else {}
+
+    def named(columns: Sequence[str | None]) -> list[str]:
+        return [
+            text for key in filter(None, columns) for text in _first(cells, [key.strip().lower()])
+        ]
+
     keys: tuple[str, ...] = CAPTION_KEYS
     if selection in ("all", "augment_only") and "text_augment_all" in fields:
         keys = ("text_augment_all" if selection == "all" else "text_augment_t5", *keys)
-    labels = _first(fields, LABEL_KEYS) or [name_label(label, names) for label in classes]
-    annotations = Annotations.checked(_first(fields, keys) or lines, labels)
-    front_end = fields.get("front_end")
-    return Description(
-        annotations,
-        next(iter(_first(fields, ["id"])), None),
-        json.dumps(front_end) if isinstance(front_end, dict) else "",
+    captions = named(reading.caption_column) or _first(fields, keys) or lines
+    labels = named(reading.label_column) or _first(fields, LABEL_KEYS)
+    labels = labels or [name_label(label, names) for label in classes]
+    if not (found := tidy_with_events(captions, labels, lambda: _events(fields), needs)):
+        return None
+    others = cells.keys() - {*OWN_KEYS} | {name.strip().lower() for name in needs.columns}
+    packed, front_end = packed if isinstance(packed, dict) else {}, fields.get("front_end")
+    return row._replace(
+        id=next(iter(named([reading.id_column]) or _first(fields, ["id"])), "") or row.id,
+        captions=found[0],
+        labels=found[1] if found[1] or found[2] is not None else row.labels,
+        events=found[2],
+        front_end=json.dumps(front_end) if isinstance(front_end, dict) else "",
+        # A corpus's own files often nest all that its site knew of a clip.
+        cells={
+            key: one
+            for key, one in cells.items()
+            if key in others and (key in packed or not isinstance(one, dict | list))
+        },
     )
 
 
-def name_label(label: str, names: Mapping[str, str]) -> str:
-    """Look a label up in `--label-names`, if there are any."""
-    if not names or not (label := label.strip()):
-        return label
-    if label not in names:
-        raise AudioError(f"has the label {label}, which has no name")
-    return names[label]
+def _events(fields: Mapping[str, Any]) -> list[list[Any]] | None:
+    """Read the events that `training.pack` wrote. Another program's `events` are not ours."""
+    try:
+        events = [[one[key] for key in EVENT_KEYS] for one in fields["events"]]
+    except (KeyError, TypeError):
+        return None
+    return events if all(isinstance(label, str) for *_, label in events) else None
 
 
 def _first(fields: Mapping[str, Any], keys: Iterable[str]) -> list[str]:

@@ -23,6 +23,7 @@ from training.data.sources.remote_shards import list_shards
 from training.data.sources.shards import Sample, clip_of, sidecars_of
 from training.data.sources.sidecars import TextChoice, clip_suffixes, describe
 from training.data.sources.tar_members import members
+from training.data.table import ClipRow, annotations_of
 from training.settings.data import DataConfig
 
 SHARD_NAME = r"[^/\s'\"]+?\.(?:tar(?:\.\w+)?|tgz)\b"
@@ -222,8 +223,9 @@ def _samples(file: IO[bytes]) -> Iterator[Sample]:
 def _arrival(sample: Sample, shard: str, choice: TextChoice) -> Arrival | AudioError:
     try:
         clip = clip_of(sample)
-        texts, name, front_end = describe(sidecars_of(sample), choice)
+        if not (row := describe(ClipRow(clip.id, "", 0), sidecars_of(sample), choice)):
+            raise AudioError("has no caption or label")
     except AudioError as error:
         return AudioError(f"{shard}: {next(iter(sample.values())).key}: {error}")
     audio = Excerpt(file=clip.content or b"", name=f"{shard}: {clip.name}")
-    return Arrival(Item(name or clip.id, audio, clip.name, texts), front_end)
+    return Arrival(Item(row.id, audio, clip.name, annotations_of(row)), row.front_end)

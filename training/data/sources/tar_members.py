@@ -6,7 +6,8 @@ from typing import IO, Any, NamedTuple
 
 from open_clap.audio.excerpt import AUDIO_SUFFIXES
 from open_clap.folders import is_hidden
-from training.data.sources.locations import CLIP_SUFFIXES, id_in, split_suffix
+from training.data.source import split_suffix
+from training.data.sources.locations import CLIP_SUFFIXES, id_in
 from training.data.sources.sidecars import (
     CAPTION_KEYS,
     CLASS_SUFFIX,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from open_clap.errors import AudioError
+from training.data.source import cell_text
 
 Row = Mapping[str, Any]
 PROBLEM = "\0problem"
@@ -31,21 +32,6 @@ class Rows(NamedTuple):
     rows: Iterator[tuple[int, Row]]
     unit: str = "line"
     """What the rows' numbers count."""
-
-
-def cell_texts(cell: Any) -> list[str]:
-    """A cell as a list of texts, whatever type its format gave it."""
-    if isinstance(cell, str):
-        return [cell]
-    if isinstance(cell, list | tuple):
-        return [text for part in cell for text in cell_texts(part)]
-    if cell is None or cell != cell or isinstance(cell, dict | bytes):
-        return []
-    return [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)]
-
-
-def cell_text(cell: Any) -> str:
-    return cell if isinstance(cell, str) else "".join(cell_texts(cell)[:1])
 
 
 def unlisted(cell: Any, numbers: bool = False) -> Any:

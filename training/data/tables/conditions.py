@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from open_clap.errors import InputError
-from training.data.tables.cells import Row, cell_texts, number_in, unlisted
+from training.data.source import cell_texts
+from training.data.tables.cells import Row, number_in, unlisted
 
 COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 

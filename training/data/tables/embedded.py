@@ -11,14 +11,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from open_clap.atomic import partial_path, publish
+from open_clap.atomic import partial_path, publish_if_changed
 from open_clap.audio.encode import encode_losslessly
 from open_clap.audio.frames import MIN_RATE
 from open_clap.errors import AudioError
 from open_clap.remote.connections import RemoteError
 from open_clap.remote.files import RemoteFile
-from training.data.sources.index import Entry
 from training.data.sources.locations import id_in
+from training.data.table import ClipRow
 from training.data.tables.speech import Command
 
 MAX_CHANNELS = 8
@@ -29,13 +29,13 @@ class Embedded:
         self._path, self._stack = path, stack
         self._run_commands, self._timeout = run_commands, timeout
         self._file: IO[bytes] | None = None
-        self._entries: dict[bytes | Command, Entry] = {}
+        self._entries: dict[bytes | Command, ClipRow] = {}
 
     @property
     def used(self) -> bool:
         return self._file is not None
 
-    def add(self, cell: Any, where: str) -> Entry | None:
+    def add(self, cell: Any, where: str) -> ClipRow | None:
         """Keep a cell's audio, if it has any. Rows with the same bytes get the same entry."""
         if isinstance(cell, Command):
             if cell not in self._entries:
@@ -49,12 +49,12 @@ class Embedded:
                 name = name and id_in(name) + suffix
         return self._kept(content, name, where) if isinstance(content, bytes) else None
 
-    def _kept(self, content: bytes, name: str, where: str) -> Entry:
+    def _kept(self, content: bytes, name: str, where: str) -> ClipRow:
         digest = hashlib.sha256(content).digest()
         if digest not in self._entries:
             file = self._file = self._file or self._stack.enter_context(self._written())
             clip = id_in(name) if name else digest.hex()[:16]
-            self._entries[digest] = Entry(
+            self._entries[digest] = ClipRow(
                 clip, str(self._path), len(content), file.tell(), name or where
             )
             file.write(content)
@@ -72,9 +72,10 @@ class Embedded:
     @contextmanager
     def _written(self) -> Iterator[IO[bytes]]:
         try:
+            self._path.parent.mkdir(exist_ok=True)
             with partial_path(self._path).open("wb") as file:
                 yield file
-            publish(self._path)
+            publish_if_changed(self._path)
         finally:
             partial_path(self._path).unlink(missing_ok=True)
 

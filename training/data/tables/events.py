@@ -1,15 +1,12 @@
-"""Tables of sound events: the files of Audacity and Raven as rows, and events within an index."""
+"""Read the label tracks of Audacity and the selection tables of Raven as tables of events."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from open_clap.errors import AudioError, InputError
-from open_clap.events import FRAMES_PER_SECOND, Event
-from training.data.source import Annotations, Item
-from training.data.sources.index import IndexedSource
-from training.data.tables.cells import PROBLEM, Row, Rows, cell_text, seconds_in
+from training.data.source import cell_text
+from training.data.tables.cells import PROBLEM, Row, Rows, seconds_in
 
 UNNAMED = "sound"
 """The label of a stretch that was marked and given no text."""
@@ -20,10 +17,6 @@ RAVEN_FILES = ("begin file", "begin path")
 RAVEN_LABELS = ("annotation", "species", "common name", "call type", "class")
 # With those that give their unit in brackets, these are what Raven itself writes.
 RAVEN_OWN = r"selection|view|channel|(begin|end) .*|.*\(.*\)"
-
-# An index keeps an event among its clip's labels, as onset, offset and label joined by this.
-JOINT = "\x1f"
-NO_EVENTS = 2 * JOINT
 
 
 def is_label_file(first_line: str) -> bool:
@@ -98,38 +91,3 @@ def _raven_times(row: Row) -> dict[str, str]:
         raise AudioError("has no begin or no end time")
     onset = begin if offset is None else offset
     return {"onset": f"{onset:.9f}", "offset": f"{max(onset + end - begin, 0):.9f}"}
-
-
-def spell_event(onset: Any, offset: Any, label: str) -> str:
-    """Check an event's cells, and spell it for the index. A point lasts one frame."""
-    first, last = seconds_in(onset), seconds_in(offset)
-    if first is None or last is None:
-        raise AudioError("has an event with no onset or no offset")
-    if last < first:
-        raise AudioError(f"has an event that ends at {last:g} s, before its onset at {first:g} s")
-    return JOINT.join([repr(first), repr(last + (last == first) / FRAMES_PER_SECOND), label])
-
-
-class EventSource(IndexedSource):
-    """A table's clips with their events. A clip that has any label without times has no events."""
-
-    has_events = True
-
-    def item(self, index: int) -> Item:
-        item = super().item(index)
-        captions, cells = item.annotations.captions, item.annotations.labels
-        parts = [cell.split(JOINT, 2) for cell in cells if cell != NO_EVENTS]
-        if cells and all(len(some) == 3 for some in parts):
-            events = [Event(float(onset), float(offset), label) for onset, offset, label in parts]
-            return item._replace(annotations=Annotations.timed(captions, events))
-        labels = [*dict.fromkeys(some[-1] for some in parts)]
-        return item._replace(annotations=Annotations(captions, labels))
-
-    def column(self, name: str) -> Any:
-        import pyarrow as pa
-
-        if name != "labels":
-            return super().column(name)
-        cells = super().column(name).to_pylist()
-        labels = [[one.split(JOINT, 2)[-1] for one in some if one != NO_EVENTS] for some in cells]
-        return pa.array(labels, pa.large_list(pa.large_string()))

@@ -11,23 +11,19 @@ from open_clap.errors import AudioError, InputError
 from open_clap.folders import walk
 from open_clap.remote.files import AbsentError
 from open_clap.remote.urls import is_url, within
+from training.data.source import Needs, split_suffix
 from training.data.sources.cache import IndexCache, Watch
-from training.data.sources.index import Entry
-from training.data.sources.locations import (
-    CLIP_SUFFIXES,
-    id_in,
-    shards_in,
-    split_suffix,
-    without_clip_suffix,
-)
+from training.data.sources.locations import CLIP_SUFFIXES, id_in, shards_in, without_clip_suffix
 from training.data.sources.remote_shards import download_shards
 from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
+from training.data.table import ClipRow
 
 SHARDS_REMEMBERED = 256
 IN_SHARD = "#"
 """Joins a shard's path and a member's name."""
 ABSOLUTE = r"[/\\]|[A-Za-z]:[/\\]"
+AUDIO_ALONE = TextChoice(needs=Needs(texts=False))
 
 
 class Finder:
@@ -41,7 +37,7 @@ class Finder:
         """The path on another machine that each file was taken for."""
         self._in_shard = lru_cache(SHARDS_REMEMBERED)(self._list_shard)
 
-    def by_path(self, name: str) -> Entry | None:
+    def by_path(self, name: str) -> ClipRow | None:
         if "://" in name and is_url(name.strip()):
             return self._downloaded(name.strip())
         if isinstance(self.root, str):
@@ -53,7 +49,7 @@ class Finder:
             return found[0]
         return self._on_disk(name) or next(filter(None, map(self._on_disk, _spellings(name))), None)
 
-    def by_id(self, name: str) -> Entry | None:
+    def by_id(self, name: str) -> ClipRow | None:
         """Find a file by its id. Of several, take the one whose path ends most like the name."""
         found = self._entries.get(normalize("NFC", id_in(name)), [])
         tail = "/" + name.strip().replace("\\", "/").removeprefix("./")
@@ -78,13 +74,13 @@ class Finder:
             )
         return self._on_disk(found[0].file)
 
-    def _on_disk(self, name: str) -> Entry | None:
+    def _on_disk(self, name: str) -> ClipRow | None:
         if name.startswith("~/"):
             name = str(Path(name).expanduser())
         path = name if name.startswith("/") else self._prefix + name
         path = path.replace("/./", "/").replace("//", "/")
         try:
-            return Entry(id_in(path), path, os.stat(path).st_size)  # noqa: PTH116
+            return ClipRow(id_in(path), path, os.stat(path).st_size)  # noqa: PTH116
         except PermissionError as error:
             raise AudioError(f"cannot reach {path}: {error.strerror}") from error
         except (OSError, ValueError):
@@ -92,45 +88,44 @@ class Finder:
             self._watch(path.rpartition("/")[0])
         return None
 
-    def _list_shard(self, name: str) -> dict[str, list[Entry]]:
-        members: dict[str, list[Entry]] = {}
+    def _list_shard(self, name: str) -> dict[str, list[ClipRow]]:
+        members: dict[str, list[ClipRow]] = {}
         if shard := self._on_disk(name):
             self._watch(shard.file)
-            for entry in index_shards(
-                [Path(shard.file)], TextChoice(), self._cache, True
-            ).entries():
+            for entry in index_shards([Path(shard.file)], AUDIO_ALONE, self._cache):
                 members.setdefault(entry.member, []).append(entry)
         return members
 
-    def _downloaded(self, url: str) -> Entry | None:
+    def _downloaded(self, url: str) -> ClipRow | None:
         try:
             path = self._cache.download(url)
         except AbsentError:
             return None
-        return Entry(id_in(path.name), str(path), path.stat().st_size)
+        self._watch(path)
+        return ClipRow(id_in(path.name), str(path), path.stat().st_size)
 
-    def _stem(self, entry: Entry) -> str:
+    def _stem(self, entry: ClipRow) -> str:
         return normalize("NFC", split_suffix(entry.file)[0])
 
-    def _below_root(self, entry: Entry) -> str:
+    def _below_root(self, entry: ClipRow) -> str:
         return self._stem(entry).removeprefix(normalize("NFC", str(self.root)))
 
     @cached_property
-    def _entries(self) -> dict[str, list[Entry]]:
-        entries: dict[str, list[Entry]] = {}
+    def _entries(self) -> dict[str, list[ClipRow]]:
+        entries: dict[str, list[ClipRow]] = {}
         for entry in list(self._files()) or self._members():
             for name in {entry.id, id_in(entry.member or entry.file)}:
                 entries.setdefault(normalize("NFC", name), []).append(entry)
         return entries
 
-    def _files(self) -> Iterator[Entry]:
+    def _files(self) -> Iterator[ClipRow]:
         for folder, names in walk(self.root) if os.path.isdir(self.root) else ():  # noqa: PTH112
             self._watch(folder)
             for name in names:
                 if split_suffix(name)[1] in CLIP_SUFFIXES:
-                    yield Entry(id_in(name), f"{folder}/{name}", 0)
+                    yield ClipRow(id_in(name), f"{folder}/{name}", 0)
 
-    def _members(self) -> Iterator[Entry]:
+    def _members(self) -> Iterator[ClipRow]:
         root, cache = self.root, self._cache
         if (
             shards := download_shards(root, cache)
@@ -139,7 +134,7 @@ class Finder:
         ):
             for shard in shards:
                 self._watch(shard)
-            yield from index_shards(shards, TextChoice(), cache, audio_only=True).entries()
+            yield from index_shards(shards, AUDIO_ALONE, cache)
 
 
 def _spellings(name: str) -> Iterator[str]:

@@ -1,14 +1,15 @@
-"""Which columns of a table hold the audio, the captions and the labels."""
+"""Give columns their meaning: the audio, its stretch, the captions, the labels and the events."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from open_clap.errors import AudioError, InputError, flag
+from open_clap.events import FRAMES_PER_SECOND
 from open_clap.formats import parse_json
-from training.data.sources.locations import split_suffix
-from training.data.tables.cells import Row, cell_text, cell_texts, seconds_in, unlisted
+from training.data.source import Needs, cell_text, cell_texts, split_suffix, tidy_texts
+from training.data.tables.cells import Row, seconds_in, unlisted
 from training.settings.data import ReadingConfig
 
 # In each list, the first that a table has is taken.
@@ -36,6 +37,10 @@ WAVCAPS_PLACEHOLDER = "wav_path"
 TIMES = ("start", "end", "duration")
 SLOT = r"\{([^{}]+)\}"
 
+Events = list[tuple[float, float, str]]
+Meaning = tuple[float, float | None, list[str], list[str], Events | None, dict[str, Any] | None]
+"""A row's start, end, captions, labels, events and other cells."""
+
 
 class Names(NamedTuple):
     """What a row calls its audio."""
@@ -62,6 +67,27 @@ class TableLayout:
     """The columns that say when a row's labels begin and end to be heard."""
     has_phrases: bool = False
     """Whether each row lists its events, as phrases with their segments."""
+    needs: Needs = field(default_factory=Needs)
+    others: Sequence[str] = ()
+    """The user's other columns, and any that the job asks for."""
+
+    def read(self, row: Row, label_names: Mapping[str, str]) -> Meaning | None:
+        """Read all of a row but its audio. Return None for one that is of no use to this job."""
+        labels, events = self.labels_of(row) if self.labels else [], None
+        if label_names:
+            labels = [name_label(label, label_names) for label in labels]
+        captions = self.captions_of(row)
+        if not (self.event_times or self.has_phrases):
+            captions, labels = tidy_texts(captions, labels, self.needs.texts)
+        elif found := tidy_with_events(
+            captions, labels, lambda: self.events_of(row, labels), self.needs
+        ):
+            captions, labels, events = found
+        else:
+            return None
+        start, end = self.stretch(row) if self.start or self.end else (0.0, None)
+        cells = {name: _plain(row.get(name)) for name in self.others} if self.others else None
+        return start, end, captions, labels, events, cells
 
     def names(self, row: Row) -> Names:
         if self.template:
@@ -126,12 +152,76 @@ class TableLayout:
         return start or 0.0, end
 
 
-def find_layout(columns: Sequence[str], config: ReadingConfig) -> TableLayout:
+def find_layout(
+    columns: Sequence[str], config: ReadingConfig, needs: Needs | None = None
+) -> TableLayout:
     """Find which columns hold what.
 
     Flags name columns; usual names do for the rest. The `InputError` names no table.
     """
+    needs, layout = needs or Needs(), None
+    if needs.events and EVENT_LABEL in columns and not config.label_column:
+        layout = _find(columns, replace(config, label_column=(EVENT_LABEL,)), needs)
+    if not (layout and (layout.event_times or layout.has_phrases)):
+        layout = _find(columns, config, needs)
+    asked = [name.strip().lower() for name in needs.columns]
+    for name in asked:
+        require_column(name, columns, "a loss term or --group-by")
+    own = {*layout.captions, *{"label"} & {*layout.labels}, *{"audio"} & {layout.audio}}
+    own |= {"start", "end"} & {layout.start, layout.end}
+    others = [name for name in columns if name in asked or (name not in own and name[:1] > "\0")]
+    return replace(layout, needs=needs, others=others)
 
+
+def tidy_with_events(
+    captions: Sequence[str],
+    labels: Sequence[str],
+    read_events: Callable[[], Iterable[Sequence[Any]] | None],
+    needs: Needs,
+) -> tuple[list[str], list[str], Events | None] | None:
+    """Tidy the captions, labels and events of a row that may have times.
+
+    Returns:
+        None for a row that says that nothing is heard, if the job needs texts and no events.
+    """
+    has_text = bool("".join([*captions, *labels]).strip())
+    if (has_text and not needs.events) or (given := read_events()) is None:
+        return *tidy_texts(captions, labels, needs.texts), None
+    cells = [(onset, offset, tidy_texts([], [label])[1][0]) for onset, offset, label in given]
+    names = [name for *_, name in cells]
+    if needs.events:
+        return tidy_texts(captions, [], needed=False)[0], names, [_event(*one) for one in cells]
+    return ([], [*dict.fromkeys(names)], None) if names or not needs.texts else None
+
+
+def _event(onset: Any, offset: Any, label: str) -> tuple[float, float, str]:
+    """Check an event's cells. A point lasts one frame."""
+    first, last = seconds_in(onset), seconds_in(offset)
+    if first is None or last is None:
+        raise AudioError("has an event with no onset or no offset")
+    if last < first:
+        raise AudioError(f"has an event that ends at {last:g} s, before its onset at {first:g} s")
+    return first, last + (last == first) / FRAMES_PER_SECOND, label
+
+
+def _plain(cell: Any) -> Any:
+    """Leave out what is audio itself, or another file."""
+    if cell is None or isinstance(cell, str | int | float):
+        return cell
+    is_file = isinstance(cell, dict) and not cell.keys().isdisjoint(["bytes", "array"])
+    return None if is_file or isinstance(cell, bytes) or hasattr(cell, "shape") else cell
+
+
+def name_label(label: str, names: Mapping[str, str]) -> str:
+    """Look a label up in `--label-names`, if there are any."""
+    if not names or not (label := label.strip()):
+        return label
+    if label not in names:
+        raise AudioError(f"has the label {label}, which has no name")
+    return names[label]
+
+
+def _find(columns: Sequence[str], config: ReadingConfig, needs: Needs) -> TableLayout:
     def pick(setting: str, usual: Sequence[str]) -> list[str]:
         given = getattr(config, setting)
         if given is None or given == ():
@@ -161,9 +251,9 @@ def find_layout(columns: Sequence[str], config: ReadingConfig) -> TableLayout:
         layout = replace(layout, id=one("id_column", [SEGMENT_ID]))
     has_phrases = PHRASES in columns
     lacking = []
-    if not (layout.audio or layout.template or layout.id):
+    if needs.audio and not (layout.audio or layout.template or layout.id):
         lacking.append("a column named audio (or --audio-column, --id-column or --audio-template)")
-    if not (layout.captions or layout.labels or has_phrases):
+    if needs.texts and not (layout.captions or layout.labels or has_phrases):
         lacking.append("a column named caption or label (or --caption-column or --label-column)")
     if lacking:
         raise InputError(f"needs {', and '.join(lacking)}; {_listed(columns)}")

@@ -12,8 +12,9 @@ from typing import Any, TextIO
 from open_clap.errors import InputError
 from open_clap.formats import parse_json
 from open_clap.messages import as_typed, first_line
+from training.data.source import cell_text
 from training.data.sources.compressed import COMPRESSED_SUFFIXES, require_plausible
-from training.data.tables.cells import SCORE, Row, Rows, cell_text
+from training.data.tables.cells import SCORE, Row, Rows
 from training.data.tables.events import is_audacity, is_raven, read_audacity, read_raven
 from training.data.tables.speech import KALDI_AUDIO, is_lhotse, kaldi_files, read_kaldi, read_lhotse
 from training.data.tables.text import (

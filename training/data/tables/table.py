@@ -1,26 +1,24 @@
-"""A table whose rows give audio, and captions, labels or both. Rows with one audio are one clip."""
+"""Convert a user's table into a clip table: read its rows, and find each one's audio."""
 
-import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache
-from itertools import chain, count, islice
+from itertools import chain, islice
 from pathlib import Path
 
-from open_clap.credentials import redacted, without_credentials
+from open_clap.credentials import redacted
 from open_clap.errors import AudioError, InputError
-from training.data.source import tidy_texts
-from training.data.sources.cache import IndexCache, Watch, counted, stamp
-from training.data.sources.index import Entry, Index, Omitted, build_index
+from open_clap.io.cache import stamp
+from training.data.source import Needs, cell_text
+from training.data.sources.cache import IndexCache, Watch, counted
 from training.data.sources.locations import id_in, local_or_remote
-from training.data.sources.sidecars import name_label
-from training.data.tables.cells import PROBLEM, Row, cell_text
+from training.data.table import ClipRow, ClipTable, Omitted, build_table
+from training.data.tables.cells import PROBLEM, Row
 from training.data.tables.conditions import Condition
 from training.data.tables.embedded import Embedded
-from training.data.tables.events import NO_EVENTS, spell_event
 from training.data.tables.finder import Finder
 from training.data.tables.layout import (
     EVENT_LABEL,
@@ -45,8 +43,8 @@ AUDIOSET_FILES = ("class_labels_indices.csv", "ontology.json")
 STRONG_NAMES, AUDIOSET_ID = "mid_to_display_name.tsv", r"\s*/[gmt]/\w+"
 IDS = ("mid", "id", "index", "label")
 NAMES = ("display_name", "name")
-WHOLE_ROW = "\0row"
-"""In place of a column: each row's number, captions, labels and other cells, as a JSON list."""
+# Asking a server about more clips than this at every start would take too long.
+MIN_REMOTE_CLIPS_KEPT = 1000
 
 
 class Table:
@@ -57,62 +55,34 @@ class Table:
         files: Mapping[Path, Path | str],
         config: ReadingConfig,
         where: Sequence[str],
-        column: str = "",
-        is_timed: bool = False,
+        needs: Needs,
     ) -> None:
-        """Nothing is read yet.
-
-        Args:
-            files: each with the folder that it came from, which may be a URL.
-            column: if given, the index has each row's cell there in place of its labels.
-            is_timed: whether the index has events in place of labels, for an `EventSource`.
-        """
-        self.is_timed = is_timed
-        self._column = column.strip().lower()
+        """Nothing is read yet. Each of the `files` comes with its folder, which may be a URL."""
         self._homes, self.files, self._config, self._where = files, [*files], config, where
-        self._count = count()
-        self._conditions = [Condition.parse(text) for text in where]
+        self._conditions, self._needs = [Condition.parse(text) for text in where], needs
         self._root = local_or_remote(config.audio_root) if config.audio_root else None
 
-    def index(self, cache: IndexCache) -> Index:
-        roots = [without_credentials(str(self._root or home)) for home in self._homes.values()]
-        reading = asdict(self._config) | {"audio_root": roots}
-        key = ["table", self.files, reading, self._where, self._column, *["timed"] * self.is_timed]
+    def index(self, cache: IndexCache) -> ClipTable:
+        roots = [self._root or home for home in self._homes.values()]
         inputs = [path for file in self.files for path in files_of(file)]
-        copies = cache.path([key, [*map(stamp, inputs)]], ".audio")
+        key = "table", inputs, roots, self._config, [*self._where], self._needs
+        copies = cache.entry(key, [*map(stamp, inputs)]) / "clips.audio"
 
-        def build(watch: Watch) -> Index:
+        def build(watch: Watch) -> ClipTable:
             for path in inputs:
                 watch(path)
-            index = self._build(cache, watch, copies, by_id=False)
+            table = self._build(cache, watch, copies, by_id=False)
             # The paths may be those of another machine, or name the members of shards.
-            if not index.clips and self._root:
+            if not len(table) and self._root:
                 joined = self._build(cache, watch, copies, by_id=True)
-                index = joined if joined.clips or joined.omissions().bad else index
-            self._require_most_present(index)
-            return index
+                table = joined if len(joined) or joined.omissions().bad else table
+            self._require_most_present(table)
+            return table
 
-        # Asking a server about each clip at every start would take too long.
-        is_remote = any(isinstance(self._root or home, str) for home in self._homes.values())
+        is_remote = any(isinstance(root, str) for root in roots)
         return cache.index(
-            [key, inputs], build, copies.exists() or (is_remote and not cache.refresh)
+            key, build, 0 if copies.exists() else MIN_REMOTE_CLIPS_KEPT if is_remote else None
         )
-
-    def with_column(self, column: str) -> "Table":
-        return Table(self._homes, self._config, self._where, column, self.is_timed)
-
-    def with_events(self) -> "Table":
-        """Return the table with its times read, if its first file has any."""
-        config = self._config
-        with open_rows(self.files[0], self._is_header, config.columns, config.sheet) as table:
-            if not self._is_header(columns := table.columns):
-                return self
-        if EVENT_LABEL in columns and not config.label_column:
-            config = replace(config, label_column=(EVENT_LABEL,))
-        layout = find_layout(columns, config)
-        if not (layout.event_times or layout.has_phrases):
-            return self
-        return Table(self._homes, config, self._where, self._column, is_timed=True)
 
     def ids(self) -> set[str] | None:
         """Every id that the rows' audio may have; None for a table that gives paths."""
@@ -133,8 +103,7 @@ class Table:
         rows = (row for file in self.files for *_, row in self._rows(file, condition.column))
         return {value for row in rows for value in condition.values_in(row)}
 
-    def _build(self, cache: IndexCache, watch: Watch, copies: Path, by_id: bool) -> Index:
-        self._count = count()
+    def _build(self, cache: IndexCache, watch: Watch, copies: Path, by_id: bool) -> ClipTable:
         with ExitStack() as stack:
             embedded = Embedded(copies, stack, self._config.run_commands, cache.timeout)
             # Label tracks are a table for each recording, and share their folder.
@@ -142,12 +111,12 @@ class Table:
             found = chain.from_iterable(
                 self._entries(file, cache, watch, embedded, finder, by_id) for file in self.files
             )
-            index = build_index(
-                found, stack.enter_context(counted(None, self.files[0], "rows")).update
-            )
+            count = stack.enter_context(counted(None, self.files[0], "rows")).update
+            table = build_table(found, self._needs.columns, count)
         if embedded.used:
             watch(copies)
-        return index
+            cache.entries.note_added(copies.stat().st_size)
+        return table
 
     def _entries(
         self,
@@ -158,7 +127,7 @@ class Table:
         finder: Callable[[Path | str], Finder],
         by_id: bool,
     ) -> Iterator[tuple]:
-        """Yield each row for `build_index`. This loop is what the index of a large table costs."""
+        """Yield each row for `build_table`. This loop is what the index of a large table costs."""
         rows = self._rows(file)
         if not (first := list(islice(rows, ROWS_THAT_FIND_THE_ROOT))):
             return
@@ -166,9 +135,10 @@ class Table:
         root = self._root or _root_of(file, self._homes[file], layout, [row for *_, row in first])
         find = _finding(finder(root), layout, by_id)
         label_names = self._label_names(file, layout, first[0][-1], root, cache, watch)
-        audio_column, column = layout.audio or "", self._column
-        says_events = EVENT_LABEL in layout.labels or self.is_timed
-        if layout.ignored_start and not (by_id or says_events) and column in ("", WHOLE_ROW):
+        audio_column = layout.audio or ""
+        has_audio = self._needs.audio or layout.audio or layout.template or self._root
+        says_events = EVENT_LABEL in layout.labels or (self._needs.events and layout.event_times)
+        if layout.ignored_start and not (by_id or says_events):
             log.warning(
                 f"{file} has the column {layout.ignored_start}, but each clip is a whole file. If "
                 "they are stretches, give --start-column and --end-column; else --start-column ''"
@@ -177,31 +147,34 @@ class Table:
             try:
                 if PROBLEM in row:
                     raise AudioError(row[PROBLEM])
-                labels = layout.labels_of(row) if layout.labels else []
-                if label_names:
-                    labels = [name_label(label, label_names) for label in labels]
-                captions = layout.captions_of(row)
-                if not (layout.event_times or layout.has_phrases):
-                    captions, labels = tidy_texts(captions, labels)
-                elif texts := _texts_of_events(layout, row, captions, labels, self.is_timed):
-                    captions, labels = texts
-                else:
+                if not (meaning := layout.read(row, label_names)):
                     continue
-                start, end = layout.stretch(row)
+                start, end, captions, labels, events, cells = meaning
                 cell, audio = row.get(audio_column), None
-                if not isinstance(cell, str):
+                if not has_audio:
+                    audio = ClipRow(str(number), str(file), 0, number, file.name)
+                elif not isinstance(cell, str):
                     audio = embedded.add(cell, f"{file}, {unit} {number}")
                 if not (audio := audio or find(row)):
                     name = redacted(min(layout.names(row).options, key=len).strip())
                     yield Omitted(f"{file}, {unit} {number}: {name} is absent", lost=0)
                     continue
-                name, path, size, offset, member, _, _, _, _, front_end = audio
+                name, path, size, offset, member, _, _, _, _, front_end, _, _ = audio
                 name = (layout.id and id_in(layout.id_of(row))) or name
-                if column == WHOLE_ROW:
-                    labels = [_spelt(next(self._count), captions, labels, layout, row)]
-                elif column:
-                    labels = [cell_text(row.get(column))]
-                yield name, path, size, offset, member, start, end, captions, labels, front_end
+                yield (
+                    name,
+                    path,
+                    size,
+                    offset,
+                    member,
+                    start,
+                    end,
+                    captions,
+                    labels,
+                    front_end,
+                    events,
+                    cells,
+                )
             except AudioError as error:
                 yield Omitted(f"{file}, {unit} {number}: {error}")
 
@@ -216,19 +189,17 @@ class Table:
             if not columns:
                 raise InputError(f"the table {file} is empty")
             try:
-                layout = find_layout(columns, self._config)
+                layout = find_layout(columns, config, self._needs)
                 for name in (*needed, *(condition.column for condition in self._conditions)):
                     require_column(name, columns, "selecting rows")
-                if self._column not in ("", WHOLE_ROW):
-                    require_column(self._column, columns, "a loss term or --group-by")
             except InputError as error:
                 raise InputError(f"{file} {error}") from error
             selected, seen, width = False, set[str](), len(columns)
             for number, row in rows:
                 # In JSON, the first stretch may come after thousands of whole files.
                 if len(columns) != width:
-                    wider, width = find_layout(columns, config), len(columns)
-                    layout = replace(layout, **{time: getattr(wider, time) for time in TIMES})
+                    wider, width = find_layout(columns, config, self._needs), len(columns)
+                    layout = replace(layout, **{x: getattr(wider, x) for x in (*TIMES, "others")})
                 try:
                     is_wanted = not conditions or all(one.holds(row) for one in conditions)
                 except ValueError as error:
@@ -244,7 +215,7 @@ class Table:
 
     def _is_header(self, columns: Sequence[str]) -> bool:
         with suppress(InputError):
-            return bool(find_layout(columns, self._config))
+            return bool(find_layout(columns, self._config, self._needs._replace(columns=())))
         return False
 
     def _label_names(
@@ -268,45 +239,16 @@ class Table:
         watch(path)
         return read_label_names(path)
 
-    def _require_most_present(self, index: Index) -> None:
-        omissions = index.omissions()
-        missing, allowed = omissions.missing, self._config.allow_missing and index.clips
-        if missing > index.clips and not allowed:
+    def _require_most_present(self, table: ClipTable) -> None:
+        omissions = table.omissions()
+        missing, allowed = omissions.missing, self._config.allow_missing and len(table)
+        if missing > len(table) and not allowed:
             root = redacted(str(self._root or self._homes[self.files[0]]))
             raise InputError(
-                f"{missing} of the {missing + index.clips} audio files of a table are not under "
+                f"{missing} of the {missing + len(table)} audio files of a table are not under "
                 f"{root} ({omissions.absent[0]}); --audio-root says where they are"
-                + (", and --allow-missing goes on without them" if index.clips else "")
+                + (", and --allow-missing goes on without them" if len(table) else "")
             )
-
-
-def _spelt(
-    number: int, captions: list[str], labels: list[str], layout: TableLayout, row: Row
-) -> str:
-    """Spell a `WHOLE_ROW`. Its other cells are those that a scored table does not write anew."""
-    used = {*layout.captions, *{"label"} & {*layout.labels}}
-    used |= {"start", "end"} & {layout.start, layout.end}
-    if layout.audio == "audio" or not isinstance(row.get(layout.audio or ""), str):
-        used.add(layout.audio or "")
-    cells = {name: cell for name, cell in row.items() if name not in used and name[:1] > "\0"}
-    return json.dumps([number, captions, labels, cells], default=str)
-
-
-def _texts_of_events(
-    layout: TableLayout, row: Row, captions: list[str], labels: list[str], is_timed: bool
-) -> tuple[list[str], list[str]] | None:
-    """Tidy the captions and labels of a row with events. Return None if it says nothing."""
-    has_text = bool("".join([*captions, *labels]).strip())
-    if has_text and not is_timed:
-        return tidy_texts(captions, labels)
-    if (events := layout.events_of(row, labels)) is None:
-        return tidy_texts(captions, labels)
-    names = [tidy_texts([], [label])[1][0] for *_, label in events]
-    if not is_timed:
-        return tidy_texts([], names) if names else None
-    captions = tidy_texts(captions, [])[0] if "".join(captions).strip() else []
-    spelt = [spell_event(on, off, name) for (on, off, _), name in zip(events, names, strict=True)]
-    return captions, spelt or [NO_EVENTS]
 
 
 def _root_of(file: Path, home: Path | str, layout: TableLayout, rows: list[Row]) -> Path | str:
@@ -322,10 +264,10 @@ def _root_of(file: Path, home: Path | str, layout: TableLayout, rows: list[Row])
     return max(folders, key=lambda one: sum(stamp(one / name) is not None for name in names))
 
 
-def _finding(finder: Finder, layout: TableLayout, by_id: bool) -> Callable[[Row], Entry | None]:
+def _finding(finder: Finder, layout: TableLayout, by_id: bool) -> Callable[[Row], ClipRow | None]:
     """Make the function that finds a row's audio. A path that comes again is not looked up."""
 
-    def find(names: Names) -> Entry | None:
+    def find(names: Names) -> ClipRow | None:
         if not names.options[0].strip():
             raise AudioError("names no audio")
         if names.are_paths and not by_id:
@@ -335,7 +277,7 @@ def _finding(finder: Finder, layout: TableLayout, by_id: bool) -> Callable[[Row]
     column = "" if layout.template else layout.audio or ""
     at_path = lru_cache(NAMES_REMEMBERED)(lambda path: find(layout.names({column: path})))
 
-    def find_in(row: Row) -> Entry | None:
+    def find_in(row: Row) -> ClipRow | None:
         cell = row.get(column) if column else None
         # One with no dot may be a placeholder, which leaves it to the row's id.
         return at_path(cell) if isinstance(cell, str) and "." in cell else find(layout.names(row))

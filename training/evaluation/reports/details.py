@@ -84,13 +84,13 @@ def _predictions(classified: Classified, source: Source) -> tuple[list[str], Ite
             labels = "; ".join(names[number] for number in found.truth[row].nonzero()[:, 0])
             some = zip(guesses[row].tolist(), chances[row], scores[row].tolist(), strict=True)
             cells = [cell for guess, *values in some for cell in (names[guess], *values)]
-            yield [name_of(source, clip), labels, hits[row], *cells]
+            yield [clip_name(source, clip), labels, hits[row], *cells]
 
     return header, rows()
 
 
 def _retrievals(retrieved: Retrieved, source: Source) -> Iterator[list[Any]]:
-    clips, captions = [name_of(source, clip) for clip in retrieved.clips], retrieved.captions
+    clips, captions = [clip_name(source, clip) for clip in retrieved.clips], retrieved.captions
     clip_of = retrieved.retrieval.clip_of.tolist()
     for way, figures in retrieved.retrieval.queries.items():
         columns = (figures[name].tolist() for name in ("rank", "best", "best_score"))
@@ -105,13 +105,13 @@ def _events(detected: Detected, source: Source) -> Iterator[list[Any]]:
     for clip, (edges, scores, _) in detected.timelines.items():
         events, name = (
             events_above(detected.threshold, scores, detected.classes, edges),
-            name_of(source, clip),
+            clip_name(source, clip),
         )
         yield from ([name, *event] for event in events)
         if not events:
             yield [name, "", "", "", ""]
 
 
-def name_of(source: Source, clip: int) -> str:
+def clip_name(source: Source, clip: int) -> str:
     item = source.item(clip)
     return item.audio.name if isinstance(item.audio, Excerpt) else item.id

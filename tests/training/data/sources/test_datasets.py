@@ -14,8 +14,9 @@ from open_clap import InputError
 from tests.support import evaluations
 from tests.support.runs import column, keywords, records, train
 from training import Trainer, evaluate_model
+from training.data.source import Needs
 from training.data.sources.datasets import open_dataset
-from training.settings.data import ReadingConfig
+from training.data.sources.sidecars import TextChoice
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +103,9 @@ def test_other_iterables_score_as_their_table_does(rows, scores, model_folder):
 
 @pytest.mark.parametrize("make", [list, iter])
 def test_a_spawned_worker_can_be_sent_the_source(rows, make):
-    source = open_dataset("mine", make(rows), ReadingConfig(), ["label"])
+    source = open_dataset(
+        "mine", make(rows), TextChoice(needs=Needs(columns=("label",))), [], False
+    )
     item = pickle.loads(pickle.dumps(source)).item(3)
     assert item == source.item(3) and item.audio.content()[:4] == b"RIFF"
     assert item.columns == {"label": item.annotations.labels[0]}

@@ -90,11 +90,11 @@ def test_a_file_that_changes_between_two_connections_is_refused(server, tmp_path
             file.readall()
 
 
-def test_a_copy_is_kept_for_a_new_token_or_offline_and_renewed_for_a_change(server, tmp_path):
+def test_a_copy_is_kept_unchanged_or_offline_and_renewed_for_a_change(server, tmp_path):
     write_shards(tmp_path, [3])
-    first = open_source(f"{server.url}/0.tar?token=old").item(0).audio.file
+    first = open_source(f"{server.url}/0.tar").item(0).audio.file
     written = Path(first).stat().st_mtime_ns
-    assert open_source(f"{server.url}/0.tar?token=new").item(0).audio.file == first
+    assert open_source(f"{server.url}/0.tar").item(0).audio.file == first
     assert Path(first).stat().st_mtime_ns == written
     write_shards(tmp_path, [5])
     assert clips(f"{server.url}/0.tar") == [*range(5)]

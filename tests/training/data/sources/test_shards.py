@@ -156,7 +156,7 @@ def test_compressed_shards_are_as_plain_ones(tmp_path, suffix, module):
         assert [i.audio.content() for i in items(source)] == [
             i.audio.content() for i in items(open_source(plain))
         ]
-        next(index.glob("*/0.tar")).unlink()
+        next(index.rglob("0.tar")).unlink()
 
 
 def test_a_compressed_shard_that_is_cut_off_or_damaged_is_named(tmp_path):

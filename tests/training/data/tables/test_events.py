@@ -6,6 +6,7 @@ import pytest
 
 from open_clap import Event, InputError
 from tests.support.sources import catalog, contents, items, open_source, write_files
+from training.data.source import Needs
 from training.data.spec import Spec
 
 DOG, RAIN = Event(0.5, 2, "dog"), Event(1, 9.25, "rain, heavy")
@@ -16,7 +17,7 @@ VIEWS = ("Waveform 1", "Spectrogram 1")
 
 def opened(folder, files, location, *flags):
     write_files(folder, {"a.wav": "a", "b.wav": "b"} | files)
-    return catalog(*flags).open(Spec.parse(str(folder / location)), timed=True)
+    return catalog(*flags).open(Spec.parse(str(folder / location)), needs=Needs(events=True))
 
 
 def events(*given):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
@@ -202,10 +203,9 @@ def test_a_large_table_is_indexed_once_until_a_hole_is_filled(read, tmp_path):
     write_files(tmp_path, ["a.wav"])
     rows = "".join(f"a.wav,x,{n},{n + 1}\n" for n in range(50_000))
     first = read(f"audio,caption,start,end\n{rows}clips/late.wav,y,,\n")
-    written = first.index.path.stat().st_mtime_ns
     (tmp_path / "runs").mkdir()
-    assert len(open_source(tmp_path / "table.csv")) == 50_000
-    assert first.index.path.stat().st_mtime_ns == written
+    with patch("training.data.tables.table.build_table", None):
+        assert len(open_source(tmp_path / "table.csv")) == 50_000
     write_files(tmp_path, ["clips/late.wav"])
     assert len(open_source(tmp_path / "table.csv")) == 50_001
     assert first.item(49_999).audio.start == 49_999

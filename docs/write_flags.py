@@ -6,22 +6,22 @@ from dataclasses import Field, fields
 from typing import Any
 
 from open_clap.errors import choices_of, flag
-from training import check, compare, detection, linear_probe, pack, score, zero_shot
+from training.cli import data, evaluate, train
 from training.settings.evaluation_flags import IN_BULK, SCORING
 from training.settings.flags import PRETRAINING
 from training.settings.schema import NESTED, TYPES, descriptions, is_switch, sections, takes_several
 
 COMMANDS: dict[str, Container[str]] = {
-    "main": PRETRAINING,
-    "probe": linear_probe.SETTINGS,
-    "zero-shot": zero_shot.SETTINGS,
+    "train": PRETRAINING,
+    "probe": train.PROBE,
+    "zero-shot": evaluate.ZERO_SHOT,
     "retrieval": SCORING,
-    "detection": detection.SETTINGS,
-    "compare": compare.SETTINGS,
-    "score": score.SETTINGS,
+    "detection": evaluate.DETECTION,
+    "compare": evaluate.COMPARE,
+    "score": data.SCORE,
     "embed": IN_BULK,
-    "pack": pack.SETTINGS,
-    "check": check.SETTINGS,
+    "pack": data.PACK,
+    "check": data.CHECK,
 }
 HEAD = """\
 # Flags
@@ -29,7 +29,7 @@ HEAD = """\
 <!-- Written by `make docs`, from the docstrings of the settings. -->
 
 Each is also a key in a [config](training.md#settings), without its leading dashes. The defaults are
-those of `training.main`. A command's `--help-all` shows its own defaults, and the few flags that
+those of `train`. A command's `--help-all` shows its own defaults, and the few flags that
 are not settings, such as `--config` and `--shard-size`.
 """
 COLUMNS = "| Flag | Default | Meaning | Commands |\n|---|---|---|---|\n"

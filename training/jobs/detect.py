@@ -1,4 +1,4 @@
-"""`open-clap detect`."""
+"""Find when sounds happen in files, and write the events as a table, label tracks or a picture."""
 
 import csv
 import logging
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 FILES_PLOTTED = 8
 
 
-def run(
+def detect(
     pretrained: str,
     device: str,
     batch_size: int | None,

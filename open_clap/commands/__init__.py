@@ -1,1 +1,0 @@
-"""The `open-clap` command. Only `main` is imported before the arguments are known."""

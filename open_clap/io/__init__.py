@@ -1,0 +1,1 @@
+"""Files: atomic writes, remote files and their credentials, caches, and the store of results."""

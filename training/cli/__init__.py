@@ -1,0 +1,1 @@
+"""The command tree: each command parses, calls and prints. Nothing here imports torch."""

@@ -1,0 +1,155 @@
+"""The commands that use a trained model in one process: classify, search, distance and export."""
+
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from open_clap.atomic import require_new
+from open_clap.devices import working_device
+from open_clap.embedding_file import SUFFIXES, embedding_space, read_embeddings
+from open_clap.errors import InputError
+from open_clap.events import clock
+from open_clap.export.formats import export_model
+from open_clap.files import embed_files, find_audio, open_files, require_some_usable
+from open_clap.inference import embed_labels, score_labels
+from open_clap.messages import printable
+from open_clap.scores import fad, is_too_small_for_fad, kad, median_distance
+from open_clap.search import SearchIndex
+from open_clap.weights import interpolation
+from open_clap.weights.loading import load
+from open_clap.weights.probe_folder import find_probe, load_probe
+
+LABELS_SHOWN = 3
+
+
+def classify(
+    pretrained: str,
+    device: str,
+    batch_size: int | None,
+    files: list[str],
+    labels: list[str] | None,
+    prompt: list[str],
+    cosines: bool,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Score labels, or a probe's classes, for each file."""
+    paths = find_audio(files)
+    skipped: list[str] = []
+    if labels:
+        model = load(pretrained, device=working_device(device), trust_code=trust_code)
+        classes = embed_labels(model, labels, prompt)
+        embedded = embed_files(model, paths, batch_size, skipped)
+        scored: Iterator[tuple[str, dict[str, float]]] = (
+            (path, score_labels(model, row[None].to(model.device), classes, cosines)[0])
+            for path, row in embedded
+        )
+    elif prompt or cosines or not find_probe(pretrained):
+        raise InputError("give --labels: only a probe has its own, and it takes no prompt")
+    else:
+        probe = load_probe(pretrained, device=working_device(device), trust_code=trust_code)
+        scored = probe.score(open_files(probe.model, paths, skipped), batch_size)
+    results = []
+    for path, scores in scored:
+        results.append({"path": path, "label": next(iter(scores)), "scores": scores})
+        best = (f"{printable(label)} {scores[label]:.3f}" for label in islice(scores, LABELS_SHOWN))
+        tqdm.write(f"{printable(path)}: {', '.join(best)}", file=sys.stderr)
+    require_some_usable(paths, skipped)
+    return {"results": results, "skipped": skipped}
+
+
+def search(
+    pretrained: str,
+    device: str,
+    batch_size: int | None,
+    folder: str,
+    query: str,
+    top: int,
+    cache: str | None,
+    trust_code: bool = False,
+    moments: bool = False,
+    prompt: list[str] | None = None,
+    truncate_dim: int | None = None,
+) -> dict[str, Any]:
+    """Find the files, or the moments, that best match a query."""
+    if prompt and not moments:
+        raise InputError("--prompt is for --moments: otherwise the query is used as it is")
+    # A mistyped folder is found before the model is loaded.
+    find_audio([folder])
+    model = load(pretrained, device=working_device(device), trust_code=trust_code)
+    index = SearchIndex(model.truncate(truncate_dim), folder, cache=cache, batch_size=batch_size)
+    hits = index.moments(query, top, prompt=prompt or ()) if moments else index.search(query, top)
+    results = [hit._asdict() for hit in hits]
+    for hit in results:
+        when = f"{clock(hit['onset'])} to {clock(hit['offset'])}  " if moments else ""
+        print(f"{hit['score']:6.3f}  {when}{printable(hit['path'])}", file=sys.stderr)
+    counts = {"num_files": index.num_files, "num_cached": index.num_cached}
+    method = index.scorer.method if moments else {}
+    return {"results": results, **counts, "skipped": index.skipped, **method}
+
+
+def distance(
+    pretrained: str | None,
+    device: str,
+    batch_size: int | None,
+    reference: str,
+    generated: str,
+    bandwidth: float | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Measure FAD and KAD between two folders, or files of embeddings."""
+    places, skipped = {"reference": reference, "generated": generated}, list[str]()
+    stored = {x: read_embeddings(Path(x)) for x in places.values() if x.lower().endswith(SUFFIXES)}
+    files = {place: find_audio([place]) for place in places.values() if place not in stored}
+    spaces = {place: one.space for place, one in stored.items() if one.space}
+    rows = {place: one.rows for place, one in stored.items()}
+    if files:
+        if not pretrained:
+            raise InputError(f"give --pretrained: the model that is to embed {min(files)}")
+        model = load(pretrained, device=working_device(device), trust_code=trust_code)
+        spaces[pretrained] = embedding_space(model)
+    if len({*spaces.values()}) > 1:
+        raise InputError(
+            f"the embeddings of {' and '.join(spaces)} are from different models, so their "
+            "distance would mean nothing: embed both sets with one"
+        )
+    for place, paths in files.items():
+        bad: list[str] = []
+        found = [row for _, row in embed_files(model, paths, batch_size, bad)]
+        require_some_usable(paths, bad)
+        rows[place], skipped = torch.stack(found).numpy(), skipped + bad
+    sets: list[np.ndarray] = [rows[place] for place in places.values()]
+    return {
+        "fad": fad(*sets),
+        "kad": kad(sets[0], sets[1], bandwidth),
+        "kad_bandwidth": bandwidth or median_distance(sets[0]),
+        "too_small_for_fad": is_too_small_for_fad(*sets),
+        **{f"num_{name}": len(rows[place]) for name, place in places.items()},
+        "skipped": skipped,
+    }
+
+
+def export(
+    pretrained: str,
+    format: str,
+    output: str,
+    ema: bool = False,
+    interpolate: float | None = None,
+    start: str | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Write a model in another format."""
+    if (interpolate is None) != (start is None):
+        raise InputError("--interpolate and --start go together")
+    require_new(folder := Path(output).expanduser())
+    model = load(pretrained, ema=ema, trust_code=trust_code)
+    if start and interpolate is not None:
+        interpolation.interpolate(model, load(start, trust_code=trust_code), interpolate)
+    export_model(model, output, format, source=pretrained)
+    files = sorted(path.name for path in folder.iterdir())
+    return {"output": output, "format": format, "files": files}
