@@ -23,6 +23,7 @@ nav:
       - guides/faster.md
       - guides/from-laion.md
   - Reference:
+      - commands.md
       - data.md
       - training.md
       - models.md

@@ -22,7 +22,7 @@ import open_clap
 from open_clap.audio.decode import read_audio, resample
 from open_clap.audio.encode import encode_losslessly
 from training.cli.data import DUPLICATE_COSINE
-from training.reporting.media import as_mp3
+from training.reporting.examples import as_mp3
 
 MODEL = "--pretrained=laion/clap-htsat-fused"
 THRESHOLD = 0.2

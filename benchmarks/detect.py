@@ -28,10 +28,10 @@ from open_clap.audio.recording import Recording
 from open_clap.detection import FrameScorer
 from open_clap.events import smoothed
 from training import evaluate_model
-from training.data.catalog import Catalog
 from training.data.data import Data
 from training.data.source import Needs
-from training.data.spec import Spec
+from training.data.sources.catalog import Catalog
+from training.data.sources.spec import Spec
 from training.distributed.world import World
 from training.evaluation.event_metrics import Timeline, detection_metrics
 from training.settings.data import DataConfig

@@ -20,8 +20,8 @@ FILES, RATE, SECONDS = 1000, 8000, 12
 WORKERS, STEPS = 2, 200
 TIME_INDEX = """
 import sys, time
-from training.data.catalog import Catalog
-from training.data.spec import Spec
+from training.data.sources.catalog import Catalog
+from training.data.sources.spec import Spec
 from training.settings.flags import parse_settings
 catalog = Catalog.create(parse_settings(["--index-folder", sys.argv[2]]).data)
 started = time.perf_counter()

@@ -15,7 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from benchmarks.gpu_kit import ROOT
 from benchmarks.random_roberta import save_random_roberta
-from training.checkpoint.jsonl import read_records
+from training.checkpoint.folder import read_records
 
 # The least accuracy on the clips that were trained on, and on the others.
 LEARNED = {"finetune": (0.98, 0.95), "htsat-tiny-roberta": (0.5, 0.1)}

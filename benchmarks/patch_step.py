@@ -20,9 +20,9 @@ from benchmarks.random_roberta import END, PAD, START, save_random_roberta
 from benchmarks.state import state_for
 from benchmarks.workload import CLIP_SAMPLES, caption_lengths
 from open_clap.towers.base import AudioTower, length_mask
+from training.data.augment.token_dropping import TokenDropping
 from training.data.batch import Batch
 from training.data.order import Order, Slot
-from training.data.token_dropping import TokenDropping
 from training.distributed.join import join_world
 from training.settings.flags import parse_settings
 from training.settings.sections import Settings

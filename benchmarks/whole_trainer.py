@@ -16,7 +16,7 @@ from benchmarks.clips import write_clips
 from benchmarks.contender import BATCH_SIZE, DEVICE, STEPS, Entry, started
 from benchmarks.gpu_kit import ROOT
 from benchmarks.random_roberta import save_random_roberta
-from training.checkpoint.jsonl import read_records
+from training.checkpoint.folder import read_records
 
 WARM_UP_ROUNDS, ROUNDS_BESIDE = 2, 2
 # The flags of `training.pack` and of `training.main` for each form of the data.

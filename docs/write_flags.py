@@ -7,8 +7,7 @@ from typing import Any
 
 from open_clap.errors import choices_of, flag
 from training.cli import data, evaluate, train
-from training.settings.evaluation_flags import IN_BULK, SCORING
-from training.settings.flags import PRETRAINING
+from training.settings.flags import IN_BULK, PRETRAINING, SCORING
 from training.settings.schema import NESTED, TYPES, descriptions, is_switch, sections, takes_several
 
 COMMANDS: dict[str, Container[str]] = {

@@ -3,21 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from open_clap.config import FrontEndConfig, ModelConfig
+from open_clap.config import FrontEndConfig, ModelConfig, model_config
 from open_clap.errors import AudioError, InputError
-from open_clap.presets import model_config
 
 if TYPE_CHECKING:
     from open_clap.events import Event
     from open_clap.export.formats import export_model
-    from open_clap.laion_api import CLAP_Module
+    from open_clap.integrations.laion_api import CLAP_Module
     from open_clap.model import CLAP, create_model
     from open_clap.probe import Probe
     from open_clap.scores import clap_score, fad, kad
     from open_clap.search import SearchIndex
     from open_clap.weights.folder import save
-    from open_clap.weights.interpolation import interpolate
-    from open_clap.weights.loading import load
+    from open_clap.weights.loading import interpolate, load
     from open_clap.weights.probe_folder import load_probe
 
 __version__ = "0.1.0"
@@ -46,14 +44,14 @@ __all__ = [
 # These import torch, which takes seconds that `--help` should not.
 _LAZY = {
     "CLAP": "model",
-    "CLAP_Module": "laion_api",
+    "CLAP_Module": "integrations.laion_api",
     "Event": "events",
     "Probe": "probe",
     "SearchIndex": "search",
     **dict.fromkeys(["clap_score", "fad", "kad"], "scores"),
     "create_model": "model",
     "export_model": "export.formats",
-    "interpolate": "weights.interpolation",
+    "interpolate": "weights.loading",
     "load": "weights.loading",
     "load_probe": "weights.probe_folder",
     "save": "weights.folder",

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from open_clap.audio.arrays import Audio, open_audio
 from open_clap.audio.fit import Clip, filled
 from open_clap.audio.recording import Recording
+from open_clap.config import DEFAULT_PROMPT
 from open_clap.errors import InputError
 from open_clap.events import (
     FRAMES_PER_SECOND,
@@ -39,8 +40,7 @@ from open_clap.inference import (
     window_samples,
     window_starts,
 )
-from open_clap.progress import bar
-from open_clap.prompts import DEFAULT_PROMPT
+from open_clap.messages import bar
 
 log = logging.getLogger(__name__)
 

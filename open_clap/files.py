@@ -7,16 +7,15 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from open_clap.audio.ahead import read_ahead
 from open_clap.audio.excerpt import AUDIO_SUFFIXES, Excerpt
 from open_clap.audio.fit import Clip, covering_clips
-from open_clap.audio.recording import Recording
+from open_clap.audio.recording import Recording, read_ahead
 from open_clap.errors import AudioError, InputError
-from open_clap.folders import walk
 from open_clap.inference import batched, inferring
+from open_clap.io.folders import walk
+from open_clap.messages import bar
 from open_clap.model import CLAP
 from open_clap.outputs import WHOLE, TowerOutputs, Wanted, recordings_at_once
-from open_clap.progress import bar
 
 log = logging.getLogger(__name__)
 

@@ -14,14 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from open_clap.audio.ahead import read_ahead
 from open_clap.audio.arrays import Audio, open_audio, split_audio
 from open_clap.audio.fit import Clip, covering_clips, filled, stack_clips
-from open_clap.audio.recording import Recording
-from open_clap.config import FrontEndConfig, ModelConfig, TrainingNotes
+from open_clap.audio.recording import Recording, read_ahead
+from open_clap.config import FrontEndConfig, ModelConfig, TrainingNotes, fill_prompts, require_slots
 from open_clap.errors import InputError
-from open_clap.progress import bar
-from open_clap.prompts import fill_prompts, require_slots
+from open_clap.messages import bar
 from open_clap.tokenizer import Tokenizer
 
 Key = TypeVar("Key")

@@ -1,9 +1,15 @@
-"""Make other people's text fit for a one-line message."""
+"""Text for people: one-line messages, cells for spreadsheets, and progress bars."""
 
 import json
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 from unicodedata import normalize
+
+from tqdm import tqdm
+
+# ---- Make other people's text fit for a one-line message.
 
 # One that begins with apostrophes is escaped too, so that the escape can be undone.
 FORMULA, NUMBER = r"'*\s*[=+@-]", r"[-+]\d+\.?\d*([eE][-+]?\d+)?"
@@ -45,3 +51,15 @@ def public_name(source: str) -> str:
         return Path(source.partition("?")[0]).name.rpartition("@")[2]
     path = Path(source).expanduser()
     return path.resolve().name if path.is_absolute() or path.exists() else source
+
+
+# ---- Progress bars for work that is usually quick.
+
+Item = TypeVar("Item")
+BAR_AFTER_SECONDS = 2
+
+
+def bar(items: Sequence[Item], unit: str, progress: bool | None = None) -> Iterable[Item]:
+    """Wrap items in a progress bar, which by default is shown only on a terminal."""
+    disable = None if progress is None else not progress
+    return tqdm(items, unit=unit, disable=disable, delay=BAR_AFTER_SECONDS, leave=False)

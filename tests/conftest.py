@@ -23,7 +23,7 @@ from tests.support.ranks import Server, free_port
 from tests.support.runs import train
 from tests.support.servers import s3_server, web_server
 from tests.support.sounds import write_sounds
-from training.distributed.allocator import keep_freed_memory
+from training.distributed.cores import keep_freed_memory
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 NOT_QUICK, SLOW_FIXTURES = "left to `make test`", {"published", "recordings", "page", "compiler"}
@@ -111,7 +111,7 @@ def no_cloud():
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """Serves `tmp_path`. Failed requests are tried twice more, at once."""
-    monkeypatch.setattr("open_clap.remote.files.RETRY_AFTER_SECONDS", (0, 0))
+    monkeypatch.setattr("open_clap.io.remote.RETRY_AFTER_SECONDS", (0, 0))
     with web_server(tmp_path) as server:
         yield server
 

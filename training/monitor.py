@@ -11,19 +11,16 @@ import torch
 
 from open_clap.errors import InputError
 from training import train
-from training.checkpoint.base_weights import store_base
-from training.checkpoint.folder import RunFolder
-from training.checkpoint.jsonl import read_records
-from training.checkpoint.manager import CheckpointManager
+from training.checkpoint.folder import RunFolder, read_records
+from training.checkpoint.manager import CheckpointManager, store_base
 from training.checkpoint.retention import EarlyStopping, Retention, Score
 from training.data.batch import Batch
 from training.distributed.sharded import Sharded
 from training.distributed.stopping import DivergedError
 from training.evaluation.validation_set import ValidationSet
 from training.optim.batch_norm import share_statistics
-from training.reporting.callbacks import Callbacks
+from training.reporting.callbacks import Callbacks, profiling
 from training.reporting.meters import HealthMeter, SourceMeter, ThroughputMeter
-from training.reporting.profiling import profiling
 from training.reporting.reporter import Reporter
 from training.settings.sections import public_settings
 from training.settings.step_schedule import StepSchedule
@@ -83,7 +80,7 @@ class RunMonitor:
             stack.push(lambda kind, *_: opened.close(failed=kind is not None))
             return opened
 
-        self._reporter = world.together(reporter if world.is_main else lambda: None)
+        self._reporter = world.run_on_all_ranks(reporter if world.is_main else lambda: None)
         self._early_stopping = EarlyStopping(settings.keeping, score)
         for record in world.on_main(lambda: read_records(folder.results)):
             self._early_stopping.see(record)
@@ -102,10 +99,10 @@ class RunMonitor:
         """Raise on all ranks if the run is to stop, has met an error, or has too much bad data."""
         self._health.record_batch(batch)
         none_allowed = not self.settings.data.max_bad_fraction
-        must_judge = self.agree(none_allowed and bool(batch.problems))
+        must_judge = self.sync_errors(none_allowed and bool(batch.problems))
         if must_judge or self.schedule.log_due(self.state.step + 1):
             self._health.gather_problems()
-            self.world.together(self._health.require_usable_clips)
+            self.world.run_on_all_ranks(self._health.require_usable_clips)
 
     def after_step(self, batch: Batch, result: StepResult) -> None:
         """Count a step, and log it if that is due."""
@@ -132,11 +129,11 @@ class RunMonitor:
                 self._evaluate(due)
         self._save_if_due()
 
-    def agree(self, flag: bool = False) -> bool:
+    def sync_errors(self, flag: bool = False) -> bool:
         """Agree on what only some ranks can know: a signal, an error, the time, and `flag`."""
         minutes = self.settings.loop.save_minutes
         overdue = minutes is not None and monotonic() - self._saved_at > 60 * minutes
-        overdue, failed, flag = self.world.agree(overdue, self.checkpoints.has_failed(), flag)
+        overdue, failed, flag = self.world.sync_errors(overdue, self.checkpoints.has_failed(), flag)
         if failed:
             self.checkpoints.wait()
         if overdue:
@@ -170,7 +167,9 @@ class RunMonitor:
     def _evaluate(self, sets: Sequence[ValidationSet]) -> None:
         step, metrics = self.state.step, train.evaluate(self.state, sets)
         reporter, epoch = self._reporter, self.schedule.epoch_of(step)
-        self.world.together(lambda: reporter.results(step, epoch, metrics) if reporter else None)
+        self.world.run_on_all_ranks(
+            lambda: reporter.results(step, epoch, metrics) if reporter else None
+        )
         self._results = {step: metrics}
         if reporter:
             reporter.examples(step, [(one, self.task.outcomes[one.name]) for one in sets])

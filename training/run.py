@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, NamedTuple
 
-from open_clap.atomic import naming_write_errors, writing_to
 from open_clap.errors import InputError
+from open_clap.io.atomic import naming_write_errors, writing_to
 from open_clap.weights.checkpoint import (
     checkpoints_in,
     fill_from_checkpoint,
@@ -19,9 +19,9 @@ from open_clap.weights.checkpoint import (
 )
 from open_clap.weights.folder import EMA_FOLDER
 from training import train
-from training.checkpoint.base_weights import drop_base
 from training.checkpoint.folder import RunFolder
 from training.checkpoint.identity import Identity
+from training.checkpoint.manager import drop_base
 from training.checkpoint.resolve import output_folder, resolve
 from training.checkpoint.restore import fork_point, newest_intact
 from training.checkpoint.retention import Score
@@ -66,10 +66,10 @@ def run_training(given: Settings, create_task: CreateTask, world: World) -> Endi
         folder, task = run.folder, run.task
         if world.on_main(folder.model.exists):
             log.info("This run has already finished; another --output or --name starts a new one.")
-            world.together(partial(_restore_terms, task, folder))
+            world.run_on_all_ranks(partial(_restore_terms, task, folder))
             return run.finish()
         log.info("Building the model")
-        world.together(task.build_model)
+        world.run_on_all_ranks(task.build_model)
         with ExitStack() as training:
             monitor = run.restore(training)
             has_finished = _train(monitor, folder)
@@ -87,7 +87,7 @@ def _train(monitor: RunMonitor, folder: RunFolder) -> bool:
     state, task, world = monitor.state, monitor.task, monitor.world
     # The batches run on across epochs, so the workers never pause.
     with closing(task.batches(range(state.step, monitor.schedule.total_steps))) as batches:
-        guarded = world.guarded(batches, monitor.agree)
+        stoppable = world.stoppable(batches, monitor.sync_errors)
         try:
             if task.settings.shortcuts.cache_frozen and not monitor.is_over():
                 with monitor.stopwatch.paused():
@@ -95,8 +95,8 @@ def _train(monitor: RunMonitor, folder: RunFolder) -> bool:
             # A run can be stopped before or during an evaluation, which it then owes.
             monitor.evaluate_and_save(task.validation)
             while not monitor.is_over():
-                train.train_one_epoch(state, guarded, task.validation, monitor)
-            world.agree()
+                train.train_one_epoch(state, stoppable, task.validation, monitor)
+            world.sync_errors()
         except StoppedError:
             monitor.save_now()
             return False
@@ -154,7 +154,7 @@ class _Run:
         earlier = self._earlier = world.on_main(folder.earlier_run)
         settings = self._settings = resolve(given, folder.path, world, earlier)
         log.info("Opening the data")
-        task = self.task = world.together(lambda: create_task(settings, world))
+        task = self.task = world.run_on_all_ranks(lambda: create_task(settings, world))
         of_data = task.fingerprints()
         if len({str(each) for each in world.gather_objects(of_data)}) > 1:
             raise InputError("the processes see different data: do all nodes have the same files?")
@@ -186,7 +186,7 @@ class _Run:
         if settings.tuning.ema_decay and settings.keeping.top_k_checkpoint_select_dataset != "all":
             keys += map(ema_key, [*keys])
         score = Score(settings.keeping, keys)
-        callbacks = world.together(lambda: Callbacks(settings.run.callbacks))
+        callbacks = world.run_on_all_ranks(lambda: Callbacks(settings.run.callbacks))
         fork = world.on_main(self._fork_point)
         world.on_main(self._lock_unchanged)
         own = world.on_main(lambda: newest_intact(self.folder.checkpoints, task.weights()))
@@ -194,10 +194,10 @@ class _Run:
         schedule = StepSchedule(settings.loop, task.data.order.steps_per_epoch)
         state, results = create_state(task, schedule.total_steps), None
         if own:
-            results = world.together(lambda: state.load(own))["results"] or None
+            results = world.run_on_all_ranks(lambda: state.load(own))["results"] or None
         elif fork:
-            world.together(lambda: state.load(fork))
-            world.together(lambda: task.after_fork(fork))
+            world.run_on_all_ranks(lambda: state.load(fork))
+            world.run_on_all_ranks(lambda: task.after_fork(fork))
             # A fork's first step was the other run's to score.
             results = {}
         # Only now, so that a refusal leaves the run's files as they were.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from open_clap.weights.base_weights import read_base
 from open_clap.weights.checkpoint import fill_from_checkpoint, read_state, stored_tensors
+from open_clap.weights.locate import open_pretrained
 from training.distributed.parallel import Parallel
 from training.distributed.sharded import own_shard, shard_like
 from training.distributed.stopping import DivergedError
@@ -78,7 +79,7 @@ class TrainState:
             log.warning("%s has no %s or its like, which start from zero", checkpoint, fresh[0])
         fill_from_checkpoint({n: one for n, one in tensors.items() if n in stored}, checkpoint)
         for name, whole in (
-            read_base(checkpoint, notes["base"]) if "base" in notes else {}
+            read_base(checkpoint, notes["base"], open_pretrained) if "base" in notes else {}
         ).items():
             own_shard(tensors[name]).copy_(shard_like(whole.to(self.world.device), tensors[name]))
         if self.ema and any(name.startswith("ema.") for name in lacking):

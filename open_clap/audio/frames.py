@@ -58,7 +58,7 @@ class Header(NamedTuple):
     """Whether a stretch that is decoded alone has the very samples of a whole decode."""
 
 
-class Frames(NamedTuple):
+class OpenFrames(NamedTuple):
     frames: Iterator["AudioFrame"]
     wanted: range
     """Which of their samples belong to the excerpt."""
@@ -74,12 +74,12 @@ def read_header(excerpt: Excerpt) -> Header:
 
 
 @contextmanager
-def open_frames(excerpt: Excerpt, crop: Crop | None) -> Iterator[Frames]:
+def open_frames(excerpt: Excerpt, crop: Crop | None) -> Iterator[OpenFrames]:
     """Yield the frames of an excerpt or, if it is long, of a crop of it."""
     with _opened(excerpt) as container:
         frames = decode_frames(container, excerpt)
         if not (head := first_frames(container, frames)):
-            yield Frames(frames, range(0))
+            yield OpenFrames(frames, range(0))
             return
         rate, seconds = head[0].sample_rate, _within(excerpt, _stated_seconds(container))
         longest = CROPS_WORTH_SEEKING * crop.seconds if crop else MAX_HOURS * 3600
@@ -95,11 +95,11 @@ def open_frames(excerpt: Excerpt, crop: Crop | None) -> Iterator[Frames]:
         # A crop of a whole file may lie anywhere, but a stretch has its place.
         if found and (found.is_certain or excerpt.is_whole):
             rest = range(wanted.start - found.position, wanted.stop - found.position)
-            yield Frames(_up_to(found.frames, rest, excerpt), rest, crop is not None)
+            yield OpenFrames(_up_to(found.frames, rest, excerpt), rest, crop is not None)
             return
     with _opened(excerpt) as container:
         frames = decode_frames(container, excerpt)
-        yield Frames(_up_to(frames, wanted, excerpt), wanted, crop is not None)
+        yield OpenFrames(_up_to(frames, wanted, excerpt), wanted, crop is not None)
 
 
 @contextmanager

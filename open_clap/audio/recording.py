@@ -1,8 +1,11 @@
-"""A recording of any length, from which spans are cut without holding all of it."""
+"""Recordings of any length, which are cut without being held and decoded ahead of the model."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +13,8 @@ from torch import Tensor
 from open_clap.audio.decode import Waveform, stream_audio
 from open_clap.audio.excerpt import AudioFile, Excerpt
 from open_clap.audio.frames import Crop
+
+# ---- A recording of any length, from which spans are cut without holding all of it.
 
 # A longer file is decoded twice: once to learn its length, and once to cut spans from it.
 HELD_SECONDS = 60
@@ -51,3 +56,34 @@ class Recording:
             span = buffer[start - offset : stop - offset]
             # A view keeps the whole buffer alive.
             yield span if 2 * len(span) > len(buffer) else span.clone()
+
+
+# ---- Decode the next files while the model hears the present ones.
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# FFmpeg and soxr release the interpreter's lock. More threads than this only queue for it.
+THREADS = 8
+# Enough for a GPU's next batch.
+AHEAD = 64
+
+
+def read_ahead(
+    read: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+) -> Iterator[Callable[[], Result]]:
+    """For each item in turn, yield a function that returns `read(item)`, or raises its error."""
+    if device.type == "cpu":
+        # The model already keeps all cores busy.
+        yield from (partial(read, item) for item in items)
+        return
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(THREADS)
+    try:
+        for item in items:
+            pending.append(pool.submit(read, item))
+            if len(pending) > AHEAD:
+                yield pending.popleft().result
+        yield from (future.result for future in pending)
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -17,7 +17,7 @@ from open_clap.audio.logmel import SILENCE_DB, LogMel
 from open_clap.audio.views import CROPS, crop_starts
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError, flag
-from open_clap.formats import require_known_format
+from open_clap.io.formats import require_known_format
 
 FORMAT_VERSION = 1
 FRAMES_AT_ONCE = 4096

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import open_clap
+from open_clap.config import DEFAULT_PROMPT
 from open_clap.messages import printable, public_name
 from open_clap.model import CLAP
-from open_clap.prompts import DEFAULT_PROMPT
 
 CARD = """---
 pipeline_tag: feature-extraction

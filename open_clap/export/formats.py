@@ -5,13 +5,13 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from open_clap.atomic import new_folder
 from open_clap.errors import InputError
 from open_clap.export.card import model_card
 from open_clap.export.to_laion import write_laion
 from open_clap.export.to_onnx import write_onnx
 from open_clap.export.to_transformers import write_transformers
 from open_clap.inference import inferring
+from open_clap.io.atomic import new_folder
 from open_clap.model import CLAP
 from open_clap.weights.folder import write_folder
 

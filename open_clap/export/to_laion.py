@@ -6,17 +6,28 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from open_clap.audio.mel_filters import mel_filters
-from open_clap.config import CLIP_TEXT, FrontEndConfig, ModelConfig
+from open_clap.audio.logmel import mel_filters
+from open_clap.config import (
+    CLIP_TEXT,
+    VARIANTS,
+    FrontEndConfig,
+    ModelConfig,
+    flat_settings,
+    model_config,
+)
 from open_clap.errors import flag
 from open_clap.export.refusal import refuse_unless
 from open_clap.huggingface import ALIASES, split_revision
 from open_clap.model import CLAP
-from open_clap.presets import VARIANTS, flat_settings, model_config
 from open_clap.towers.huggingface_text import HuggingFaceText
 from open_clap.towers.swin import WindowAttention
-from open_clap.weights.laion_import import HTSAT_BY_WIDTH, MEL_FILTERS, PANN_BY_DEPTH, SETTINGS_KEY
-from open_clap.weights.laion_names import laion_name
+from open_clap.weights.laion_import import (
+    HTSAT_BY_WIDTH,
+    MEL_FILTERS,
+    PANN_BY_DEPTH,
+    SETTINGS_KEY,
+    laion_name,
+)
 
 FILE = "model.pt"
 AUDIOSET_CLASSES = 527

@@ -15,8 +15,8 @@ from uuid import uuid4
 
 import numpy as np
 
-from open_clap.atomic import new_file, writing_to
 from open_clap.errors import InputError
+from open_clap.io.atomic import new_file, writing_to
 from open_clap.io.cache import Cache
 
 log = logging.getLogger(__name__)

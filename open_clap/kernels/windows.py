@@ -17,7 +17,7 @@ TOKENS = WINDOW * WINDOW
 MASKED = -100.0
 
 
-class Windows(NamedTuple):
+class WindowLayout(NamedTuple):
     members: Tensor
     """(windows, TOKENS): each window's tokens, by their place in the grid, row by row."""
     places: Tensor
@@ -30,7 +30,7 @@ class Windows(NamedTuple):
         return (self.regions[:, None, :, None] != self.regions[:, None, None]) * MASKED
 
 
-def lay_out_windows(grid: int, shift: int) -> Windows:
+def lay_out_windows(grid: int, shift: int) -> WindowLayout:
     """Lay out the windows of a square grid that is rolled back by `shift` along both axes."""
 
     def partition(values: Tensor) -> Tensor:
@@ -39,10 +39,12 @@ def lay_out_windows(grid: int, shift: int) -> Windows:
 
     members = partition(torch.arange(grid * grid).view(grid, grid).roll((-shift, -shift), (0, 1)))
     wrapped = torch.arange(grid) >= grid - shift
-    return Windows(members, members.flatten().argsort(), partition(2 * wrapped[:, None] + wrapped))
+    return WindowLayout(
+        members, members.flatten().argsort(), partition(2 * wrapped[:, None] + wrapped)
+    )
 
 
-def attend_in_windows(qkv: Tensor, bias: Tensor, windows: Windows) -> Tensor:
+def attend_in_windows(qkv: Tensor, bias: Tensor, windows: WindowLayout) -> Tensor:
     """Let each token attend to its window.
 
     Args:

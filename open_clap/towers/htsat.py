@@ -12,8 +12,7 @@ from open_clap.config import FrontEndConfig, ModelConfig
 from open_clap.errors import InputError
 from open_clap.kernels.windows import MASKED, WINDOW
 from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, unpadded, without_padding
-from open_clap.towers.fusion import Fusion
-from open_clap.towers.mel_input import MelInput
+from open_clap.towers.fusion import Fusion, MelInput
 from open_clap.towers.swin import PatchMerging, SwinBlock
 
 IMAGE = 256

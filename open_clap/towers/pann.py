@@ -10,8 +10,7 @@ from open_clap.audio.views import CROPS
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
 from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, unpadded, without_padding
-from open_clap.towers.fusion import Fusion, MaskedBatchNorm
-from open_clap.towers.mel_input import MelInput
+from open_clap.towers.fusion import Fusion, MaskedBatchNorm, MelInput
 
 WIDTH = 64
 POOLED_BLOCKS = 5

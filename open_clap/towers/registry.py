@@ -4,24 +4,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from open_clap.config import CLIP_TEXT, PATCH_TRANSFORMER, TEXT_TRANSFORMER, ModelConfig
+from open_clap.config import CLIP_TEXT, PATCH_TRANSFORMER, TEXT_TRANSFORMER, VARIANTS, ModelConfig
 from open_clap.errors import InputError
 from open_clap.huggingface import Location, is_location, read_architecture
 from open_clap.plugins import is_plugin, load_plugin, require_arguments
-from open_clap.presets import VARIANTS
-from open_clap.towers.ast import AST
 from open_clap.towers.base import AudioTower, Tower
-from open_clap.towers.clip_text import ClipText
 from open_clap.towers.htsat import HTSAT
-from open_clap.towers.huggingface_audio import HuggingFaceAudio
+from open_clap.towers.huggingface_audio import AST, HuggingFaceAudio, PEAudio, Wav2Vec2, Whisper
 from open_clap.towers.huggingface_text import HuggingFaceText
 from open_clap.towers.pann import PANN
 from open_clap.towers.patch_transformer import PatchTransformer
-from open_clap.towers.pe_audio import PEAudio
 from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
-from open_clap.towers.text_transformer import TextTransformer
-from open_clap.towers.wav2vec2 import Wav2Vec2
-from open_clap.towers.whisper import Whisper
+from open_clap.towers.text_transformer import ClipText, TextTransformer
 
 AUDIO_TOWERS: dict[str, Callable[[ModelConfig], AudioTower]] = {
     "HTSAT-tiny": partial(HTSAT, width=96, depths=(2, 2, 6, 2)),

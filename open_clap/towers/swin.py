@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from open_clap.errors import InputError
-from open_clap.kernels.fused_windows import attend_fused
+from open_clap.kernels.fused_windows import attend_fused, check_kernels
 from open_clap.kernels.gelu import biased_gelu
 from open_clap.kernels.normed_linear import is_plain, normed_linear
-from open_clap.kernels.self_check import check_kernels
-from open_clap.kernels.windows import WINDOW, Windows, attend_in_windows, lay_out_windows
+from open_clap.kernels.windows import WINDOW, WindowLayout, attend_in_windows, lay_out_windows
 from open_clap.towers.transformer import mlp
 
 
@@ -80,8 +79,8 @@ class WindowAttention(nn.Module):
             self.register_buffer(name, index, persistent=False)
 
     @property
-    def windows(self) -> Windows:
-        return Windows(self.members, self.places, self.regions)
+    def windows(self) -> WindowLayout:
+        return WindowLayout(self.members, self.places, self.regions)
 
     def forward(self, projected: Tensor, fused: bool = False, mask: Tensor | None = None) -> Tensor:
         """Attend, given what `qkv` made of the grid: (batch, rows, columns, 3 * dim)."""

@@ -15,8 +15,11 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.remote.urls import is_url
+from open_clap.io.urls import is_url
+from open_clap.weights.pretrained import Pretrained
 from open_clap.weights.tensor_file import read_tensor_file
+
+OpenSource = Callable[[str], Pretrained]
 
 
 def fingerprint(tensors: Mapping[str, Any]) -> str:
@@ -33,13 +36,16 @@ def file_name(base: Mapping[str, Any]) -> str:
     return f"base-{base['fingerprint'][:12]}.safetensors"
 
 
-def read_base(checkpoint: Path, base: Mapping[str, Any]) -> dict[str, Tensor]:
+def read_base(
+    checkpoint: Path, base: Mapping[str, Any], open_source: OpenSource
+) -> dict[str, Tensor]:
     """Find the tensors that `base`, from a checkpoint's state, describes.
 
     Args:
         base: their `fingerprint`, their `shapes` by name, and each tower's source in `sources`.
+        open_source: opens such a source.
     """
-    for read in _places(checkpoint, base):
+    for read in _places(checkpoint, base, open_source):
         with suppress(InputError, KeyError, RuntimeError):
             if fingerprint(tensors := read()) == base["fingerprint"]:
                 return tensors
@@ -51,13 +57,15 @@ def read_base(checkpoint: Path, base: Mapping[str, Any]) -> dict[str, Tensor]:
     )
 
 
-def _places(checkpoint: Path, base: Mapping[str, Any]) -> Iterator[Callable[[], dict[str, Tensor]]]:
+def _places(
+    checkpoint: Path, base: Mapping[str, Any], open_source: OpenSource
+) -> Iterator[Callable[[], dict[str, Tensor]]]:
     for folder in (checkpoint.resolve().parent.parent, checkpoint):
         if (path := folder / file_name(base)).is_file():
             yield partial(read_tensor_file, path)
     if (model := checkpoint.resolve().parent.parent / "model").is_dir():
         yield partial(in_model, model, base)
-    yield partial(in_sources, base)
+    yield partial(in_sources, base, open_source)
 
 
 def in_model(folder: Path, base: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -65,12 +73,9 @@ def in_model(folder: Path, base: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: tensors[name.removeprefix("model.")] for name in base["shapes"]}
 
 
-def in_sources(base: Mapping[str, Any]) -> dict[str, Tensor]:
-    # Here, since opening any weights includes opening a checkpoint.
-    from open_clap.weights.locate import open_pretrained
-
+def in_sources(base: Mapping[str, Any], open_source: OpenSource) -> dict[str, Tensor]:
     # Somebody else's checkpoint must not choose a server to ask.
-    opened = {one: open_pretrained(one) for one in base["sources"].values() if not is_url(one)}
+    opened = {one: open_source(one) for one in base["sources"].values() if not is_url(one)}
     stored, tensors = {name: source.read() for name, source in opened.items()}, {}
     for name, shape in base["shapes"].items():
         own = name.removeprefix("model.").replace(".base_layer.", ".")

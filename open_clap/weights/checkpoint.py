@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.formats import parse_json, require_known_format
-from open_clap.pickles import read_pickle
-from open_clap.weights.base_weights import read_base
+from open_clap.io.formats import parse_json, read_pickle, require_known_format
 
 FORMAT_VERSION = 2
 """From version 2, a checkpoint may leave out a `base` of frozen weights."""
@@ -104,14 +102,12 @@ def fill_from_checkpoint(tensors: Mapping[str, Tensor], folder: Path) -> None:
 
 
 def read_checkpoint(folder: Path, part: str) -> dict[str, Tensor]:
-    """The tensors whose names begin with `<part>.`, without that."""
-    base = read_state(folder, verify=True).get("base")
+    """The tensors whose names begin with `<part>.`, without that; and not its `base`."""
+    read_state(folder, verify=True)
     stored = stored_tensors(folder).items()
     tensors = {n: torch.empty_like(t, device="cpu") for n, t in stored if n.startswith(f"{part}.")}
     if tensors:
         fill_from_checkpoint(tensors, folder)
-    if base and part == "model":
-        tensors |= read_base(folder, base)
     return {name.removeprefix(f"{part}."): tensor for name, tensor in tensors.items()}
 
 

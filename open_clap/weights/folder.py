@@ -1,24 +1,46 @@
-"""open_clap's own format: `config.json`, `model.safetensors`, and the towers' files."""
+"""Our own model folders and checkpoints: write them with LoRA merged, and open them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from open_clap.atomic import new_folder
-from open_clap.config import FrontEndConfig, ModelConfig, TrainingNotes
+from open_clap.config import (
+    FrontEndConfig,
+    ModelConfig,
+    TrainingNotes,
+    flat_settings,
+    require_slots,
+)
 from open_clap.errors import InputError
-from open_clap.formats import parse_json, require_known_format
+from open_clap.io.atomic import new_folder
+from open_clap.io.formats import parse_json, require_known_format
 from open_clap.model import CLAP
-from open_clap.presets import flat_settings
-from open_clap.prompts import require_slots
-from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint
-from open_clap.weights.lora import merge_lora
+from open_clap.weights.base_weights import OpenSource, read_base
+from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint, read_state
 from open_clap.weights.pretrained import OWN_LAYOUT, Pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
+
+# ---- Fold LoRA's updates into the weights, so that a saved model needs no peft.
+
+SCALE = "lora_scale"
+"""What the trainer saves for each adapted layer, beside peft's tensors."""
+
+
+def merge_lora(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state of the same model without adapters. That of a plain model stays as it is."""
+    merged = {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items()}
+    for layer in [name.removesuffix(SCALE) for name in tensors if name.endswith(f".{SCALE}")]:
+        up, down = (merged.pop(f"{layer}lora_{part}.default.weight") for part in "BA")
+        scale = merged.pop(layer + SCALE).to(up.device)
+        merged[f"{layer}weight"] = merged[f"{layer}weight"] + scale * up @ down
+    return merged
+
+
+# ---- open_clap's own format: `config.json`, `model.safetensors`, and the towers' files.
 
 FORMAT_VERSION = 2
 CONFIG_FILE = "config.json"
@@ -58,11 +80,13 @@ def open_folder(
     folder: Path,
     description: dict[str, Any],
     fetch: Callable[[str], Path],
+    open_source: OpenSource,
     ema: bool = False,
 ) -> Pretrained:
     """Open a model folder or a checkpoint.
 
     `description` is the folder's config, and `fetch` gives the path of a large file in it.
+    `open_source` opens the weights that a checkpoint's run started from.
     """
     require_known_format(description.pop("format_version"), FORMAT_VERSION, folder)
     config = ModelConfig(front_end=FrontEndConfig(**description.pop("front_end")), **description)
@@ -71,7 +95,7 @@ def open_folder(
         settings=flat_settings(config),
         layout=OWN_LAYOUT,
         read=lambda: (
-            _from_checkpoint(folder, ema)
+            _from_checkpoint(folder, ema, open_source)
             if is_checkpoint(folder)
             else read_tensor_file(fetch(WEIGHTS_FILE))
         ),
@@ -91,8 +115,12 @@ def _read_notes(path: Path) -> TrainingNotes:
     return notes
 
 
-def _from_checkpoint(folder: Path, ema: bool) -> dict[str, Tensor]:
+def _from_checkpoint(folder: Path, ema: bool, open_source: OpenSource) -> dict[str, Tensor]:
     averaged = read_checkpoint(folder, "ema") if ema else {}
     if ema and not averaged:
         raise InputError(f"{folder} has no moving average: its run had no --ema-decay")
-    return merge_lora(read_checkpoint(folder, "model") | averaged)
+    tensors = read_checkpoint(folder, "model")
+    if base := read_state(folder).get("base"):
+        frozen = read_base(folder, base, open_source).items()
+        tensors |= {name.removeprefix("model."): one for name, one in frozen}
+    return merge_lora(tensors | averaged)

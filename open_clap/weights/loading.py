@@ -1,26 +1,56 @@
-"""Build a model from trained weights: all from one source, or each tower from its own."""
+"""Build a model and give it weights, from one source or blended from two."""
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from open_clap.config import ModelConfig
+from open_clap.config import (
+    FRONT_END_SETTINGS,
+    ModelConfig,
+    flat_settings,
+    model_config,
+    with_implied,
+)
 from open_clap.errors import InputError, flag
 from open_clap.huggingface import Location, split_revision
 from open_clap.model import CLAP, create_model
 from open_clap.plugins import is_plugin, refuse_code
-from open_clap.presets import FRONT_END_SETTINGS, flat_settings, model_config, with_implied
 from open_clap.towers.swin import use_kernels
 from open_clap.weights.locate import open_pretrained
 from open_clap.weights.pretrained import OWN_LAYOUT, Part, Pretrained
-from open_clap.weights.undrawn import Undrawn
 
 log = logging.getLogger(__name__)
+
+# ---- Build a model without drawing its random weights, which takes longer than loading real ones.
+
+DRAWS = {"normal_", "uniform_", "kaiming_uniform_"}
+
+
+class SkipRandomInit(TorchFunctionMode):
+    """A context in which parameters that would be random start as zeros."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        if isinstance(target, torch.nn.Parameter) and function.__name__ in DRAWS:
+            target.detach().zero_()
+            return target
+        return function(*args, **kwargs)
+
+
+# ---- Build a model from trained weights: all from one source, or each tower from its own.
 
 # Changing one of these can leave every shape intact, and yet make the weights meaningless.
 FIXED_BY_WEIGHTS: dict[Part, tuple[str, ...]] = {
@@ -132,7 +162,7 @@ def assemble(
     # Every tensor will be overwritten, or else loading fails.
     replaced = whole and not (audio or swapped or skip_mismatch or config.clap_mlploss)
     replaced = replaced and not _adds_frame_head(config, whole)
-    with Undrawn() if replaced else nullcontext():
+    with SkipRandomInit() if replaced else nullcontext():
         model = create_model(
             config,
             audio_files=sources["audio"].audio_files if "audio" in sources else None,
@@ -223,3 +253,22 @@ def _report(problems: list[tuple[Pretrained, str]], skip_mismatch: bool) -> None
                 "--skip-mismatch loads those that do"
             )
         log.warning("skipped in %s:\n  %s", name, "\n  ".join(some))
+
+
+# ---- Blend fine-tuned weights with those that they started from (Wortsman et al., 2022).
+
+
+def interpolate(model: CLAP, start: CLAP, weight: float) -> CLAP:
+    """Make `model` `weight` of itself and the rest of `start`, and return it."""
+    if not 0 <= weight <= 1:
+        raise InputError(f"--interpolate must be from 0 to 1, got {weight}")
+    ours, theirs = model.state_dict(), start.state_dict()
+    # Layers that only a loss added have no start, and stay as they are.
+    shared = [name for name in ours if name in theirs or not model.is_for_a_loss(name)]
+    for name in shared:
+        if name not in theirs or theirs[name].shape != ours[name].shape:
+            raise InputError(f"cannot interpolate between two models that differ in {name}")
+    for name in shared:
+        if ours[name].is_floating_point():
+            ours[name].lerp_(theirs[name].to(model.device), 1 - weight)
+    return model

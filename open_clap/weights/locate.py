@@ -1,25 +1,89 @@
-"""Find out what a path or a name points to, and open it."""
+"""Find weights on disk, on the Hub or behind a URL, and open them by their format."""
 
 import re
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 
-from open_clap.credentials import redacted
 from open_clap.errors import InputError
-from open_clap.formats import parse_json
 from open_clap.huggingface import Location, split_revision
+from open_clap.io.atomic import writing_to
+from open_clap.io.cache import cache_folder, name_of, shared_cache
+from open_clap.io.connections import can_list, list_files
+from open_clap.io.formats import parse_json
+from open_clap.io.remote import AbsentError, download
+from open_clap.io.urls import file_name, is_url, redacted, within
 from open_clap.messages import first_line
-from open_clap.remote.urls import file_name, is_url
 from open_clap.weights import pe_av_import
 from open_clap.weights.checkpoint import checkpoints_in, is_checkpoint
 from open_clap.weights.folder import CONFIG_FILE, EMA_FOLDER, open_folder
 from open_clap.weights.laion_import import open_laion
 from open_clap.weights.pretrained import Pretrained
-from open_clap.weights.remote_folder import download_file, file_in, small_files
 from open_clap.weights.transformers_import import open_transformers
+
+# ---- Fetch a model folder from behind a URL: its small files at once, its weights when needed.
+
+TIMEOUT_SECONDS = 60
+SMALL_SUFFIXES = (".json", ".txt", ".model")
+# A web server lists no folder, so it is asked for each file that a model may have.
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("vocab.json", "vocab.txt", "merges.txt"),
+)
+OWN_FILES = (
+    *("training.json", "audio/config.json", "audio/preprocessor_config.json", "text/config.json"),
+    *(f"text/{name}" for name in TOKENIZER_FILES),
+)
+TRANSFORMERS_FILES = ("preprocessor_config.json", "processor_config.json", *TOKENIZER_FILES)
+
+
+def download_file(url: str) -> Path:
+    return download(url, shared_cache(cache_folder("downloads")), TIMEOUT_SECONDS, time.time())
+
+
+def file_in(folder_url: str, name: str) -> Path:
+    return download_file(within(folder_url, name))
+
+
+def small_files(folder_url: str, is_own: bool) -> Path:
+    """Return a local folder with links to a remote one's configs and tokenizer."""
+    from filelock import FileLock
+
+    names: tuple[str, ...] = ("config.json", *(OWN_FILES if is_own else TRANSFORMERS_FILES))
+    if can_list(folder_url):
+        # With no network, the copies of the usual files will do.
+        with suppress(InputError):
+            depth = folder_url.rstrip("/").count("/") + 1
+            urls = list_files(within(folder_url, "**"), TIMEOUT_SECONDS)
+            names = tuple(url.split("/", depth)[-1] for url in urls if url.endswith(SMALL_SUFFIXES))
+    cache = shared_cache(cache_folder("downloads"))
+    folder = cache.folder / name_of("model", within(folder_url, "config.json"))
+    cache.hold(folder.name)
+    with writing_to(folder), FileLock(folder / ".lock"):
+        gone = {path for path in folder.rglob("*") if path.is_symlink()}
+        for name in (name for name in names if ".." not in Path(name).parts):
+            try:
+                copy = file_in(folder_url, name)
+            except AbsentError:
+                continue
+            except InputError as error:
+                # A bucket that may not be listed says this of a file that it lacks.
+                if "HTTP 403" not in str(error):
+                    raise
+                continue
+            if not (link := folder / name).is_symlink():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(copy)
+            gone.discard(link)
+        for link in gone:
+            link.unlink()
+    return folder
+
+
+# ---- Find out what a path or a name points to, and open it.
 
 HUB_NAME = r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?"
 WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
@@ -74,7 +138,14 @@ def _open_folder(
     try:
         description = parse_json(path.read_bytes())
         if (family := description.get("model_type")) is None:
-            return open_folder(name, folder or _small_files_from_hub(name), description, fetch, ema)
+            return open_folder(
+                name,
+                folder or _small_files_from_hub(name),
+                description,
+                fetch,
+                open_pretrained,
+                ema,
+            )
     except InputError:
         raise
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:

@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from open_clap.atomic import new_folder
-from open_clap.credentials import redacted_settings
+from open_clap.config import flat_settings
 from open_clap.errors import InputError
-from open_clap.formats import parse_json, require_known_format
 from open_clap.huggingface import Location
+from open_clap.io.atomic import new_folder
+from open_clap.io.formats import parse_json, require_known_format
+from open_clap.io.urls import is_url, redacted_settings
 from open_clap.messages import first_line
-from open_clap.presets import flat_settings
 from open_clap.probe import Head, HeadConfig, Probe
-from open_clap.remote.urls import is_url
 from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint
 from open_clap.weights.folder import describe, write_folder
 from open_clap.weights.loading import load

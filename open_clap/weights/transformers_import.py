@@ -9,10 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.formats import parse_json
 from open_clap.huggingface import Location, fetching
-from open_clap.weights.laion_import import HTSAT_BY_WIDTH
-from open_clap.weights.laion_names import laion_name
+from open_clap.io.formats import parse_json
+from open_clap.weights.laion_import import HTSAT_BY_WIDTH, laion_name
 from open_clap.weights.pretrained import Layout, Pretrained, renamed
 from open_clap.weights.tensor_file import read_tensor_file
 

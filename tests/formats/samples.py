@@ -22,7 +22,7 @@ from tests.support import evaluations
 from tests.support.models import unsettle
 from tests.support.runs import column, pretrain
 from tests.support.sounds import tone, write_wav
-from training.data.packing.job import pack
+from training.jobs.pack import pack_source
 from training.settings.flags import parse_settings
 
 AUDIO_TOWERS["HTSAT-pico"] = partial(HTSAT, width=4, depths=(2, 1, 1, 1))
@@ -97,7 +97,9 @@ def _write_data():
     Path("tones.csv").write_text("\n".join(rows))
     settings = parse_settings([*FRONT_END_FLAGS, "--workers=0"])
     for folder, form in {"shards": "original", "features": "features"}.items():
-        pack(settings.data, settings.model.front_end, "tones.csv", Path(folder), form, 512, None)
+        pack_source(
+            settings.data, settings.model.front_end, "tones.csv", Path(folder), form, 512, None
+        )
 
 
 def _write_fused_model():

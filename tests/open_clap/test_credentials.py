@@ -1,7 +1,7 @@
 import pytest
 
 from open_clap import InputError
-from open_clap.credentials import redacted, redacted_settings, require_secrets
+from open_clap.io.urls import redacted, redacted_settings, require_secrets
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.support.sounds import write_wav
 from tests.support.sources import catalog, items
 from training.cli.main import main
 from training.data.source import Needs
-from training.data.spec import Spec
+from training.data.sources.spec import Spec
 
 TRUTH = {
     "field/=a.wav": [(1, 1.6, "low_hum"), (3, 3.5, "high_whistle")],

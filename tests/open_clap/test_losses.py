@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from open_clap import losses
-from open_clap.losses import one_way
+from training.losses import cross_entropy
+from training.losses.cross_entropy import one_way
 
 
 def info_nce(audio, text, scale, rows=None):
@@ -38,8 +38,8 @@ def test_shares_of_the_rows_average_to_the_whole(pairs):
 def test_tiles_give_the_same_gradient_and_keep_no_logits(monkeypatch):
     pairs, scale = torch.randn(2, 300, 4, requires_grad=True), torch.ones(1, requires_grad=True)
     results, largest = [], []
-    for tile in (losses.LOGITS_PER_TILE, 7 * 300):
-        monkeypatch.setattr(losses, "LOGITS_PER_TILE", tile)
+    for tile in (cross_entropy.LOGITS_PER_TILE, 7 * 300):
+        monkeypatch.setattr(cross_entropy, "LOGITS_PER_TILE", tile)
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda tensor, kept=kept: kept.append(tensor.numel()) or tensor, lambda tensor: tensor
@@ -55,7 +55,7 @@ def test_tiles_give_the_same_gradient_and_keep_no_logits(monkeypatch):
 
 @pytest.mark.parametrize("tile", [12, 36])
 def test_autocast_does_not_round_the_logits(pairs, monkeypatch, tile):
-    monkeypatch.setattr(losses, "LOGITS_PER_TILE", tile)
+    monkeypatch.setattr(cross_entropy, "LOGITS_PER_TILE", tile)
     with torch.autocast("cpu", torch.bfloat16):
         loss = info_nce(*pairs, torch.tensor([100.0]))
     assert torch.equal(loss, info_nce(*pairs, torch.tensor([100.0])))

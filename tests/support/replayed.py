@@ -5,7 +5,7 @@ import math
 import torch
 
 from training.cli.main import main_as_module
-from training.speed import choice, graphs
+from training.speed import graphs, parallelize
 
 
 class Rerunner:
@@ -39,7 +39,7 @@ class Rerunner:
 
 def replay_on_a_cpu(patch):
     patch(graphs, "Recorder", Rerunner)
-    patch(choice.SpeedUps, "_why_no_graphs", lambda _: None)
+    patch(parallelize.SpeedUps, "_why_no_graphs", lambda _: None)
 
 
 if __name__ == "__main__":

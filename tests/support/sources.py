@@ -10,11 +10,11 @@ import numpy as np
 from open_clap import FrontEndConfig
 from tests.support.models import FRONT_END
 from tests.support.sounds import write_wav
-from training.data.catalog import Catalog
 from training.data.clip_reader import ClipReader
-from training.data.deadline import Deadline
 from training.data.sources.cache import IndexCache
-from training.data.spec import Spec
+from training.data.sources.catalog import Catalog
+from training.data.sources.spec import Spec
+from training.data.workers import Deadline
 from training.settings.flags import parse_settings
 
 

@@ -97,7 +97,10 @@ def test_nccl_carries_each_collective():
     world = World(device=device, collectives=collectives)
     try:
         assert world.sum(value).tolist() == world.gather(value)[0].tolist() == [0, 1, 2]
-        assert world.gather_objects("one") == ["one"] and world.agree(True, False) == [True, False]
+        assert world.gather_objects("one") == ["one"] and world.sync_errors(True, False) == [
+            True,
+            False,
+        ]
     finally:
         collectives.close()
 

@@ -17,7 +17,7 @@ from tests.support.ranks import spawn
 from tests.support.runs import ROOT, column, snapshot, train
 from tests.support.sounds import write_sounds, write_wav
 from tests.support.sources import items, open_source, write_files
-from training.data.packing.job import pack
+from training.jobs.pack import pack_source
 from training.settings.flags import parse_settings
 
 FRONT_END_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in FRONT_END.items()]
@@ -25,7 +25,9 @@ FRONT_END_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in FRON
 
 def packed(source, output, form="original", size=20, flags=()):
     settings = parse_settings(["--workers=0", *flags])
-    return pack(settings.data, settings.model.front_end, str(source), output, form, size, None)
+    return pack_source(
+        settings.data, settings.model.front_end, str(source), output, form, size, None
+    )
 
 
 def samples(folder):

@@ -10,12 +10,12 @@ import torch
 import open_clap
 from open_clap import InputError, ModelConfig
 from open_clap.towers.registry import create_audio_tower
-from open_clap.weights.laion_names import laion_name
+from open_clap.weights.laion_import import laion_name
 from tests.support.models import FUSED, tiny_model, unsettle
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, launch, weights
+from training.checkpoint.starting_model import starting_model
 from training.settings.flags import parse_settings
-from training.tuning.starting_model import starting_model
 
 SMALL_TEXT = "--tmodel text-transformer --text-width 32 --text-depth 1"
 

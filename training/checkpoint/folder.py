@@ -1,11 +1,12 @@
-"""The run folder: its layout, its lock, and the files that describe the run."""
+"""The run folder: its layout, its lock, its logs and the files that describe the run."""
 
 import errno
 import fcntl
+import json
 import logging
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from typing import Any
 from torch import nn
 
 import open_clap
-from open_clap.atomic import write_text
 from open_clap.errors import InputError
+from open_clap.io.atomic import naming_write_errors, write_text
+from open_clap.messages import strict_json
 from open_clap.towers.base import towers_of
 from open_clap.weights.checkpoint import checkpoints_in
 from open_clap.weights.folder import EMA_FOLDER
@@ -24,6 +26,37 @@ from training.settings.config_file import CONFIG_FILE, config_text
 from training.settings.versions import versions
 
 log = logging.getLogger(__name__)
+
+# ---- The logs with one JSON object for each step.
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a log; a kill may have cut the last one short."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return records
+
+
+class JsonlLog:
+    def __init__(self, path: Path, last_step: int) -> None:
+        """Continue a log, dropping the steps after `last_step`, which will be taken again."""
+        self.path = path
+        earlier = read_records(path) if last_step >= 0 else []
+        kept = [record for record in earlier if record["step"] <= last_step]
+        write_text(path, "".join(map(_line, kept)))
+
+    def append(self, record: Mapping[str, float]) -> None:
+        with naming_write_errors(f"cannot write {self.path}"), self.path.open("a") as file:
+            file.write(_line(record))
+
+
+def _line(record: Mapping[str, float | None]) -> str:
+    return strict_json(record) + "\n"
+
+
+# ---- The run folder: its layout, its lock, and the files that describe the run.
 
 WRITTEN_BY_A_RUN = (
     *(CONFIG_FILE, "struct.txt", "train.jsonl", "results.jsonl", "report.html", "examples.json"),

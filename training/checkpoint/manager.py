@@ -2,17 +2,30 @@
 
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
-from open_clap.atomic import partial_path, publish, system_error, write_text, writing_to
 from open_clap.errors import InputError
+from open_clap.huggingface import commit_of, split_revision
+from open_clap.io.atomic import (
+    new_file,
+    partial_path,
+    publish,
+    system_error,
+    write_text,
+    writing_to,
+)
+from open_clap.io.urls import is_url
 from open_clap.messages import first_line
+from open_clap.weights.base_weights import file_name, fingerprint, in_model, in_sources
 from open_clap.weights.checkpoint import (
     FORMAT_VERSION,
     STATE_FILE,
@@ -20,10 +33,112 @@ from open_clap.weights.checkpoint import (
     checksums,
     read_state,
 )
-from training.checkpoint.host_copy import copy_to_host
+from open_clap.weights.locate import open_pretrained
+from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 from training.checkpoint.retention import Results, Retention
+from training.distributed.sharded import own_shard, unsharded
 from training.distributed.torch_collectives import new_host_group
 from training.distributed.world import World
+from training.settings.sections import RunConfig
+
+# ---- Copy a run's state to host memory, for a checkpoint to be written from.
+
+STAGING_BYTES = 128 << 20
+
+
+@torch.no_grad()
+def copy_to_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copy tensors to the host's memory.
+
+    From a GPU they go together through one pinned buffer, so the host waits just a few times.
+    """
+    options = {"device": "cpu", "memory_format": torch.contiguous_format}
+    copies = {name: torch.empty_like(one, **options) for name, one in tensors.items()}  # type: ignore[arg-type]
+    by_type: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for name, tensor in tensors.items():
+        source, target = own_shard(tensor), own_shard(copies[name])
+        if source.is_cpu:
+            target.copy_(source)
+        else:
+            by_type.setdefault(source.dtype, []).append((source.flatten(), target.view(-1)))
+    for dtype, pairs in by_type.items():
+        size = min(STAGING_BYTES // dtype.itemsize, sum(len(source) for source, _ in pairs))
+        staging = torch.empty(size, dtype=dtype, pin_memory=True)
+        for sources, targets in in_loads(pairs, size):
+            sizes = [*map(len, sources)]
+            staged = staging[: sum(sizes)].copy_(torch.cat(sources))
+            torch._foreach_copy_(targets, staged.split(sizes))
+    return copies
+
+
+def in_loads(
+    pairs: list[tuple[Tensor, Tensor]], size: int
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """Cut pairs of flat tensors into lists of at most `size` elements in all, each but one full."""
+    sources, targets, room = [], [], size
+    for source, target in pairs:
+        while len(source):
+            sources.append(source[:room])
+            targets.append(target[:room])
+            source, target, room = source[room:], target[room:], room - len(sources[-1])
+            if not room:
+                yield sources, targets
+                sources, targets, room = [], [], size
+    if sources:
+        yield sources, targets
+
+
+# ---- Write a run's frozen weights once, so that its checkpoints can leave them out.
+
+
+def store_base(
+    frozen: Mapping[str, Tensor], folder: Path, run: RunConfig, world: World
+) -> dict[str, Any]:
+    """Write the tensors to the run's folder, unless they are there. Called on every rank.
+
+    Returns:
+        What a checkpoint says of them, for `read_base`.
+    """
+    whole = ((name, unsharded(tensor)) for name, tensor in frozen.items())
+    tensors = {name: tensor.cpu() for name, tensor in whole if world.is_main}
+
+    def store() -> dict[str, Any]:
+        given = {"audio": run.pretrained_audio, "text": run.pretrained_text}
+        names = {side: own or run.pretrained for side, own in given.items()}
+        base = {
+            "fingerprint": fingerprint(tensors),
+            "sources": {
+                side: _pinned(one) for side, one in names.items() if one and not is_url(one)
+            },
+            "shapes": {name: [*tensor.shape] for name, tensor in tensors.items()},
+        }
+        path = folder / file_name(base)
+        with suppress(InputError):
+            if path.exists() and fingerprint(read_tensor_file(path)) == base["fingerprint"]:
+                return base
+        with new_file(path) as unfinished:
+            write_safetensors(tensors, unfinished)
+        return base
+
+    return world.on_main(store)
+
+
+def drop_base(base: Mapping[str, Any], folder: Path, model: Path) -> None:
+    """Delete a finished run's file of frozen weights, if its model and its source have them too."""
+    with suppress(InputError, KeyError, RuntimeError):
+        copies = (
+            read()
+            for read in (partial(in_model, model, base), partial(in_sources, base, open_pretrained))
+        )
+        if all(fingerprint(tensors) == base["fingerprint"] for tensors in copies):
+            (folder / file_name(base)).unlink(missing_ok=True)
+
+
+def _pinned(source: str) -> str:
+    return f"{split_revision(source)[0]}@{commit}" if (commit := commit_of(source)) else source
+
+
+# ---- Write checkpoints in the background. Each is a folder that appears whole or not at all.
 
 
 class CheckpointManager:
@@ -99,7 +214,7 @@ class CheckpointManager:
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
-        self._world.together(lambda: writing and writing.result())
+        self._world.run_on_all_ranks(lambda: writing and writing.result())
 
     def close(self) -> None:
         """Let a write that is under way finish, also after an error."""

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from open_clap.errors import InputError
+from open_clap.io.urls import is_url
 from open_clap.plugins import pinned_plugin
-from open_clap.remote.urls import is_url
 from training.checkpoint.identity import Identity
-from training.data.spec import REMOTE, Spec
+from training.data.sources.spec import REMOTE, Spec
 from training.distributed.world import World
 from training.optim.precision import has_bf16, resolve_precision
+from training.settings.config_file import named_folder
 from training.settings.data import DataConfig
-from training.settings.layers import named_folder
 from training.settings.sections import PRETRAINED, Settings
 
 

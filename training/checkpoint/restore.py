@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch import Size, Tensor
 
-from open_clap.atomic import partial_path
 from open_clap.errors import InputError
+from open_clap.io.atomic import partial_path
 from open_clap.weights.checkpoint import (
     DamagedCheckpointError,
     checkpoints_in,

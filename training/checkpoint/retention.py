@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from open_clap.atomic import partial_path
 from open_clap.errors import InputError
+from open_clap.io.atomic import partial_path
 from open_clap.weights.checkpoint import checkpoints_in, read_state
 from training.settings.sections import KeepingConfig
 

@@ -7,17 +7,17 @@ from inspect import getdoc
 from pathlib import Path
 from typing import Any
 
-from open_clap.atomic import writing_to
 from open_clap.config import LOG_MEL_SETTINGS
 from open_clap.errors import InputError
+from open_clap.io.atomic import writing_to
 from open_clap.io.cache import Cache, cache_folder, cache_root
 from training.distributed.launcher import find_placement
 from training.settings.data import DataConfig, usable_cores
-from training.settings.evaluation_flags import (
+from training.settings.flags import (
     IN_BULK,
     parse_bulk,
+    parse_command,
 )
-from training.settings.flags import parse_command
 from training.settings.parser import Parser
 from training.settings.schema import READING
 
@@ -38,7 +38,7 @@ def check(spelling: str, argv: list[str]) -> dict[str, Any]:
     parser = Parser(usage=f"{spelling} SOURCE [flags]", description=getdoc(check))
     parser.add_argument("source", metavar="SOURCE", help="Anything that --train-data takes.")
     settings, own = parse_command(argv, parser, CHECK, {"workers": usable_cores()})
-    from training.data.checking.report import check_source
+    from training.jobs.check import check_source
 
     return check_source(own["source"], settings.data)
 
@@ -63,12 +63,12 @@ def pack(spelling: str, argv: list[str]) -> dict[str, Any]:
     settings, own = parse_command(argv, parser, PACK, {"workers": usable_cores()})
     if own["shard_size"] < 1:
         raise InputError(f"--shard-size must be positive, got {own['shard_size']}")
-    from training.data.packing import job
+    from training.jobs.pack import pack_source
 
     output = Path(own.pop("output")).expanduser()
     seed = settings.loop.seed if own["shuffle"] else None
     plan = own["source"], output, own["form"] or "original", own["shard_size"], seed
-    return job.pack(settings.data, settings.model.front_end, *plan)
+    return pack_source(settings.data, settings.model.front_end, *plan)
 
 
 def score(spelling: str, argv: list[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from open_clap.errors import InputError
 from training.distributed.launcher import find_placement
 from training.settings.evaluation import DetectionConfig
-from training.settings.evaluation_flags import (
+from training.settings.flags import (
     CLASSES,
     SCORING,
     WRITING,

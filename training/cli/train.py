@@ -4,16 +4,16 @@ from inspect import getdoc
 from pathlib import Path
 from typing import Any
 
-from open_clap.atomic import writing_to
 from open_clap.collector import without_collecting
 from open_clap.errors import InputError
+from open_clap.io.atomic import writing_to
 from training.distributed.launcher import find_placement
-from training.settings.evaluation_flags import (
+from training.settings.config_file import Layer
+from training.settings.flags import (
     DEFAULTS,
     parse_evaluation,
+    parse_settings,
 )
-from training.settings.flags import parse_settings
-from training.settings.layers import Layer
 from training.settings.methods import LossConfig, TuningConfig
 from training.settings.parser import Parser
 from training.settings.schema import TYPES, names_in
@@ -89,7 +89,7 @@ def download(spelling: str, argv: list[str]) -> dict[str, Any]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     from open_clap import load
-    from training.tuning.starting_model import starting_model
+    from training.checkpoint.starting_model import starting_model
 
     # Whatever building the model fetches is just what training will ask for.
     config = starting_model(settings.start, to_train=True).config

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
-from open_clap.formats import parse_json
-from open_clap.pickles import read_pickle
+from open_clap.io.formats import parse_json, read_pickle
+from training.data.captions import spoken
 from training.data.source import cell_text, cell_texts
-from training.data.tables.rows import open_rows
-from training.data.tables.text import open_text
+from training.data.sources.formats.rows import open_rows
+from training.data.sources.formats.text import open_text
 
 NAME_COLUMNS = ("display_name", "name", "label", "class", "category")
 INDEX_COLUMN, DESCRIPTION_COLUMN = "index", "description"
@@ -74,10 +74,6 @@ class Classes:
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {spoken(name): number for number, name in enumerate(self.names)}
-
-
-def spoken(label: str) -> str:
-    return " ".join(normalize("NFC", label).replace("_", " ").split())
 
 
 def read_descriptions(file: str) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """From stored clips to the audio of a batch, for training and evaluation alike."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,17 +9,18 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from open_clap.audio.decode import DECODER_VERSION, resample
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.fit import CENTRES, Clip, Empty, fit_clip, stack_clips
 from open_clap.audio.frames import Crop
 from open_clap.audio.logmel import LogMel
-from open_clap.audio.mixup import mix_log_mels, mix_waveforms
 from open_clap.audio.recording import Recording
 from open_clap.audio.stored import (
     fit_log_mel,
     log_mel_of_chunks,
+    pad_with_silence,
     read_log_mel,
     require_same_front_end,
     stack_log_mels,
@@ -28,10 +30,40 @@ from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.model import CLAP
 from open_clap.outputs import clip_key
-from training.data.audio_cache import AudioCache
-from training.data.deadline import Deadline
-from training.data.decoded import Decoded, decode_short_flac, decode_whole, longest_uncropped
+from training.data.audio_cache import (
+    AudioCache,
+    Decoded,
+    decode_short_flac,
+    decode_whole,
+    longest_uncropped,
+)
 from training.data.source import LOG_MEL_SUFFIX, Item, Samples, Source
+from training.data.workers import Deadline
+
+# ---- Mixup: two clips heard at once (Zhang et al., 2018).
+
+DB_PER_LOG_POWER = 10 / math.log(10)
+
+
+def mix_waveforms(one: Tensor, other: Tensor, weight: float) -> Tensor:
+    """Mix `weight` of one (samples,) with the rest of the other, as long as the longer lasts."""
+    longest = max(len(one), len(other))
+    one, other = (F.pad(waveform, (0, longest - len(waveform))) for waveform in (one, other))
+    return torch.lerp(other, one, weight)
+
+
+def mix_log_mels(one: Tensor, other: Tensor, weight: float) -> Tensor:
+    """The log-mels (..., frames, mels) that `mix_waveforms` would give, if the two are unrelated.
+
+    The powers of unrelated sounds add up, each times the square of its weight.
+    """
+    longest = max(one.shape[-2], other.shape[-2])
+    gains = 2 * torch.tensor([weight, 1 - weight]).log()
+    first, second = (pad_with_silence(x.float(), longest) / DB_PER_LOG_POWER for x in (one, other))
+    return DB_PER_LOG_POWER * torch.logaddexp(first + gains[0], second + gains[1])
+
+
+# ---- From stored clips to the audio of a batch, for training and evaluation alike.
 
 
 @dataclass(frozen=True)

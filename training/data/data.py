@@ -3,37 +3,130 @@
 import logging
 import os
 from collections.abc import Collection, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from open_clap.audio.decode import DECODER_VERSION
+from open_clap.audio.frames import read_header
 from open_clap.audio.specaugment import SpecAugmentConfig
+from open_clap.audio.stored import read_log_mel
 from open_clap.config import FrontEndConfig
-from open_clap.credentials import redacted
-from open_clap.errors import InputError, flag
+from open_clap.errors import AudioError, InputError, flag
+from open_clap.io.cache import stamp_of_files
+from open_clap.io.store import Store, key_of
+from open_clap.io.urls import redacted
 from open_clap.model import CLAP, Side
 from training.data.audio_cache import AudioCache, open_audio_cache
+from training.data.augment.effects import Effects
+from training.data.augment.token_dropping import TokenDropping
 from training.data.batch import Batch
-from training.data.catalog import Catalog
 from training.data.classes import Classes
 from training.data.clip_reader import ClipReader
-from training.data.effects import Effects
-from training.data.laion_layout import training_specs
+from training.data.dataset import ModelFrontEnd, Targets, TrainingSet
 from training.data.loader import TRAINING_BYTES, Prefetch, count_workers, load_batches
-from training.data.order import Order
-from training.data.properties import classes_of, labels_in, lengths_of
-from training.data.selection import Exclusions
-from training.data.source import Needs, Source, Subset, require_few_bad, warn_of_omissions
+from training.data.order import Clips, Order
+from training.data.source import (
+    LOG_MEL_SUFFIX,
+    Item,
+    Needs,
+    Samples,
+    Source,
+    Subset,
+    require_few_bad,
+    warn_of_omissions,
+)
+from training.data.sources.cache import IndexCache, counted
+from training.data.sources.catalog import Catalog
+from training.data.sources.laion_layout import training_specs
+from training.data.sources.selection import Exclusions
 from training.data.stored_outputs import StoredOutputs
-from training.data.token_dropping import TokenDropping
-from training.data.training_set import Listener, Targets, TrainingSet
+from training.data.workers import Deadline, in_workers
 from training.distributed.world import World
 from training.settings.methods import AugmentConfig
 from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
+
+# ---- What the order needs to know about all clips at once: their classes and their lengths.
+
+CLIPS_AT_ONCE = 1000
+
+
+def classes_of(source: Source) -> list[Clips]:
+    """The clips with each label; then, as one more class, those that have none."""
+    import pyarrow.compute as pc
+
+    labels = source.column("labels")
+    if labels is None or not len(flat := labels.flatten()):
+        raise InputError(f"--class-balanced needs labels on disk, which {source.name} has not")
+    codes = flat.dictionary_encode().indices.to_numpy()
+    clips = pc.list_parent_indices(labels).to_numpy()[np.argsort(codes, kind="stable")]
+    classes = [np.unique(some) for some in np.split(clips, np.bincount(codes).cumsum()[:-1])]
+    unlabelled = np.flatnonzero(labels.value_lengths().to_numpy() == 0)
+    return [*classes, unlabelled] if len(unlabelled) else classes
+
+
+def labels_in(source: Source) -> set[str]:
+    source.require_index("without --class-label-path, a loss term that reads labels")
+    if (labels := source.column("labels")) is not None:
+        return {*labels.flatten().unique().to_pylist()}
+    return {label for index in range(len(source)) for label in source.annotations(index).labels}
+
+
+def lengths_of(
+    source: Source, front_end: FrontEndConfig, cache: IndexCache, timeout: float
+) -> NDArray[np.float32]:
+    """Return each clip's seconds by its header, and at most a clip's.
+
+    Those of files are read once, and kept while none of the files changes.
+    """
+    source.require_index("--group-by-length")
+
+    def read() -> bytes:
+        starts = range(0, len(source), CLIPS_AT_ONCE)
+        some = partial(_some_lengths, source, front_end, Deadline(timeout))
+        parts = in_workers(some, starts, cache.workers if len(starts) > 1 else 0)
+        seconds = [s for part in counted(parts, source.name, "thousand lengths") for s in part]
+        return np.minimum(seconds, front_end.clip_seconds).astype("<f4").tobytes()
+
+    if not source.stored().is_indexed:
+        return np.frombuffer(read(), "<f4")
+    files = stamp_of_files(source.files())
+    entry = cache.entry("lengths", DECODER_VERSION, source.fingerprint, files, front_end)
+    with cache.locked(entry):
+        store, key = Store(cache.entries, entry.name), key_of(b"lengths")
+        if not (found := store.get(key)):
+            store.put(key, found := read())
+            store.flush()
+    return np.frombuffer(found, "<f4")
+
+
+def _some_lengths(
+    source: Source, front_end: FrontEndConfig, deadline: Deadline, start: int
+) -> list[float]:
+    items = map(source.item, range(start, min(start + CLIPS_AT_ONCE, len(source))))
+    return [_seconds(item, front_end, deadline) for item in items]
+
+
+def _seconds(item: Item, front_end: FrontEndConfig, deadline: Deadline) -> float:
+    """Return a clip's length. One whose length is unknown counts as long."""
+    audio = item.audio
+    if isinstance(audio, Samples):
+        return len(audio.waveform) / audio.rate
+    with suppress(AudioError):
+        if item.suffix == LOG_MEL_SUFFIX:
+            frames = len(deadline.run(partial(read_log_mel, audio, front_end), audio.name))
+            return frames * front_end.hop_samples / front_end.sample_rate
+        return deadline.run(partial(read_header, audio), audio.name).seconds or np.inf
+    return np.inf
+
+
+# ---- The training data of a run: its sources, their order, and this rank's batches.
 
 UNKNOWN_SECONDS = 1e6
 
@@ -145,7 +238,7 @@ class Data:
             raise InputError("a loss term reads all frames: give --drop-tokens 0")
         augment = self._settings.augment
         on_audio = ["noise_snr_db"] * bool(augment.noise_snr_db) + augment.torchaudio_settings
-        as_log_mels = self._listener(model).reader.as_log_mels
+        as_log_mels = self._front_end_of(model).reader.as_log_mels
         if as_log_mels and on_audio:
             raise InputError(f"{flag(on_audio[0])} needs the audio, but a source holds log-mels")
         if as_log_mels and any(one.has_events for one in self.sources):
@@ -157,7 +250,7 @@ class Data:
         for source in self.sources if augment.mixup else ():
             source.require_index("--mixup reads its partners by index, and so")
         if teacher:
-            self._listener(teacher)
+            self._front_end_of(teacher)
 
     def warn_of_omissions(self) -> None:
         for note in self._notes:
@@ -187,14 +280,14 @@ class Data:
                 return source.item(int(clip)).file_name
         return None
 
-    def as_heard_by(self, model: CLAP, effects: bool = True, stripes: bool = True) -> TrainingSet:
+    def dataset_for(self, model: CLAP, effects: bool = True, stripes: bool = True) -> TrainingSet:
         """Return the clips as one model hears them, with or without each kind of augmentation."""
         settings, config = self._settings, self._settings.data
         no_stripes = SpecAugmentConfig(time_masks=0, mel_masks=0)
         return TrainingSet(
             sources=self.sources,
             prompts=config.prompt,
-            listeners=[self._listener(model)],
+            models=[self._front_end_of(model)],
             fixed_length=model.audio_tower.fixed_length,
             spec_augment=settings.spec_augment if stripes else no_stripes,
             augment=settings.augment if effects else AugmentConfig(),
@@ -213,14 +306,14 @@ class Data:
         for source in self.sources:
             source.begin(settings.loop.seed, steps.start, world.rank, world.size)
         with self._audio_cache(steps) as cache:
-            listeners = [
-                self._listener(one, cache)._replace(stored=stored)
+            models = [
+                self._front_end_of(one, cache)._replace(stored=stored)
                 for one, stored in zip((model, teacher), self.stored, strict=True)
                 if one
             ]
             training_set = replace(
-                self.as_heard_by(model),
-                listeners=listeners,
+                self.dataset_for(model),
+                models=models,
                 targets=targets,
                 dropping=None if targets else self._dropping(model, steps.stop),
             )
@@ -255,9 +348,9 @@ class Data:
         key = self._locations, [source.fingerprint for source in self.sources]
         return open_audio_cache(self._settings.data, key) if decodes and recurs else nullcontext()
 
-    def _listener(self, model: CLAP, cache: AudioCache | None = None) -> Listener:
+    def _front_end_of(self, model: CLAP, cache: AudioCache | None = None) -> ModelFrontEnd:
         reader = ClipReader.create(model, self.sources, self._settings.data.read_timeout)
-        return Listener(replace(reader, cache=cache, keeps_16_bits=True), model.tokenizer)
+        return ModelFrontEnd(replace(reader, cache=cache, keeps_16_bits=True), model.tokenizer)
 
     def _order(self) -> Order:
         config, loop, weights = self._settings.data, self._settings.loop, self._weights

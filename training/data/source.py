@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from open_clap.audio.decode import Waveform
 from open_clap.audio.excerpt import Excerpt
+from open_clap.config import fill_prompts
 from open_clap.errors import AudioError, InputError
 from open_clap.events import Event, merge_events
-from open_clap.prompts import fill_prompts
-from training.data.order_captions import tell_order
+from training.data.captions import tell_order
 from training.data.seeding import Use, random_for
 from training.settings.data import DataConfig
 

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from open_clap.atomic import new_file, writing_to
 from open_clap.errors import AudioError, InputError
+from open_clap.io.atomic import new_file, writing_to
 from open_clap.weights.tensor_file import write_safetensors
 
 CLIPS_IN_A_BLOCK = 4096

@@ -1,8 +1,12 @@
-"""What Linux says about CPU cores beyond this process's own affinity. Imports no torch."""
+"""A rank's share of the host: its cores, and glibc's freed memory."""
 
+import ctypes
 import os
+import platform
 from contextlib import suppress
 from pathlib import Path
+
+# ---- What Linux says about CPU cores beyond this process's own affinity. Imports no torch.
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -43,3 +47,18 @@ def launcher_cores(rank_variable: str) -> int | None:
             pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
         return len(os.sched_getaffinity(pid))
     return None
+
+
+# ---- Tune the C allocator for work that keeps making and freeing large arrays.
+
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, or every clip and activation takes its page faults anew."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)

@@ -1,8 +1,4 @@
-"""Give each rank a GPU of its own where that is possible, and find out whether any share one.
-
-A launcher may show a rank all of its node's GPUs, one of them or a few, each numbered from 0, and
-its variables do not reliably say which it did. So the ranks compare the UUIDs of what they see.
-"""
+"""Give each rank a GPU, and set it up."""
 
 import json
 import logging
@@ -14,11 +10,27 @@ from typing import Any
 
 import torch
 
+from open_clap.devices import require_code_for
 from open_clap.errors import InputError
 from training.distributed.launcher import Placement
 from training.settings.sections import HardwareConfig
 
 log = logging.getLogger(__name__)
+
+# ---- Prepare this process to compute on its GPU.
+
+
+def set_up_cuda(device: torch.device) -> None:
+    """Make `device` the current GPU, and check that this build of torch can run on it."""
+    torch.cuda.set_device(device)
+    require_code_for(device)
+    # cuDNN's attention makes a new plan for each shape, and captions come in many.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+# ---- Give each rank a GPU of its own where that is possible, and find out whether any share one.
+# A launcher may show a rank all of its node's GPUs, one of them or a few, each numbered from 0, and
+# its variables do not reliably say which it did. So the ranks compare the UUIDs of what they see.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,11 +15,10 @@ from torch import distributed as dist
 from open_clap.devices import choose_device
 from open_clap.errors import InputError
 from open_clap.messages import first_line
-from training.distributed.allocator import keep_freed_memory
 from training.distributed.console import console
-from training.distributed.cuda import set_up_cuda
-from training.distributed.gpus import assign_gpu, warn_of_unseen_gpus
-from training.distributed.horovod_collectives import (
+from training.distributed.cores import keep_freed_memory
+from training.distributed.gpus import assign_gpu, set_up_cuda, warn_of_unseen_gpus
+from training.distributed.horovod import (
     HorovodCollectives,
     horovod_connects_itself,
     own_address,

@@ -1,4 +1,4 @@
-"""The processes of a job, and this one's place and device among them."""
+"""The processes of a job, this one's place among them, and their collectives."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from open_clap.errors import AudioError, InputError
 from training.distributed.stopping import StoppedError, StopRequest
+
+# ---- The processes of a job, and this one's place and device among them.
 
 T = TypeVar("T")
 
@@ -88,7 +90,7 @@ class World:
         self.milestones += 1
         return self.collectives.gather_objects(value) if self.collectives else [value]
 
-    def agree(self, *flags: bool) -> list[bool]:
+    def sync_errors(self, *flags: bool) -> list[bool]:
         """Whether each flag is set on any rank.
 
         If any has deferred an error, all raise here. If any was asked to stop, all do so.
@@ -104,7 +106,7 @@ class World:
 
     @contextmanager
     def deferring_errors(self) -> Iterator[None]:
-        """Keep an error, which may be this rank's alone, for all to raise at the next `agree`."""
+        """Keep an error, which may be this rank's alone, for all to raise in `sync_errors`."""
         try:
             yield
         except StoppedError:
@@ -112,21 +114,21 @@ class World:
         except Exception as error:
             self._deferred = self._deferred or error
 
-    def guarded(self, batches: Iterator[T], agree: Callable[[], object]) -> Iterator[T]:
-        """Pass batches on. If the next one fails, or is given up for a stop, call `agree` instead.
+    def stoppable(self, batches: Iterator[T], sync_errors: Callable[[], object]) -> Iterator[T]:
+        """Pass batches on. If the next fails, or is given up for a stop, call `sync_errors`.
 
-        The other ranks must call the same `agree` before they use theirs.
+        The other ranks must call the same `sync_errors` before they use theirs.
         """
         while True:
             batch = None
             with self.deferring_errors():
                 batch = self.stop.unless_stalled(lambda: next(batches))
             if batch is None:
-                agree()
+                sync_errors()
                 raise AssertionError("the ranks went on without a batch")
             yield batch
 
-    def together(self, action: Callable[[], T]) -> T:
+    def run_on_all_ranks(self, action: Callable[[], T]) -> T:
         """Run `action`, which must not communicate. An error on any rank is raised on all."""
         try:
             result = action()
@@ -147,5 +149,29 @@ class World:
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone; every rank gets its result, or its error."""
-        result: Any = self.together(action if self.is_main else lambda: None)
+        result: Any = self.run_on_all_ranks(action if self.is_main else lambda: None)
         return self.gather_objects(result)[0]
+
+
+# ---- Gather rows from all ranks in a way that gradients can flow back through.
+
+
+def gather_rows(rows: Tensor, world: World) -> Tensor:
+    """Join every rank's (batch, ...) into (ranks * batch, ...), in rank order.
+
+    A row's gradient is the sum of what all ranks' losses ask of it. Once the parameters' gradients
+    are averaged over the ranks, that makes the gradient of the mean of their losses.
+    """
+    return rows if world.size == 1 else _GatherRows.apply(rows, world)
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, world: World) -> Tensor:
+        context.world = world
+        return world.gather(rows).flatten(0, 1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        world = context.world
+        return world.sum(gradient).chunk(world.size)[world.rank], None

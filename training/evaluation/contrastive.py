@@ -10,7 +10,7 @@ from torch import Tensor
 
 from open_clap.config import ModelConfig
 from open_clap.model import CLAP
-from training.evaluation import event_metrics, retrieval, zero_shot
+from training.evaluation import classification, event_metrics, retrieval
 from training.evaluation.detection import detect_in_set
 from training.evaluation.embed import Embedded
 from training.evaluation.outcome import Outcome, Retrieved, can_be_ranked
@@ -78,7 +78,9 @@ def metric_keys(sets: Sequence[ValidationSet], detects: bool = False) -> list[st
     timed = (data.name for data in sets if detects and _can_detect(data))
     keys += [f"{name}/{metric}" for name in timed for metric in event_metrics.METRICS]
     labelled = (data.name for data in sets if data.class_texts)
-    return keys + [f"{name}/zero_shot_{one}" for name in labelled for one in zero_shot.METRICS]
+    return keys + [
+        f"{name}/zero_shot_{one}" for name in labelled for one in classification.ZERO_SHOT_METRICS
+    ]
 
 
 def pooled_name(sets: Sequence[ValidationSet]) -> str:
@@ -130,11 +132,13 @@ def _classify(model: CLAP, data: ValidationSet, embedded: Embedded, outcome: Out
     rows = data.embedder.texts(model, [text for some in texts for text in some])
     if not can_be_ranked(data.name, embedded.rows, rows):
         return
-    means = zero_shot.class_means(rows, [*map(len, texts)])
-    cosines = zero_shot.class_cosines(*(x.cpu() for x in _for_scoring(model, embedded.rows, means)))
+    means = classification.class_means(rows, [*map(len, texts)])
+    cosines = classification.class_cosines(
+        *(x.cpu() for x in _for_scoring(model, embedded.rows, means))
+    )
     probabilities = (_scale(model) * cosines).softmax(1)
     if found := outcome.add_classes(data, embedded.clips, data.classes, cosines, probabilities):
-        metrics = found.metrics(zero_shot.METRICS, data.resamples)
+        metrics = found.metrics(classification.ZERO_SHOT_METRICS, data.resamples)
         outcome.metrics |= {f"zero_shot_{name}": value for name, value in metrics.items()}
 
 

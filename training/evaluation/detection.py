@@ -5,16 +5,15 @@ from functools import partial
 
 import torch
 
-from open_clap.audio.ahead import read_ahead
 from open_clap.audio.decode import resample
-from open_clap.audio.recording import Recording
+from open_clap.audio.recording import Recording, read_ahead
 from open_clap.detection import FrameScorer
 from open_clap.errors import AudioError
 from open_clap.events import smoothed
 from open_clap.model import CLAP
+from training.data.augment.events import within
 from training.data.source import Item, Samples
-from training.data.timing import within
-from training.evaluation import zero_shot
+from training.evaluation import classification
 from training.evaluation.event_metrics import Timeline, detection_metrics
 from training.evaluation.outcome import Detected, Outcome, can_be_ranked
 from training.evaluation.validation_set import ValidationSet
@@ -27,7 +26,7 @@ def detect_in_set(model: CLAP, data: ValidationSet) -> Outcome:
     scorer = FrameScorer.create(model, config.detection_window, config.detection_hop, batch_size)
     texts = [*data.phrase_texts.values()]
     rows = embedder.texts(model, [text for some in texts for text in some])
-    columns = scorer.columns(zero_shot.class_means(rows, [*map(len, texts)]))
+    columns = scorer.columns(classification.class_means(rows, [*map(len, texts)]))
     timed = [clip for clip, about in enumerate(data.annotations) if about.events is not None]
 
     def usable(clips: Sequence[int], problems: list[str]) -> Iterator[tuple[int, Recording]]:

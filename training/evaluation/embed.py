@@ -12,9 +12,9 @@ from torch import Tensor
 from open_clap.audio.fit import Empty
 from open_clap.errors import AudioError
 from open_clap.inference import Encode
+from open_clap.messages import bar
 from open_clap.model import CLAP, Side
 from open_clap.outputs import ReadClips, TowerOutputs, Wanted, project_distinct
-from open_clap.progress import bar
 from training.data.batch import Batch
 from training.data.clip_reader import ClipReader
 from training.data.loader import EVALUATION_BYTES, MakeBatch, Prefetch, count_workers, load_batches
@@ -111,7 +111,9 @@ class Embedder:
             for batch in self._load(count, make_batch, plans, row_bytes, problems):
                 yield ReadClips(batch.clips, batch.keys, partial(_pool_rows, model, batch))
 
-        own = self.world.together(lambda: {clip: wanted(clip) for some in batches for clip in some})
+        own = self.world.run_on_all_ranks(
+            lambda: {clip: wanted(clip) for some in batches for clip in some}
+        )
         with self.outputs:
             found = self.outputs.pool_audio(model, own, read)
         kept = ([clip for clip in some if clip in found] for some in batches)
@@ -158,10 +160,10 @@ class Embedder:
             EVALUATION_BYTES, size, row_bytes, workers, self.loading.prefetch_factor
         )
         with closing(load_batches(make_batch, filled, prefetch, device)) as batches:
-            guarded = self.world.guarded(batches, self.world.agree)
+            stoppable = self.world.stoppable(batches, self.world.sync_errors)
             for turn, _ in enumerate(self.turns(count, size)):
                 if plans[turn]:
-                    problems += (batch := next(guarded)).problems
+                    problems += (batch := next(stoppable)).problems
                     yield from [batch] * bool(batch.clips)
 
     def _joined(self, parts: Sequence[tuple[Sequence[int], Tensor]], own: list[str]) -> Embedded:
@@ -179,9 +181,9 @@ class Embedder:
         """
         own, rounds = self._own_batches(count, size), range(0, count, size * self.world.size)
         for turn, _ in enumerate(bar(rounds, "batch", None if self.world.is_main else False)):
-            self.world.agree()
+            self.world.sync_errors()
             yield from own[turn : turn + 1]
-        self.world.agree()
+        self.world.sync_errors()
 
     def _gather(self, parts: Sequence[tuple[Sequence[int], Tensor]]) -> tuple[list[int], Tensor]:
         """Join all ranks' indices and rows (batch, dim), in the order of the indices."""

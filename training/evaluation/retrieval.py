@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from open_clap.losses import cross_entropies
 from training.evaluation.bootstrap import Statistic, intervals, mean_over_queries
 from training.evaluation.ranking import rank
+from training.losses.cross_entropy import cross_entropies
 
 DIRECTIONS = ("text_to_audio", "audio_to_text")
 MEANS = ("R@1", "R@5", "R@10", "mAP@10")

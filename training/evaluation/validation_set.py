@@ -7,14 +7,15 @@ from functools import cached_property
 
 from open_clap.errors import AudioError, InputError
 from open_clap.model import CLAP, Side
-from training.data.catalog import Catalog
-from training.data.classes import Classes, read_descriptions, spoken
-from training.data.laion_layout import validation_specs
+from training.data.captions import spoken
+from training.data.classes import Classes, read_descriptions
 from training.data.source import Annotations, Needs, Source
-from training.data.spec import VALIDATION_OPTIONS, Spec
+from training.data.sources.catalog import Catalog
+from training.data.sources.laion_layout import validation_specs
+from training.data.sources.spec import VALIDATION_OPTIONS, Spec
 from training.distributed.world import World
+from training.evaluation.classification import class_texts
 from training.evaluation.embed import Embedder
-from training.evaluation.zero_shot import class_texts
 from training.settings.evaluation import DetectionConfig, EvaluationConfig
 from training.settings.sections import LoopConfig
 

@@ -1,29 +1,29 @@
 """Score several models on the same sets, and test each against the first."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from open_clap.atomic import write_text, writing_to
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import InputError
 from open_clap.inference import inferring
+from open_clap.io.atomic import write_text, writing_to
 from open_clap.messages import printable, strict_json
 from open_clap.model import CLAP
-from open_clap.weights.interpolation import interpolate
-from training.data.catalog import Catalog
+from open_clap.weights.loading import interpolate
 from training.data.source import Needs
+from training.data.sources.catalog import Catalog
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.distributed.world import World
-from training.evaluation.comparison import ClassChange, class_changes, differences
+from training.evaluation.bootstrap import Statistic, interval, resampled
 from training.evaluation.contrastive import PROTOCOLS, score_sets
 from training.evaluation.outcome import Outcome
-from training.evaluation.reports.spreadsheet import write_csv
+from training.evaluation.reports.details import write_csv
 from training.evaluation.reports.tables import HEADLINES, aligned
 from training.evaluation.validation_set import ValidationSet, with_frozen_towers
 from training.jobs.evaluate import load_model, open_sets, with_precision
@@ -31,6 +31,94 @@ from training.optim.precision import Precision
 from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
+
+# ---- Paired differences between two models' outcomes on one set.
+
+ROUNDING = 1e-12
+
+
+class ClassChange(NamedTuple):
+    name: str
+    clips: int
+    a: float
+    """The first model's recall or, where clips have several labels, its average precision."""
+    b: float
+
+
+def differences(
+    name: str, a: Outcome, b: Outcome, groups: Tensor, resamples: int
+) -> dict[str, dict[str, float]]:
+    """Apply `paired_test` to each metric that is a mean over clips or classes.
+
+    Args:
+        groups: (the source's clips,), a number that is equal for clips which are not independent.
+    """
+    if not (a.retrieved and b.retrieved):
+        raise InputError(f"{name} cannot be scored: a model's embeddings are not finite")
+    if a.retrieved.clips != b.retrieved.clips:
+        raise InputError(f"the models could not read the same clips of {name}")
+    both = a.retrieved.retrieval.statistics(), b.retrieved.retrieval.statistics()
+    found = paired_test(*both, groups[a.retrieved.clips], resamples)
+    if a.classified and b.classified:
+        both = a.classified.classification.statistics(), b.classified.classification.statistics()
+        more = paired_test(*both, groups[a.classified.clips], resamples)
+        found |= {f"zero_shot_{metric}": figures for metric, figures in more.items()}
+    return found
+
+
+def paired_test(
+    a: Mapping[str, Statistic], b: Mapping[str, Statistic], groups: Tensor, resamples: int
+) -> dict[str, dict[str, float]]:
+    """Draw the same groups of clips again for both models, and test whether their metrics differ.
+
+    The p-value is the share of the resamples whose difference lies as far from the observed one
+    as that does from 0.
+
+    Args:
+        groups: (clips,), the number of each one's group.
+
+    Returns:
+        For each metric: `a`, `b`, their `difference`, its 95% `low` and `high`, and `p_value`.
+    """
+    numbers, places = groups.unique(return_inverse=True)
+
+    def change(metric: str) -> Statistic:
+        return lambda counts: b[metric](counts[places]) - a[metric](counts[places])
+
+    found, once = {}, torch.ones(len(groups), 1, dtype=torch.float64)
+    for metric, drawn in resampled(
+        {one: change(one) for one in a}, len(numbers), resamples
+    ).items():
+        first, second = a[metric](once).item(), b[metric](once).item()
+        difference = second - first
+        as_far = ((drawn - difference).abs() >= abs(difference) - ROUNDING).sum().item()
+        found[metric] = {
+            "a": first,
+            "b": second,
+            "difference": difference,
+            **interval(drawn),
+            "p_value": (1 + as_far) / (1 + resamples),
+        }
+    return found
+
+
+def class_changes(a: Outcome, b: Outcome) -> list[ClassChange]:
+    """List the classes that have clips, from the greatest gain to the greatest loss."""
+    if not (a.classified and b.classified):
+        return []
+    first, second = a.classified.classification, b.classified.classification
+    clips, several = first.truth.sum(0), (first.truth.sum(1) > 1).any()
+    scores = (
+        one.average_precisions if several else (one.first_places * one.truth).sum(0) / clips
+        for one in (first, second)
+    )
+    rows = map(
+        ClassChange, a.classified.classes.names, clips.tolist(), *(x.tolist() for x in scores)
+    )
+    return sorted((one for one in rows if one.clips), key=lambda one: one.a - one.b)
+
+
+# ---- Score several models on the same sets, and test each against the first.
 
 CLASSES_SHOWN, FEWEST_GROUPS = 5, 20
 
@@ -48,13 +136,15 @@ def compare_models(
     settings = models[0]
     with join_world(settings.hardware) as world, console(world.is_main):
         log.info("Opening the data")
-        sets = world.together(lambda: open_sets(settings, PROTOCOLS, world))
-        groups = world.together(lambda: [_groups(data, settings, group_by) for data in sets])
+        sets = world.run_on_all_ranks(lambda: open_sets(settings, PROTOCOLS, world))
+        groups = world.run_on_all_ranks(
+            lambda: [_groups(data, settings, group_by) for data in sets]
+        )
         if folder := settings.run.output and Path(settings.run.output).expanduser():
             world.on_main(lambda: _write(folder, {}, None))
         if shares:
             # Models that cannot be blended are refused before any is scored.
-            world.together(lambda: _load(models[1], settings, shares[0], []))
+            world.run_on_all_ranks(lambda: _load(models[1], settings, shares[0], []))
         scored = _score(models, shares, world)
         (baseline, first), comparisons = next(scored), []
         changes: dict[str, list[list[Any]]] = {data.name: [] for data in sets}
@@ -93,7 +183,7 @@ def _outcomes(settings: Settings, first: Settings, share: float | None, world: W
         sets = open_sets(settings, PROTOCOLS, world, quiet=True)
         return _load(settings, first, share, sets), sets
 
-    model, sets = world.together(load)
+    model, sets = world.run_on_all_ranks(load)
     precision = Precision(settings.hardware.precision, world.device)
     with inferring(model.to(world.device), gradients=False), precision.autocast():
         return {

@@ -11,16 +11,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from open_clap.atomic import new_file, new_folder, require_new, writable_file, writing_to
 from open_clap.detection import FrameScorer
 from open_clap.devices import working_device
 from open_clap.errors import InputError
 from open_clap.events import Event, clock, events_above, require_threshold, smoothed
 from open_clap.files import find_audio, open_files, require_some_usable
 from open_clap.inference import inferring
+from open_clap.io.atomic import new_file, new_folder, require_new, writable_file, writing_to
 from open_clap.messages import not_a_formula, printable
-from open_clap.timeline_plot import Panel, plot_timelines
 from open_clap.weights.loading import load
+from training.reporting.timelines import Panel, plot_timelines
 
 log = logging.getLogger(__name__)
 

@@ -9,25 +9,25 @@ from unicodedata import normalize
 
 import torch
 
-from open_clap.atomic import writable_file
 from open_clap.audio.excerpt import Excerpt
 from open_clap.devices import working_device
-from open_clap.embedding_file import SUFFIXES, embedding_space, write_embeddings
 from open_clap.errors import InputError
 from open_clap.files import each_usable, embed_files, find_audio, require_some_usable
+from open_clap.io.atomic import writable_file
 from open_clap.outputs import TowerOutputs
 from open_clap.towers.swin import use_kernels
-from training.data.catalog import Catalog
+from training.checkpoint.starting_model import starting_model
 from training.data.source import Item, Needs, Source, warn_of_omissions
-from training.data.spec import Spec
-from training.data.tables.finder import IN_SHARD
+from training.data.sources.catalog import Catalog
+from training.data.sources.finder import IN_SHARD
+from training.data.sources.spec import Spec
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.evaluation.embed import Embedder
+from training.evaluation.reports.embedding_file import SUFFIXES, embedding_space, write_embeddings
+from training.jobs.blocks import Blocks, open_blocks
 from training.optim.precision import Precision, resolve_precision
-from training.scoring.blocks import Blocks, open_blocks
 from training.settings.sections import BulkSettings
-from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def embed_source(
         log.info("Opening the data")
         catalog, spec = Catalog.create(settings.data), Spec.parse(location).absolute()
         needs = Needs(texts=captions, audio=not captions)
-        source = world.together(lambda: catalog.open(spec, needs=needs))
+        source = world.run_on_all_ranks(lambda: catalog.open(spec, needs=needs))
         if (table := catalog.table(spec)) and target.resolve() in map(Path.resolve, table.files):
             raise InputError(f"--output {output} is the source itself: choose another name")
         warn_of_omissions(source)

@@ -11,18 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from open_clap.atomic import writing_to
 from open_clap.errors import InputError
 from open_clap.huggingface import Location
 from open_clap.inference import inferring
+from open_clap.io.atomic import writing_to
 from open_clap.io.cache import stamp_of_files
 from open_clap.messages import printable
 from open_clap.model import CLAP
 from open_clap.weights.checkpoint import DamagedCheckpointError, read_state
-from training.checkpoint.fingerprints import of_code
+from training.checkpoint.identity import of_code
 from training.checkpoint.resolve import output_folder, pinned
-from training.data.catalog import Catalog
+from training.checkpoint.starting_model import starting_model
 from training.data.source import warn_of_omissions
+from training.data.sources.catalog import Catalog
 from training.data.sources.datasets import name_datasets
 from training.distributed.console import console
 from training.distributed.join import join_world
@@ -31,20 +32,17 @@ from training.distributed.stopping import STOPPED
 from training.distributed.world import World
 from training.evaluation.contrastive import protocols_for, score_sets
 from training.evaluation.outcome import flat_metrics
-from training.evaluation.reports.details import result_file, write_details
+from training.evaluation.reports.details import result_file, write_csv, write_details
 from training.evaluation.reports.provenance import describe_weights, provenance
-from training.evaluation.reports.spreadsheet import write_csv
 from training.evaluation.reports.tables import aligned, headlines, results_table, weakest_classes
 from training.evaluation.validation_set import ValidationSet, open_validation, with_frozen_towers
 from training.optim.precision import Precision, resolve_precision
 from training.reporting.trackers import Trackers
 from training.settings.evaluation import DetectionConfig
-from training.settings.evaluation_flags import CLASSES, DEFAULTS, SCORING, WRITING
-from training.settings.flags import settings_from_keywords
+from training.settings.flags import CLASSES, DEFAULTS, SCORING, WRITING, settings_from_keywords
 from training.settings.from_weights import checkpoints_to_visit
 from training.settings.schema import names_in
 from training.settings.sections import Settings, public_settings
-from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +72,7 @@ def evaluate_model(model: CLAP | Location, data: Any, **flags: Any) -> dict[str,
             stack.callback(built.to, built.device)
         settings = with_precision(replace(settings, run=replace(settings.run, output=None)), world)
         protocols = protocols_for(settings.model)
-        sets = world.together(lambda: open_sets(settings, protocols, world, datasets))
+        sets = world.run_on_all_ranks(lambda: open_sets(settings, protocols, world, datasets))
         return _evaluate(settings, protocols, sets, world, built)
 
 
@@ -86,7 +84,7 @@ def evaluate_weights(settings: Settings, protocol: str, every_checkpoint: bool) 
             output = str(world.on_main(lambda: output_folder(settings)))
             settings = replace(settings, run=replace(settings.run, output=output))
         log.info("Opening the data")
-        sets = world.together(lambda: open_sets(settings, [protocol], world))
+        sets = world.run_on_all_ranks(lambda: open_sets(settings, [protocol], world))
         evaluate = partial(_evaluate, protocols=[protocol], sets=sets, world=world)
         visit = partial(checkpoints_to_visit, settings.run.pretrained, every_checkpoint)
         checkpoints = world.on_main(visit)
@@ -150,7 +148,7 @@ def _evaluate(
 ) -> dict[str, Any]:
     folder = Path(settings.run.output).expanduser() if settings.run.output else None
     log.info("Building the model")
-    model = world.together(lambda: load_model(settings, sets, built))
+    model = world.run_on_all_ranks(lambda: load_model(settings, sets, built))
     weights = world.on_main(lambda: describe_weights(model, pinned(settings.run.pretrained)))
     record = provenance(
         weights, settings.model, settings.hardware.precision, sets, texts="zero_shot" in protocols

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from open_clap.atomic import require_new
 from open_clap.devices import working_device
-from open_clap.embedding_file import SUFFIXES, embedding_space, read_embeddings
 from open_clap.errors import InputError
 from open_clap.events import clock
 from open_clap.export.formats import export_model
 from open_clap.files import embed_files, find_audio, open_files, require_some_usable
 from open_clap.inference import embed_labels, score_labels
+from open_clap.io.atomic import require_new
 from open_clap.messages import printable
 from open_clap.scores import fad, is_too_small_for_fad, kad, median_distance
 from open_clap.search import SearchIndex
-from open_clap.weights import interpolation
+from open_clap.weights import loading
 from open_clap.weights.loading import load
 from open_clap.weights.probe_folder import find_probe, load_probe
+from training.evaluation.reports.embedding_file import SUFFIXES, embedding_space, read_embeddings
 
 LABELS_SHOWN = 3
 
@@ -149,7 +149,7 @@ def export(
     require_new(folder := Path(output).expanduser())
     model = load(pretrained, ema=ema, trust_code=trust_code)
     if start and interpolate is not None:
-        interpolation.interpolate(model, load(start, trust_code=trust_code), interpolate)
+        loading.interpolate(model, load(start, trust_code=trust_code), interpolate)
     export_model(model, output, format, source=pretrained)
     files = sorted(path.name for path in folder.iterdir())
     return {"output": output, "format": format, "files": files}

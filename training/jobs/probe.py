@@ -10,13 +10,14 @@ from statistics import fmean, stdev
 from typing import Any
 from urllib.parse import quote
 
-from open_clap.atomic import write_text
 from open_clap.errors import InputError
+from open_clap.io.atomic import write_text
 from open_clap.messages import strict_json
 from training.checkpoint.resolve import output_folder
-from training.data.catalog import Catalog
-from training.data.laion_layout import training_specs
-from training.data.spec import Spec
+from training.checkpoint.starting_model import starting_model
+from training.data.sources.catalog import Catalog
+from training.data.sources.laion_layout import training_specs
+from training.data.sources.spec import Spec
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.distributed.stopping import STOPPED
@@ -28,7 +29,6 @@ from training.run import run_training
 from training.settings.from_weights import checkpoints_to_visit
 from training.settings.sections import Settings
 from training.tasks.probe import FineTuningTask, FrozenProbeTask, ProbeTask
-from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def cross_validate(
 ) -> dict[str, Any]:
     """Train a probe for each fold, in a folder of its own. Return the means over the folds."""
     column, results = settings.probe.fold_column, {}
-    for fold in world.together(lambda: _folds(settings)):
+    for fold in world.run_on_all_ranks(lambda: _folds(settings)):
         log.info("Holding out %s %s", column, fold)
         results[fold] = probe(_holding_out(settings, fold))
         if STOPPED in results[fold]:

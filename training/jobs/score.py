@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,28 +14,103 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from open_clap.atomic import writable_file
-from open_clap.errors import InputError
+from open_clap.errors import AudioError, InputError
+from open_clap.io.atomic import writable_file, write_text
 from open_clap.io.cache import name_of
+from open_clap.messages import valid_unicode
 from open_clap.scores import paired_scores
-from training.data.catalog import Catalog
 from training.data.clip_reader import ClipReader
-from training.data.laion_layout import validation_specs
-from training.data.source import Source, warn_of_omissions
-from training.data.spec import Spec
-from training.data.tables.cells import SCORE
-from training.data.tables.rows import open_rows
+from training.data.source import Item, Source, warn_of_omissions
+from training.data.sources.catalog import Catalog
+from training.data.sources.formats.cells import SCORE
+from training.data.sources.formats.rows import open_rows
+from training.data.sources.laion_layout import validation_specs
+from training.data.sources.spec import Spec
 from training.distributed.console import console
 from training.distributed.join import join_world
+from training.distributed.world import World
 from training.evaluation.reports.details import clip_name
-from training.reporting.guard import Guard
-from training.scoring.blocks import Blocks, embedding_column, open_blocks
-from training.scoring.duplicates import nearest
-from training.scoring.page import histogram, write_page
-from training.scoring.pairs import Pair, Pairs, write_pairs
+from training.jobs.blocks import Blocks, embedding_column, open_blocks
+from training.jobs.scored_table import Pair, ScoredSource, write_pairs
+from training.reporting.examples import as_mp3, as_png, as_text, seen_and_heard
+from training.reporting.page import template
+from training.reporting.trackers import Guard
 from training.settings.sections import BulkSettings
 
 log = logging.getLogger(__name__)
+
+# ---- Find clips whose embeddings are nearly the same.
+
+AT_ONCE = 2048
+
+
+def nearest(
+    clips: np.ndarray, others: np.ndarray | None, least: float, world: World
+) -> dict[int, int]:
+    """Map each clip to its nearest other one, if their cosine is at least `least`.
+
+    Called on every rank. All pairs are compared, a block at a time.
+
+    Args:
+        clips: (clips, dim), each row of unit length.
+        others: like `clips`. With None, each clip is compared with those before it.
+    """
+    found: dict[int, int] = {}
+    among, turn = clips if others is None else others, AT_ONCE * world.size
+    for first in range(world.rank * AT_ONCE, -(-len(clips) // turn) * turn, turn):
+        own = torch.from_numpy(clips[first : first + AT_ONCE]).to(world.device)
+        best, places = own.new_full([len(own)], -1), own.new_zeros(len(own), dtype=torch.long)
+        for start in range(
+            0, (first + 1 if others is None else len(among)) if len(own) else 0, AT_ONCE
+        ):
+            with torch.autocast(world.device.type, enabled=False):
+                cosines = own @ torch.from_numpy(among[start : start + AT_ONCE]).to(world.device).T
+            if others is None and start == first:
+                cosines.masked_fill_(torch.ones_like(cosines, dtype=torch.bool).triu(), -1)
+            values, columns = cosines.max(1)
+            places, best = torch.where(values > best, start + columns, places), best.maximum(values)
+        rows = (best >= least).nonzero()[:, 0]
+        found |= zip((first + rows).tolist(), places[rows].tolist(), strict=True)
+        world.sync_errors()
+    return {clip: other for some in world.gather_objects(found) for clip, other in some.items()}
+
+
+# ---- Show a source's scores: their histogram, and a page on which to hear the worst pairs.
+
+BINS, WIDTH = 20, 40
+
+
+def histogram(scores: np.ndarray) -> str:
+    """Draw a bar for each range of scores, with the share that `clap_score>=` its start keeps."""
+    counts, edges = np.histogram(scores, BINS)
+    kept = counts[::-1].cumsum()[::-1] / len(scores)
+    lines = [f"{'from':>7}  {'kept':>5}  {'pairs':>{max(5, len(str(counts.max())))}}"]
+    for edge, share, count in zip(edges, kept, counts, strict=False):
+        bar = "#" * -(-WIDTH * count // counts.max())
+        lines.append(f"{edge:7.3f}  {share:5.0%}  {count:{len(lines[0]) - 16}}  {bar}".rstrip())
+    return "\n".join(lines)
+
+
+def write_page(
+    path: Path,
+    name: str,
+    scores: np.ndarray,
+    worst: Iterable[tuple[float, Item, str, str]],
+    reader: ClipReader,
+) -> None:
+    """Write one file that needs no other. Each of `worst` is a score, a clip, its name and text."""
+    pairs = []
+    for score, item, file, caption in worst:
+        with suppress(AudioError):
+            picture, waveform = seen_and_heard(reader.read(item).audio, reader.front_end)
+            rate = reader.front_end.sample_rate
+            sound = None if waveform is None else as_text(as_mp3(waveform, rate))
+            pairs.append((score, file, caption, as_text(as_png(picture)), sound))
+    page = template("scores.html").render(name=name, histogram=histogram(scores), pairs=pairs)
+    write_text(path, valid_unicode(page))
+
+
+# ---- Give each clip and caption of a source its CLAP score, and name its near-duplicates.
 
 PERCENTS = (1, 5, 10, 25, 50, 75, 90)
 WORST_SHOWN = 24
@@ -50,10 +126,10 @@ def score_source(
     with join_world(settings.hardware) as world, console(world.is_main):
         log.info("Opening the data")
         catalog, spec = Catalog.create(settings.data), Spec.parse(location).absolute()
-        pairs = world.together(lambda: Pairs(spec, catalog))
+        pairs = world.run_on_all_ranks(lambda: ScoredSource(spec, catalog))
         target = world.on_main(lambda: _target(output, pairs))
         specs = validation_specs(settings.data)
-        tests = world.together(
+        tests = world.run_on_all_ranks(
             lambda: [catalog.open(one, settings.data.val_where) for one in specs]
         )
         for source in (pairs.source, *tests):
@@ -80,7 +156,7 @@ def score_source(
         return {**result, "num_bad": num_bad, "num_cached": num_cached}
 
 
-def _target(output: str, pairs: Pairs) -> Path:
+def _target(output: str, pairs: ScoredSource) -> Path:
     """Check the output. The only file that it may replace is an earlier result."""
     target = writable_file(
         str(Path(output).expanduser().absolute()), "--output", (".csv", ".parquet")
@@ -96,7 +172,7 @@ def _target(output: str, pairs: Pairs) -> Path:
 
 def _score_block(
     blocks: Blocks,
-    pairs: Pairs,
+    pairs: ScoredSource,
     copies: Path,
     keeps_embeddings: bool,
     block: range,

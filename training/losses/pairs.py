@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from open_clap import losses
 from training.data.batch import Batch
 from training.data.classes import Classes
-from training.distributed.gather import gather_rows
-from training.distributed.world import World
+from training.distributed.world import World, gather_rows
+from training.losses import cross_entropy
 
 # Names among the outputs of `CLAP.forward`.
 PLAIN = ("audio_embeddings", "text_embeddings", "logit_scale")
@@ -154,7 +153,10 @@ class Pairs:
 
         `rows` are some of them within the global batch, and `own` the same within this rank's.
         """
-        size, first = max(1, losses.LOGITS_PER_TILE // len(self.embeddings.audio)), self.rows.start
+        size, first = (
+            max(1, cross_entropy.LOGITS_PER_TILE // len(self.embeddings.audio)),
+            self.rows.start,
+        )
         owns = [slice(at, min(at + size, len(self.rows))) for at in range(0, len(self.rows), size)]
         tiles = [(slice(first + own.start, first + own.stop), own) for own in owns]
         if len(tiles) == 1:

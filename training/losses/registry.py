@@ -13,18 +13,17 @@ from torch.optim import Optimizer
 from open_clap.errors import InputError
 from open_clap.model import CLAP
 from open_clap.plugins import definition_of, load_plugin, require_arguments
-from training.losses.from_tokens import Captioning, SelfDistillation
-from training.losses.in_time import FramePhrase, Order
-from training.losses.pairs import Pairs
-from training.losses.sigmoid import sigmoid_loss
-from training.losses.softmax import (
+from training.losses.contrastive import (
     distillation,
     infonce,
     mlp_infonce,
     multi_positive,
     nested,
+    sigmoid_loss,
     supcon,
 )
+from training.losses.pairs import Pairs
+from training.losses.per_clip import Captioning, FramePhrase, OrderLoss, SelfDistillation
 from training.settings.methods import LossConfig
 
 Loss = Callable[[Pairs, LossConfig], Tensor]
@@ -38,7 +37,7 @@ LOSSES: dict[str, Loss | type[nn.Module]] = {
     "mlp": mlp_infonce,
     "teacher": distillation,
     "frames": FramePhrase(),
-    "order": Order(),
+    "order": OrderLoss(),
     "nested": nested,
     "caption": Captioning,
     "self-distillation": SelfDistillation,

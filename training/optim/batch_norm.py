@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from open_clap.towers.fusion import MaskedBatchNorm
-from training.distributed.gather import gather_rows
-from training.distributed.world import World
+from training.distributed.world import World, gather_rows
 
 
 def share_statistics(model: nn.Module, world: World) -> None:

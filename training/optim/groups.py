@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from open_clap.towers.base import towers_of
+from training.optim.tuning import count_layers, depths
 from training.settings.optim import GROUPS, OptimConfig
-from training.tuning.layers import count_layers, depths
 
 NamedParameters = dict[str, nn.Parameter]
 

@@ -1,25 +1,72 @@
-"""The clips that an evaluation got most right and most wrong, and a picture of its similarities."""
+"""Choose the clips that a report shows, and encode them to be seen and heard."""
 
+import base64
+import io
 import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from open_clap.atomic import write_text
+from open_clap.audio.decode import resample
 from open_clap.audio.logmel import LogMel
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError
+from open_clap.io.atomic import write_text
 from training.data.clip_reader import ClipReader
-from training.data.deadline import Deadline
+from training.data.workers import Deadline
 from training.evaluation.outcome import Retrieved
 from training.evaluation.reports.details import clip_name
 from training.evaluation.validation_set import ValidationSet
-from training.reporting.media import Picture, as_mp3, as_png, as_text, coloured
+
+# ---- Pictures and sound, in the forms that a browser takes.
+
+Picture = NDArray[np.uint8]
+"""(height, width, 3)."""
+
+MP3_RATE, MP3_BITS_PER_SECOND = 32000, 64000
+
+
+def coloured(values: Tensor, low: float, high: float) -> Picture:
+    """Colour values, dark at `low` and below, and bright at `high`."""
+    from matplotlib import colormaps
+
+    shares = ((values.float() - low) / max(high - low, 1e-9)).clamp(0, 1)
+    return np.ascontiguousarray(colormaps["magma"](shares.numpy(), bytes=True)[..., :3])
+
+
+def as_png(picture: Picture) -> bytes:
+    from PIL import Image
+
+    Image.fromarray(picture).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
+def as_mp3(waveform: Tensor, rate: int) -> bytes:
+    import av
+
+    samples = resample(waveform.contiguous().numpy(), rate, MP3_RATE)
+    frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
+    frame.sample_rate = MP3_RATE
+    with av.open(file := io.BytesIO(), "w", format="mp3") as container:
+        stream = container.add_stream("mp3", MP3_RATE, layout="mono", bit_rate=MP3_BITS_PER_SECOND)
+        assert isinstance(stream, av.AudioStream)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def as_text(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+# ---- The clips that an evaluation got most right and most wrong, and a picture of its
+# similarities.
 
 EACH_END, CAPTIONS_SHOWN = 3, 5
 DB_SHOWN, PIXELS_PER_CELL = 80, 10

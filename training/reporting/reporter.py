@@ -7,18 +7,16 @@ from typing import Any
 from tqdm import tqdm
 
 from open_clap.config import FrontEndConfig
-from training.checkpoint.folder import RunFolder
-from training.checkpoint.jsonl import JsonlLog, read_records
+from training.checkpoint.folder import JsonlLog, RunFolder, read_records
 from training.evaluation.outcome import Outcome
 from training.evaluation.reports.tables import headlines
 from training.evaluation.validation_set import ValidationSet
 from training.reporting.examples import showcase_of, store_showcases
 from training.reporting.findings import forgetting
-from training.reporting.guard import Guard
 from training.reporting.page import write_report
 from training.reporting.timelines import timelines_of
-from training.reporting.trackers import Trackers
-from training.settings.tracking import TrackingConfig
+from training.reporting.trackers import Guard, Trackers
+from training.settings.sections import TrackingConfig
 
 log = logging.getLogger(__name__)
 

@@ -1,19 +1,42 @@
-"""TensorBoard and Weights & Biases. Only rank 0 opens them, and their failures end nothing."""
+"""Send numbers to TensorBoard and W&B, whose failures never end a run."""
 
+import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
-from open_clap.credentials import redacted
 from open_clap.errors import InputError
-from training.reporting.examples import Showcase
-from training.reporting.guard import Guard
-from training.reporting.media import as_mp3
-from training.settings.tracking import TrackingConfig
+from open_clap.io.urls import redacted
+from open_clap.messages import first_line
+from training.reporting.examples import Showcase, as_mp3
+from training.settings.sections import TrackingConfig
+
+log = logging.getLogger(__name__)
+
+# ---- Catch errors from trackers and reports, so that they cannot stop training.
+
+
+class Guard:
+    def __init__(self) -> None:
+        self._failed: set[str] = set()
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        """Warn of the first error under this name, and pass over the later ones."""
+        try:
+            yield
+        except Exception as error:
+            if name not in self._failed:
+                log.warning("%s failed, and the work goes on: %s", name, first_line(error))
+            self._failed.add(name)
+
+
+# ---- TensorBoard and Weights & Biases. Only rank 0 opens them, and their failures end nothing.
 
 # A label's or a prompt's words can be as private as a caption's.
 PRIVATE_SETTINGS = ("prompt", "train_where", "val_where", "train_data", "val_data", "exclude")

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
+from open_clap.config import require_slots
 from open_clap.errors import InputError, flag, require_positive, require_range
-from open_clap.prompts import require_slots
 
 # A share of fewer clips than this says little about the data.
 MIN_CLIPS_TO_JUDGE = 200

@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from open_clap.errors import InputError
-from open_clap.remote.urls import is_url
+from open_clap.io.urls import is_url
 from open_clap.weights.checkpoint import checkpoints_in
 from open_clap.weights.folder import CONFIG_FILE
 from open_clap.weights.loading import same_tower, tower_settings
 from open_clap.weights.locate import open_pretrained
 from open_clap.weights.pretrained import Pretrained
-from training.settings.layers import Layer, named_folder
+from training.settings.config_file import Layer, named_folder
 
 
 def checkpoints_to_visit(pretrained: str | None, every_checkpoint: bool) -> list[Path]:

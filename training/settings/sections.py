@@ -1,4 +1,4 @@
-"""Every setting of a run. A field is a flag and a YAML key; its docstring is the help."""
+"""The settings of a run, in sections."""
 
 import json
 import os
@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from open_clap.audio.specaugment import SpecAugmentConfig
 from open_clap.config import ModelConfig
-from open_clap.credentials import redacted_settings
 from open_clap.errors import InputError, flag, require_positive, require_range
+from open_clap.io.urls import redacted_settings
 from open_clap.plugins import reference_to
 from training.settings.data import DataConfig
 from training.settings.evaluation import EvaluationConfig, ProbeConfig
@@ -21,7 +21,41 @@ from training.settings.methods import (
     require_unused,
 )
 from training.settings.optim import OptimConfig
-from training.settings.tracking import TrackingConfig
+
+# ---- The settings of what a run shows, and where.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackingConfig:
+    """Report and trackers"""
+
+    report_to: str = ""
+    """Trackers besides the JSONL files: tensorboard, wandb, both with a comma, or all."""
+    examples: bool = True
+    """Show some validation clips and captions in report.html and TensorBoard. --no-examples keeps
+    audio and captions out of all that the run writes or sends."""
+    wandb_examples: bool = False
+    """Send those clips and captions to Weights & Biases too."""
+    wandb_project: str | None = None
+    """By default WANDB_PROJECT, or else open_clap."""
+    wandb_group: str | None = None
+    """A name under which W&B shows several runs together."""
+    wandb_notes: str = ""
+    """Describes the run in W&B, and names it there if it has no --name."""
+    wandb_id: str | None = None
+    """The W&B run to continue. By default each run folder has one of its own."""
+
+    def __post_init__(self) -> None:
+        if unknown := self.trackers - {"tensorboard", "wandb"}:
+            raise InputError(f"--report-to takes tensorboard, wandb or all, got {unknown.pop()!r}")
+
+    @property
+    def trackers(self) -> set[str]:
+        names = self.report_to.replace("all", "tensorboard,wandb").replace(",", " ")
+        return set(names.split()) - {"none"}
+
+
+# ---- Every setting of a run. A field is a flag and a YAML key; its docstring is the help.
 
 PrecisionName = Literal["auto", "fp32", "bf16", "amp", "fp16"]
 PRETRAINED = ("pretrained", "pretrained_audio", "pretrained_text")

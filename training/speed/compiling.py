@@ -12,8 +12,7 @@ from torch import nn
 from open_clap.io.cache import EVERYTHING, cache_folder, shared_cache
 from open_clap.towers.base import towers_of
 from open_clap.towers.fusion import Fusion
-from training.speed.fallback import Fallback
-from training.speed.stand_in import StandIn
+from training.speed.stand_in import Fallback, StandIn
 
 # HTS-AT's blocks are one function with four shapes. Micro-batches of two sizes, passes with and
 # without gradients, and frozen layers each double that.

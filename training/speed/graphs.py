@@ -17,12 +17,11 @@ from torch.utils._pytree import tree_map_only
 from open_clap.errors import InputError
 from open_clap.towers.base import Tower, TowerOutput
 from training.distributed.parallel import Parallel
-from training.speed.fallback import Fallback
 from training.speed.recorder import Headroom, Recorder
 from training.speed.replay import Graphs, Passes, Replay
 from training.speed.shapes import Inputs, PaddedForward, signature
 from training.speed.snapshot import HOOKS, TowerSnapshot, has_inner_hooks
-from training.speed.stand_in import StandIn
+from training.speed.stand_in import Fallback, StandIn
 
 # A callback that keeps changing a tower, as by a schedule for dropout, would have it recorded anew
 # at every step. So would batches of ever new sizes.

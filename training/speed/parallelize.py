@@ -1,20 +1,158 @@
-"""Make a model ready to train on this rank, as the hardware settings say."""
+"""Make a model ready to train on this rank: choose its speed-ups, and parallelize it."""
 
+import logging
 from copy import deepcopy
+from functools import partial
+from importlib.util import find_spec
+from typing import get_args
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from open_clap.towers.base import towers_of
-from training.distributed.horovod_parallel import HorovodReplicated
+from open_clap.errors import InputError
+from open_clap.model import CLAP, Side
+from open_clap.towers.base import Tower, towers_of
+from open_clap.towers.swin import SwinBlock, use_kernels, why_no_kernels
+from training.distributed.horovod import HorovodReplicated
 from training.distributed.parallel import Parallel, Replicated
 from training.distributed.sharded import Sharded
 from training.distributed.world import World
-from training.optim.batch_norm import share_batch_norms
-from training.optim.layer_norm import mend_layer_norms
-from training.optim.precision import Precision
+from training.optim.batch_norm import SharedBatchNorm, share_batch_norms
+from training.optim.precision import Precision, mend_layer_norms
 from training.settings.sections import HardwareConfig
-from training.speed.choice import SpeedUps
+from training.speed.compiling import compile_towers
+from training.speed.graphs import GraphedForward
+from training.speed.recorder import Headroom
+from training.speed.shapes import PaddedForward
+from training.speed.stand_in import Fallback
+
+log = logging.getLogger(__name__)
+
+# ---- Choose the speed-ups that apply to a run and pay for themselves, and turn them on.
+
+# Compiling takes a minute or two. It spares the recipe 16 GB a step, which is 5 ms at an H100's
+# peak rate, and many small kernels.
+PASSES_WORTH_COMPILING = 5000
+
+
+class SpeedUps:
+    """Chooses a run's kernels, compiling and CUDA graphs, and turns them on.
+
+    A setting that is None is decided here. True insists, and False forbids.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: HardwareConfig,
+        precision: Precision,
+        passes: int,
+        why_no_graphs: str | None = None,
+    ) -> None:
+        """Turn on all that goes inside the towers. The model must be on its device.
+
+        Args:
+            passes: this rank's steps, times its micro-batches, in the whole run. Not in what is
+                left of it, so that a resume makes the same choice.
+        """
+        self._model, self._config, self._precision = model, config, precision
+        self._reasons: dict[str, str | None] = {}
+        """For each speed-up, why it is off."""
+        if self._choose("kernels", config.kernels, self._why_no_kernels()):
+            try:
+                use_kernels(model, precision.dtype)
+            except Exception as error:
+                Fallback("kernels", bool(config.kernels)).give_up("our kernels", error)
+                self._reasons["kernels"] = "they failed"
+        self._compiles = self._choose("compiling", config.compile, self._why_no_compiling(passes))
+        if self._compiles:
+            compile_towers(model, Fallback("compile", bool(config.compile)))
+        # Around the compiled code, within which dropout would keep a random state of its own.
+        if config.grad_checkpointing:
+            recompute_blocks(model)
+        self._graphed: list[Tower] = []
+        if why_no_graphs and config.cuda_graphs:
+            raise InputError(f"--cuda-graphs cannot be used here: {why_no_graphs}")
+        if self._choose("CUDA graphs", config.cuda_graphs, self._why_no_graphs() or why_no_graphs):
+            self._graphed = [one for one in towers_of(model) if not self._why_no_graph(one)]
+
+    @property
+    def uses_graphs(self) -> bool:
+        return bool(self._graphed)
+
+    def wrap_towers(self, parallel: Parallel) -> None:
+        """Turn on the rest, which needs to know where the gradients go, and say what was chosen."""
+        on_gpu = self._precision.device.type == "cuda"
+        # Under FSDP2 a pass is a collective, which a rank that runs out of memory cannot leave.
+        warms_up, headroom = self._config.parallel != "fsdp", Headroom()
+        for clap in (module for module in self._model.modules() if isinstance(module, CLAP)):
+            for side in get_args(Side):
+                is_graphed = (tower := getattr(clap, f"{side}_tower")) in self._graphed
+                if is_graphed or (self._compiles and on_gpu):
+                    padded = PaddedForward(clap, side, warms_up)
+                if is_graphed:
+                    fallback = Fallback("cuda_graphs", bool(self._config.cuda_graphs))
+                    GraphedForward(padded, parallel, fallback, headroom)
+                elif self._graphed:
+                    self._reasons[f"graph of the {side} tower"] = self._why_no_graph(tower)
+        chosen = ", ".join(name for name, reason in self._reasons.items() if not reason)
+        others = [f"no {name} ({reason})" for name, reason in self._reasons.items() if reason]
+        log.info("Speed-ups: %s", "; ".join(filter(None, [chosen, *others])))
+        if self._compiles:
+            log.info("The first step compiles the model, which can take minutes")
+
+    def _choose(self, name: str, setting: bool | None, reason_against: str | None) -> bool:
+        reasons = {None: reason_against, True: None, False: "turned off"}
+        self._reasons[name] = reasons[setting]
+        return not reasons[setting]
+
+    def _why_no_kernels(self) -> str | None:
+        device, dtype = self._precision.device, self._precision.dtype
+        if not any(isinstance(module, SwinBlock) for module in self._model.modules()):
+            return "they are for training HTS-AT"
+        if device.type == "cuda" and dtype == torch.float32:
+            return "in fp32 they cannot use the tensor cores"
+        return why_no_kernels(device, dtype)
+
+    def _why_no_compiling(self, passes: int) -> str | None:
+        if self._precision.device.type != "cuda":
+            return "it does not pay on a CPU"
+        if not towers_of(self._model):
+            return "no tower is trained"
+        if not find_spec("triton"):
+            return "Triton is not installed"
+        if passes < PASSES_WORTH_COMPILING:
+            return f"it pays from {PASSES_WORTH_COMPILING:,} passes, and this run has {passes:,}"
+        return None
+
+    def _why_no_graphs(self) -> str | None:
+        if self._precision.device.type != "cuda":
+            return "they need a GPU"
+        if self._config.parallel == "fsdp":
+            return "FSDP2 moves the weights"
+        if self._config.grad_checkpointing:
+            return "--grad-checkpointing reads the random state"
+        reasons = [self._why_no_graph(tower) for tower in towers_of(self._model)]
+        return next(iter(reasons), "no tower is trained") if all(reasons) else None
+
+    def _why_no_graph(self, tower: Tower) -> str | None:
+        if any(isinstance(module, SharedBatchNorm) for module in tower.modules()):
+            return "--use-bn-sync talks to the other ranks within it"
+        if not (tower.graphable or self._config.cuda_graphs):
+            return f"{type(tower).__name__} does not say that it is graphable"
+        return None
+
+
+def recompute_blocks(model: nn.Module) -> None:
+    """Keep only each block's input, and run the block again in the backward pass."""
+    for tower in towers_of(model):
+        for block in tower.blocks():
+            # A wrapping module would change the parameters' names.
+            vars(block)["forward"] = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+# ---- Make a model ready to train on this rank, as the hardware settings say.
 
 
 def parallelize(
@@ -39,7 +177,9 @@ def parallelize(
         mend_layer_norms(model)
     if several and config.use_bn_sync:
         share_batch_norms(model, world)
-    speed_ups = world.together(lambda: SpeedUps(model, config, precision, passes, why_no_graphs))
+    speed_ups = world.run_on_all_ranks(
+        lambda: SpeedUps(model, config, precision, passes, why_no_graphs)
+    )
     if not several:
         parallel = Parallel(model)
     elif plain is not None:

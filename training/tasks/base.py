@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from open_clap.model import CLAP
-from training.checkpoint import fingerprints
+from training.checkpoint import identity
 from training.checkpoint.folder import RunFolder
 from training.checkpoint.restore import LOSSES_PART
 from training.data.batch import Batch
@@ -85,11 +85,11 @@ class Task(ABC):
             weights = {}
         weights["teacher"] = settings.loss.teacher
         return {
-            "train_audio": fingerprints.of_audio(self.data.sources),
-            "val_audio": fingerprints.of_audio(data.source for data in self.validation),
-            "tower_code": [*map(fingerprints.of_code, (model.amodel, model.tmodel))],
-            "loss_code": [fingerprints.of_code(kind_of(one)) for one in settings.loss.terms()],
-            **{name: [fingerprints.of_weights(one)] for name, one in weights.items() if one},
+            "train_audio": identity.of_audio(self.data.sources),
+            "val_audio": identity.of_audio(data.source for data in self.validation),
+            "tower_code": [*map(identity.of_code, (model.amodel, model.tmodel))],
+            "loss_code": [identity.of_code(kind_of(one)) for one in settings.loss.terms()],
+            **{name: [identity.of_weights(one)] for name, one in weights.items() if one},
         }
 
     @abstractmethod

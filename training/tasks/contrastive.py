@@ -22,13 +22,13 @@ from open_clap.weights.base_weights import fingerprint
 from open_clap.weights.folder import describe, save
 from open_clap.weights.loading import load
 from open_clap.weights.locate import open_pretrained
-from training.checkpoint.folder import RunFolder
-from training.checkpoint.jsonl import read_records
+from training.checkpoint.folder import RunFolder, read_records
 from training.checkpoint.restore import LOSSES_PART
+from training.checkpoint.starting_model import starting_model
+from training.data.augment.events import PHRASES_PER_CLIP
 from training.data.batch import Batch
+from training.data.captions import NO_EVENT
 from training.data.data import Data
-from training.data.order_captions import NO_EVENT
-from training.data.phrases import PHRASES_PER_CLIP
 from training.data.seeding import Use, torch_seed_for
 from training.distributed.sharded import own_shard, unsharded
 from training.distributed.world import World
@@ -41,6 +41,7 @@ from training.losses.teacher import AveragedTower, Teacher
 from training.optim.groups import Group, module_groups
 from training.optim.optimizers import Optimizers
 from training.optim.precision import Precision
+from training.optim.tuning import add_lora, freeze, hold_frozen_statistics
 from training.reporting.flops import ModelFlops
 from training.settings.config_file import CONFIG_FILE, read_config_file
 from training.settings.evaluation import ProbeConfig
@@ -48,9 +49,6 @@ from training.settings.from_weights import saved_progress
 from training.settings.sections import Settings
 from training.tasks.base import Task
 from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs
-from training.tuning.freezing import freeze, hold_frozen_statistics
-from training.tuning.lora import add_lora
-from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
 

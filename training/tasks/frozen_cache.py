@@ -14,8 +14,8 @@ from open_clap.errors import InputError
 from open_clap.model import CLAP, Side
 from open_clap.outputs import Wanted
 from training.data.data import Data
+from training.data.dataset import TrainingSet
 from training.data.stored_outputs import CLIPS_IN_A_BLOCK, StoredOutputs
-from training.data.training_set import TrainingSet
 from training.evaluation.embed import Embedder
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def require_cacheable(frozen: Frozen, data: Data) -> None:
             raise InputError(f"--cache-frozen cannot store {source.name}, whose clips have times")
     if "audio" not in frozen.sides:
         return
-    heard = data.as_heard_by(frozen.model)
+    heard = data.dataset_for(frozen.model)
     if heard.augment.mixup:
         raise InputError("--cache-frozen cannot store --mixup's mixtures, which never repeat")
     if heard.views:
@@ -66,10 +66,10 @@ def store_outputs(
     That is done anew at each start, from the store, so the files never outlive their inputs.
     """
     world, stored = embedder.world, {side: StoredOutputs(folder / side) for side in frozen.sides}
-    clips = data.as_heard_by(frozen.model, frozen.hears_effects, frozen.sees_stripes)
-    (listener,), embedder = clips.listeners, embedder.storing()
-    listener = listener._replace(reader=replace(listener.reader, adds_keys=True))
-    clips = replace(clips, listeners=[listener])
+    clips = data.dataset_for(frozen.model, frozen.hears_effects, frozen.sees_stripes)
+    (own,), embedder = clips.models, embedder.storing()
+    own = own._replace(reader=replace(own.reader, adds_keys=True))
+    clips = replace(clips, models=[own])
     for side, files in stored.items():
         for block, first in enumerate(range(0, len(clips), CLIPS_IN_A_BLOCK)):
             some = range(first, min(first + CLIPS_IN_A_BLOCK, len(clips)))

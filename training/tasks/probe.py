@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from open_clap.config import ProbeLoss
-from open_clap.credentials import redacted, redacted_settings
 from open_clap.errors import InputError
 from open_clap.inference import inferring
+from open_clap.io.urls import redacted, redacted_settings
 from open_clap.model import CLAP
 from open_clap.outputs import project_distinct
 from open_clap.probe import Head, HeadConfig, Probe
@@ -27,12 +27,13 @@ from open_clap.weights.locate import open_pretrained
 from open_clap.weights.probe_folder import HEAD_FILE, describe_probe, save_probe
 from open_clap.weights.tensor_file import read_tensor_file
 from training.checkpoint.folder import RunFolder
+from training.checkpoint.starting_model import starting_model
 from training.data.batch import Batch
 from training.data.classes import Classes
 from training.data.data import Data
+from training.data.dataset import Targets
 from training.data.seeding import Use, torch_seed_for
 from training.data.source import Omissions, Source, require_few_bad
-from training.data.training_set import Targets
 from training.distributed.world import World
 from training.evaluation.embed import Embedded
 from training.evaluation.outcome import Outcome, can_be_ranked, flat_metrics
@@ -45,7 +46,6 @@ from training.optim.precision import Precision
 from training.settings.sections import Settings, flatten
 from training.tasks.base import Task
 from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs
-from training.tuning.starting_model import starting_model
 
 log = logging.getLogger(__name__)
 

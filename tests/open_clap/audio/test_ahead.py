@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from open_clap.audio.ahead import AHEAD, read_ahead
+from open_clap.audio.recording import AHEAD, read_ahead
 
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from open_clap.kernels import windows_cpu
-from open_clap.kernels.fused_windows import attend_fused
-from open_clap.kernels.self_check import check_kernels
+from open_clap.kernels.fused_windows import attend_fused, check_kernels
 from open_clap.kernels.windows import attend_in_windows, lay_out_windows
 from tests.support.runs import launch
 

@@ -10,11 +10,11 @@ import open_clap
 from open_clap import InputError, create_model, export_model, model_config
 from open_clap.huggingface import ALIASES
 from open_clap.towers.base import AudioInput
-from open_clap.towers.clip_text import ClipText
 from open_clap.towers.registry import create_audio_tower
-from open_clap.weights.laion_names import laion_name
+from open_clap.towers.text_transformer import ClipText
+from open_clap.weights.laion_import import laion_name
+from open_clap.weights.loading import SkipRandomInit
 from open_clap.weights.locate import open_pretrained
-from open_clap.weights.undrawn import Undrawn
 from tests.support import laion_peer
 from tests.support.models import unsettle
 from tests.support.runs import assert_identical
@@ -33,7 +33,7 @@ def config_of(case, **more):
 @torch.no_grad()
 def test_audio_towers_compute_what_its_towers_do(case, tmp_path):
     config = config_of(case)
-    with Undrawn():
+    with SkipRandomInit():
         tower = create_audio_tower(config).eval()
     theirs = {
         laion_name(f"audio_tower.{n}", config.amodel, None): v

@@ -10,7 +10,7 @@ from open_clap import InputError
 from tests.support.models import tiny_model
 from tests.support.runs import assert_identical, snapshot, train, unfinish, weights
 from tests.support.sounds import write_sounds
-from training.checkpoint.fingerprints import of_code
+from training.checkpoint.identity import of_code
 
 LOSS = """
 POWER = 2

@@ -19,7 +19,7 @@ from open_clap.io.cache import Stamp
 from tests.support.runs import assert_identical, train, weights
 from tests.support.sounds import tone, write_wav
 from tests.support.sources import reader
-from training.data import audio_cache, clip_reader, scratch
+from training.data import audio_cache, clip_reader
 from training.data.audio_cache import open_audio_cache
 from training.data.source import Annotations, Item
 from training.settings.data import DataConfig
@@ -312,8 +312,8 @@ def test_by_default_it_is_on_a_local_disk_or_off(tmp_path, monkeypatch, caplog, 
             folder.mkdir(parents=True)
             mounts.append(f"device {folder.parent} {kind} rw".replace("disk ", r"disk\040"))
     (tmp_path / "mounts").write_text("\n".join(mounts))
-    monkeypatch.setattr(scratch, "MOUNTS", tmp_path / "mounts")
-    monkeypatch.setattr(scratch, "USUAL_FOLDERS", folders[2:])
+    monkeypatch.setattr(folders, "MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(folders, "USUAL_FOLDERS", folders[2:])
     monkeypatch.setenv("SLURM_TMPDIR", str(folders[0]))
     monkeypatch.setenv("TMPDIR", str(folders[1]))
     monkeypatch.delenv("OPEN_CLAP_AUDIO_CACHE")

@@ -20,7 +20,7 @@ from tests.support.runs import (
 )
 from tests.support.sounds import tone, write_wav
 from tests.support.sources import reader, write_files
-from training.data.effects import Effects, with_gain_and_noise
+from training.data.augment.effects import Effects, with_gain_and_noise
 from training.data.source import Annotations, Item, Samples
 from training.distributed.world import World
 from training.settings.methods import AugmentConfig

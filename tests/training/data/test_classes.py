@@ -6,7 +6,7 @@ import pytest
 from open_clap import InputError
 from training.data.classes import Classes, read_descriptions
 from training.data.source import Annotations
-from training.evaluation.zero_shot import class_texts
+from training.evaluation.classification import class_texts
 
 NAMES = ("sea waves", "Café, busy", "007")
 INDEXED = {"007": 2, "sea waves": 0, "Café, busy": 1}

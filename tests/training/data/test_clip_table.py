@@ -19,7 +19,7 @@ from tests.support.sounds import tone, write_wav
 from tests.support.sources import catalog, items, open_source, write_files, write_tar
 from training import Trainer, evaluate_model
 from training.data.source import Needs
-from training.data.spec import Spec
+from training.data.sources.spec import Spec
 
 CLIPS, RATE = 16, 16000
 FILES = ["csv", "jsonl", "parquet", "folder", "shards", "packed"]

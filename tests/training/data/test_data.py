@@ -13,8 +13,8 @@ from tests.support.runs import column, flags, prepare, records, train
 from tests.support.sounds import write_sounds
 from tests.support.sources import numbers, write_files, write_shards
 from training.data.data import Data
-from training.data.packing.job import pack
 from training.distributed.world import World
+from training.jobs.pack import pack_source
 from training.settings.data import DataConfig
 from training.settings.flags import parse_settings
 from training.train import evaluate, train_step
@@ -25,7 +25,9 @@ def test_a_table_a_folder_and_shards_give_the_same_evaluation(table, tmp_path):
         name, caption, label = line.split(",")
         files = {name: (table.parent / name).read_bytes(), f"{name}.txt": caption}
         write_files(tmp_path / "folder" / label, files)
-    pack(DataConfig(), FrontEndConfig(), str(table), tmp_path / "shards", "original", 20, 4242)
+    pack_source(
+        DataConfig(), FrontEndConfig(), str(table), tmp_path / "shards", "original", 20, 4242
+    )
     extra = f"--val-data table={table} {tmp_path / 'folder'} {tmp_path / 'shards'}"
     state, batches, _ = prepare(flags(table, "unused", extra))
     for batch in batches:

@@ -9,10 +9,10 @@ from tests.support.events import RATE, with_tones, write_events
 from tests.support.runs import assert_identical, flags, prepare
 from tests.support.sounds import PITCHES, write_wav
 from tests.support.sources import items, open_source
-from training.data.mixer import loud_stretches
-from training.data.order_captions import swap_order, tell_order
-from training.data.phrases import Phrases
-from training.data.spec import Spec
+from training.data.augment.events import Phrases
+from training.data.augment.scenes import loud_stretches
+from training.data.captions import swap_order, tell_order
+from training.data.sources.spec import Spec
 
 
 @pytest.fixture(scope="module")

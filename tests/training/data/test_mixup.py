@@ -6,13 +6,12 @@ from scipy import stats
 
 from open_clap.audio.fit import fit_clip
 from open_clap.audio.logmel import LogMel
-from open_clap.audio.mixup import mix_log_mels, mix_waveforms
 from open_clap.audio.recording import Recording
 from tests.support.models import tiny_model
 from tests.support.runs import flags, prepare
 from tests.support.sounds import PITCHES
 from training.data.classes import Classes
-from training.data.clip_reader import ClipReader
+from training.data.clip_reader import ClipReader, mix_log_mels, mix_waveforms
 from training.data.order import Order
 from training.data.source import Annotations, Item, Samples
 

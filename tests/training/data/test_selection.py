@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.support.sources import catalog, items, open_source, write_files, write_shards
-from training.data.selection import Exclusions
-from training.data.spec import Spec
+from training.data.sources.selection import Exclusions
+from training.data.sources.spec import Spec
 
 
 def left(source, *excluded):

@@ -9,8 +9,8 @@ from open_clap.tokenizer import ByteTokenizer
 from tests.support.runs import assert_identical
 from tests.support.sounds import write_wav
 from tests.support.sources import open_source, reader
+from training.data.dataset import ModelFrontEnd, TrainingSet
 from training.data.order import Slot
-from training.data.training_set import Listener, TrainingSet
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def data(tmp_path):
     return TrainingSet(
         sources=[open_source(tmp_path / f"{name}.csv") for name in rows],
         prompts=(),
-        listeners=[Listener(reader(), ByteTokenizer(77))],
+        models=[ModelFrontEnd(reader(), ByteTokenizer(77))],
         fixed_length=False,
         spec_augment=SpecAugmentConfig(),
         seed=0,
@@ -33,7 +33,7 @@ def data(tmp_path):
 
 
 def read_by(data, reader):
-    return replace(data, listeners=[data.listeners[0]._replace(reader=reader)])
+    return replace(data, models=[data.models[0]._replace(reader=reader)])
 
 
 def test_crops_captions_and_stripes_vary_by_position_epoch_and_seed(data):

@@ -12,7 +12,7 @@ from tests.support.launchers import mpirun, record, replay
 from tests.support.ranks import free_port, spawn
 from tests.support.runs import ROOT, column, flags, records, train
 from training.distributed import cores, join, launcher
-from training.distributed.horovod_collectives import import_horovod, require_horovod
+from training.distributed.horovod import import_horovod, require_horovod
 from training.distributed.launcher import (
     Placement,
     find_placement,

@@ -11,7 +11,7 @@ from tests.support.models import tiny_model
 from tests.support.runs import train
 from training import evaluate_model
 from training.evaluation.bootstrap import mean_average_precision, mean_over_queries
-from training.evaluation.comparison import paired_test
+from training.jobs.compare import paired_test
 from training.reporting.findings import forgetting
 
 

@@ -19,7 +19,7 @@ from tests.support.sounds import PITCHES
 from tests.support.sources import catalog, items
 from training import evaluate_model
 from training.data.source import Needs
-from training.data.spec import Spec
+from training.data.sources.spec import Spec
 from training.evaluation.event_metrics import METRICS, Timeline, detection_metrics
 
 SUPPORT = Path(__file__).parents[2] / "support"

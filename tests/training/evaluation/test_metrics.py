@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, average_precision_score, confusion_matrix
 
 from training.evaluation import bootstrap, ranking
-from training.evaluation.classification import Classification
+from training.evaluation.classification import Classification, class_cosines, class_means
 from training.evaluation.retrieval import Retrieval
-from training.evaluation.zero_shot import class_cosines, class_means
 
 thorough = settings(derandomize=True, deadline=None, max_examples=80)
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from open_clap import InputError, losses
+from open_clap import InputError
+from training.losses import cross_entropy
+from training.losses.contrastive import infonce
 from training.losses.pairs import Embeddings, Pairs
 from training.losses.registry import create_terms
-from training.losses.softmax import infonce
 from training.settings.flags import parse_settings
 
 N = range(6)
@@ -118,7 +119,7 @@ EVERYTHING = "--mixup --multi-positive --hard-negatives 0.4"
     ],
 )
 def test_a_loss_and_its_gradients_follow_the_formula(flags, logits_per_tile, monkeypatch):
-    monkeypatch.setattr(losses, "LOGITS_PER_TILE", logits_per_tile)
+    monkeypatch.setattr(cross_entropy, "LOGITS_PER_TILE", logits_per_tile)
     case = Case(flags)
     found, expected = (
         [loss, *torch.autograd.grad(loss, case.inputs, materialize_grads=True)]

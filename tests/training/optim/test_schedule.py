@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from training.optim.schedule import learning_rate
+from training.optim.optimizers import learning_rate
 from training.settings.flags import parse_settings
 
 ROOT = 2 * math.sqrt(3)

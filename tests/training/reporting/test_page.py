@@ -8,9 +8,8 @@ from tests.conftest import absent
 from tests.support.ranks import spawn
 from tests.support.runs import records, train
 from tests.support.sounds import tone, write_wav
-from training.reporting.charts import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, Series, lay_out_chart
-from training.reporting.findings import findings
-from training.reporting.history import History
+from training.reporting.findings import History, findings
+from training.reporting.page import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, Series, lay_out_chart
 
 ATTACK = "<script>document.title = 'run'</script><img src=x onerror=alert(1)> & more"
 

@@ -11,7 +11,7 @@ import torch
 import open_clap
 from open_clap import InputError
 from open_clap.errors import flag
-from open_clap.weights.laion_names import laion_name
+from open_clap.weights.laion_import import laion_name
 from tests.support.evaluations import run
 from tests.support.models import tiny_encoder
 from tests.support.ranks import spawn

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from open_clap import InputError
-from open_clap.kernels import native, self_check, windows_cpu
+from open_clap.kernels import fused_windows, native, windows_cpu
 from open_clap.towers.swin import SwinBlock
 from tests.support.runs import flags, prepare, train
 from training.settings.flags import parse_settings
@@ -37,7 +37,7 @@ def test_one_line_says_what_was_chosen_and_why_not(table, caplog, extra, kernels
 def test_kernels_that_fail_are_dropped_unless_they_were_asked_for(
     table, monkeypatch, caplog, fault
 ):
-    for cached in (native._build, self_check.check_kernels):
+    for cached in (native._build, fused_windows.check_kernels):
         cached.cache_clear()
     forward, backward = windows_cpu.forward, windows_cpu.backward
     if fault == "no compiler":

@@ -8,7 +8,7 @@ from tests.support.runs import column, flags, prepare
 from tests.support.sounds import write_sounds
 from training import train
 from training.distributed.world import World
-from training.speed.choice import SpeedUps
+from training.speed.parallelize import SpeedUps
 from training.train import evaluate, train_step
 
 

@@ -11,11 +11,11 @@ from math import ceil
 from pathlib import Path
 from typing import Any, Self
 
-from open_clap.atomic import partial_path, publish, write_text
 from open_clap.errors import InputError
+from open_clap.io.atomic import partial_path, publish, write_text
 from open_clap.io.cache import Cache, cache_folder, name_of, shared_cache, stamp
-from open_clap.remote.files import download
-from training.data.sources.locations import local_or_remote
+from open_clap.io.remote import download
+from training.data.sources.spec import local_or_remote
 from training.data.table import ClipTable, read_table
 from training.settings.data import DataConfig
 

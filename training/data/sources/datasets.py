@@ -25,12 +25,12 @@ from open_clap.audio.arrays import as_mono
 from open_clap.audio.encode import encode_losslessly
 from open_clap.audio.excerpt import AUDIO_SUFFIXES, Excerpt
 from open_clap.errors import AudioError, InputError
-from training.data.scratch import local_scratch
+from open_clap.io.folders import local_scratch
 from training.data.source import Item, Samples, Source, cell_text
 from training.data.sources.cache import counted
-from training.data.sources.locations import id_in
+from training.data.sources.columns import Condition, TableLayout, find_layout, require_column
 from training.data.sources.sidecars import SIDECAR_SUFFIXES, TextChoice, describe
-from training.data.spec import IN_PYTHON
+from training.data.sources.spec import IN_PYTHON, id_in
 from training.data.table import (
     ClipRow,
     ClipTable,
@@ -39,8 +39,6 @@ from training.data.table import (
     annotations_of,
     build_table,
 )
-from training.data.tables.conditions import Condition
-from training.data.tables.layout import TableLayout, find_layout, require_column
 
 ROWS_FINGERPRINTED = 64
 # A larger array is audio.

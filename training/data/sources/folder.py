@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from open_clap.errors import AudioError, InputError
-from open_clap.folders import walk
 from open_clap.io.cache import stamp_of_files
+from open_clap.io.folders import walk
 from training.data.source import tidy_texts
 from training.data.sources.cache import IndexCache, Watch, counted
-from training.data.sources.locations import id_in
 from training.data.sources.sidecars import (
     MAX_SIDECAR_BYTES,
     SIDECAR_SUFFIXES,
@@ -19,6 +18,7 @@ from training.data.sources.sidecars import (
     describe,
     key_and_suffix,
 )
+from training.data.sources.spec import id_in
 from training.data.table import ClipRow, ClipTable, Omitted, build_table
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from open_clap.errors import AudioError
-from open_clap.formats import parse_json
+from open_clap.io.formats import parse_json
 from training.data.source import LOG_MEL_SUFFIX, Needs, split_suffix
-from training.data.sources.locations import CLIP_SUFFIXES, without_clip_suffix
+from training.data.sources.columns import name_label, tidy_with_events
+from training.data.sources.spec import CLIP_SUFFIXES, without_clip_suffix
 from training.data.table import ClipRow
-from training.data.tables.layout import name_label, tidy_with_events
 from training.settings.data import ReadingConfig
 
 SIDECAR_SUFFIXES = (".json", ".txt")

@@ -1,19 +1,81 @@
-"""The files behind an evaluation's metrics: predictions, classes and their confusion."""
+"""Write an evaluation's files: its result, its tables and its confusion matrix."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import csv
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from open_clap.atomic import write_text, writing_to
+from torch import Tensor
+
 from open_clap.audio.excerpt import Excerpt
 from open_clap.events import events_above
-from open_clap.messages import strict_json
+from open_clap.io.atomic import new_file, partial_path, publish, write_text, writing_to
+from open_clap.messages import not_a_formula, printable, strict_json
 from training.data.source import Source
 from training.evaluation.event_metrics import METRICS
 from training.evaluation.outcome import Classified, Detected, Outcome, Retrieved
-from training.evaluation.reports.confusion import draw_confusion
-from training.evaluation.reports.spreadsheet import write_csv
 from training.evaluation.validation_set import ValidationSet
+
+# ---- Write CSV files that a spreadsheet opens safely.
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    # Excel needs the byte order mark to read UTF-8. A file's name need not be Unicode.
+    options: dict = {"encoding": "utf-8-sig", "errors": "backslashreplace", "newline": ""}
+    with partial_path(path).open("w", **options) as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_cell, header))
+        writer.writerows(map(_cell, row) for row in rows)
+    publish(path)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else round(value, 6)
+    return not_a_formula(value) if isinstance(value, str) else value
+
+
+# ---- A picture of a confusion matrix.
+
+MAX_NAMED, MAX_COUNTED = 120, 25
+NAME_CHARACTERS = 32
+INCHES_PER_CLASS = 0.22
+
+
+def draw_confusion(path: Path, counts: Tensor, names: Sequence[str], title: str) -> None:
+    """Draw a confusion matrix to a PNG file.
+
+    `counts` is (true classes, predicted classes). Each row is shaded by its own shares.
+    """
+    from matplotlib.figure import Figure
+
+    named = len(names) <= MAX_NAMED
+    side = max(6, 3 + INCHES_PER_CLASS * len(names)) if named else 12
+    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    axes = figure.add_subplot()
+    shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
+    image = axes.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    figure.colorbar(image, shrink=0.6, label="share of the true class")
+    # Or dollar signs in a user's text would be read as mathematics.
+    axes.set_title(printable(title), parse_math=False)
+    axes.set(xlabel="predicted class", ylabel="true class")
+    if named:
+        ticks, labels = range(len(names)), [printable(name)[:NAME_CHARACTERS] for name in names]
+        axes.set_xticks(ticks, labels, rotation=90, fontsize=9, parse_math=False)
+        axes.set_yticks(ticks, labels, fontsize=9, parse_math=False)
+    for row, column in counts.nonzero().tolist() if len(names) <= MAX_COUNTED else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        text = f"{round(counts[row, column].item(), 1):g}"
+        axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
+    with warnings.catch_warnings(), new_file(path) as partial:
+        # The table of classes has the names that the font cannot draw.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(partial, format="png", dpi=110)
+
+
+# ---- The files behind an evaluation's metrics: predictions, classes and their confusion.
 
 GUESSES = 5
 CLASS_COLUMNS = ("class", "clips", "predicted", "recall", "precision", "average_precision", "auc")

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from open_clap.config import ModelConfig
-from open_clap.credentials import redacted_settings
+from open_clap.config import DEFAULT_PROMPT, ModelConfig
 from open_clap.huggingface import commit_of
+from open_clap.io.urls import redacted_settings
 from open_clap.model import CLAP
-from open_clap.prompts import DEFAULT_PROMPT
 from training.evaluation.validation_set import ValidationSet
 from training.settings.versions import versions
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from open_clap import InputError
-from open_clap.remote import files
+from open_clap.io import remote
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, column, flags, train, unfinish, weights
 from tests.support.sounds import write_sounds
@@ -57,7 +57,7 @@ def test_a_bad_download_is_never_kept(server, tmp_path, form, fault):
 def test_retry_after_is_honoured(server, tmp_path, monkeypatch, training, as_date):
     waits = []
     clock = SimpleNamespace(sleep=lambda seconds: waits.append((seconds, len(server.requests))))
-    monkeypatch.setattr(files, "time", clock)
+    monkeypatch.setattr(remote, "time", clock)
     write_shards(tmp_path, [4])
     when = formatdate(time.time() + 3600 / 10, usegmt=True) if as_date else 15
     server.faults["/0.tar"] = [{"Retry-After": when}]
@@ -83,10 +83,10 @@ def test_a_server_without_ranges_is_read_up_to_the_break_again(server, tmp_path)
 def test_a_file_that_changes_between_two_connections_is_refused(server, tmp_path):
     write_shards(tmp_path, [20])
     server.faults["/0.tar"] = ["cut"]
-    with files.RemoteFile(f"{server.url}/0.tar", 60) as file:
+    with remote.RemoteFile(f"{server.url}/0.tar", 60) as file:
         file.read(100)
         write_shards(tmp_path, [21])
-        with pytest.raises(files.RemoteError, match="changed while"):
+        with pytest.raises(remote.RemoteError, match="changed while"):
             file.readall()
 
 
@@ -191,7 +191,7 @@ def test_google_storage_is_read_through_gcsfs(server, tmp_path, monkeypatch):
 def test_a_file_on_the_hub(published):
     expected = Path(published("roberta-base"), "config.json").read_bytes()
     assert (
-        files.fetch("hf://FacebookAI/roberta-base/config.json", 60, lambda file: file.readall())
+        remote.fetch("hf://FacebookAI/roberta-base/config.json", 60, lambda file: file.readall())
         == expected
     )
 

@@ -18,7 +18,7 @@ from tests.support.sources import (
     write_shards,
     write_tar,
 )
-from training.data.spec import Spec
+from training.data.sources.spec import Spec
 
 
 def captions(source):

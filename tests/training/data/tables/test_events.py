@@ -7,7 +7,7 @@ import pytest
 from open_clap import Event, InputError
 from tests.support.sources import catalog, contents, items, open_source, write_files
 from training.data.source import Needs
-from training.data.spec import Spec
+from training.data.sources.spec import Spec
 
 DOG, RAIN = Event(0.5, 2, "dog"), Event(1, 9.25, "rain, heavy")
 BOTH = {"a.wav": [DOG, RAIN], "b.wav": []}

@@ -18,7 +18,7 @@ from open_clap.audio.decode import read_audio
 from tests.support.evaluations import run
 from tests.support.sounds import write_sounds
 from tests.support.sources import contents, items, open_source, write_files
-from training.data.sources import compressed
+from training.data.sources.formats import compressed
 
 
 @pytest.fixture

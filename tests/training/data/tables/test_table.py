@@ -204,7 +204,7 @@ def test_a_large_table_is_indexed_once_until_a_hole_is_filled(read, tmp_path):
     rows = "".join(f"a.wav,x,{n},{n + 1}\n" for n in range(50_000))
     first = read(f"audio,caption,start,end\n{rows}clips/late.wav,y,,\n")
     (tmp_path / "runs").mkdir()
-    with patch("training.data.tables.table.build_table", None):
+    with patch("training.data.sources.tables.build_table", None):
         assert len(open_source(tmp_path / "table.csv")) == 50_000
     write_files(tmp_path, ["clips/late.wav"])
     assert len(open_source(tmp_path / "table.csv")) == 50_001

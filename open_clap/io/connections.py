@@ -1,0 +1,210 @@
+"""Make one attempt to read a URL, through fsspec, or a command's output. None waits for ever."""
+
+import os
+import re
+import select
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from functools import cache, partial
+from importlib.util import find_spec
+from tempfile import TemporaryFile
+from typing import IO, Any, NamedTuple
+from urllib.parse import quote
+
+from open_clap.errors import InputError
+from open_clap.io.urls import is_url, redacted
+from open_clap.messages import first_line
+
+PACKAGES = {"s3": "s3fs", "gs": "gcsfs"}
+# Used where those packages are not installed.
+COMMANDS = {"s3": "aws s3 cp {} -", "gs": "gsutil cat {}"}
+NOT_FOUND = "not found (404)"
+BLOCK_BYTES = 1 << 23
+# What S3, Google Cloud and the Hub call a file's version.
+VERSION_FIELDS = ("ETag", "etag", "blob_id")
+
+
+class RemoteError(Exception):
+    """A failed attempt, in words that hold no secret."""
+
+    def __init__(self, reason: str, final: bool = False, retry_after: float = 0) -> None:
+        super().__init__(redacted(reason))
+        self.final, self.retry_after = final, retry_after
+
+
+class Connection(NamedTuple):
+    read: Callable[[int], bytes]
+    """Gives up to so many bytes, and none at the end."""
+    start: int = 0
+    """Where in the file they begin: at 0 if the server takes no ranges."""
+    size: int | None = None
+    """Of the whole file."""
+    version: str = ""
+    """Changes when the file does, as far as the server says."""
+
+
+def command_of(location: str) -> str | None:
+    """Return the shell command that reads a location, or None if fsspec does."""
+    if location.startswith("pipe:"):
+        return location.removeprefix("pipe:")
+    protocol = location.partition(":")[0]
+    if protocol not in PACKAGES or find_spec(PACKAGES[protocol]):
+        return None
+    if not shutil.which(COMMANDS[protocol].split()[0]):
+        raise InputError(f"{protocol}:// needs a package: pip install {PACKAGES[protocol]}")
+    return COMMANDS[protocol].format(shlex.quote(location))
+
+
+def connect(location: str, timeout: float, start: int = 0) -> AbstractContextManager[Connection]:
+    """Begin to read at the byte `start`, if that can be done. Failures are `RemoteError`s.
+
+    Args:
+        timeout: the longest wait for the next bytes.
+    """
+    if command := command_of(location):
+        return _from_command(command, timeout)
+    return (_from_server if location.startswith("http") else _from_store)(location, timeout, start)
+
+
+def can_list(location: str) -> bool:
+    return is_url(location) and not location.startswith("http") and not command_of(location)
+
+
+def list_files(pattern: str, timeout: float) -> list[str]:
+    """Return the URLs in a bucket or on the Hub that match a pattern with wildcards."""
+    protocol = pattern.partition(":")[0]
+    try:
+        with _translated():
+            names = _filesystem(protocol, timeout, os.getpid()).glob(pattern)
+    except RemoteError as error:
+        raise InputError(f"cannot list {redacted(pattern)}: {error}") from error
+    return sorted(f"{protocol}://{name}" for name in names)
+
+
+@cache
+def _filesystem(protocol: str, timeout: float, process: int) -> Any:
+    """Make one for each process. A forked one must neither use nor close its parent's."""
+    import aiohttp
+    import fsspec
+
+    waits = aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout)
+    options: dict[str, dict[str, Any]] = {
+        # A signed URL must go out as it is spelt, and a range counts the file's own bytes.
+        "http": {
+            "encoded": True,
+            "client_kwargs": {"timeout": waits, "trust_env": True, "auto_decompress": False},
+        },
+        "s3": {"config_kwargs": {"connect_timeout": timeout, "read_timeout": timeout}},
+        "gs": {"requests_timeout": timeout},
+    }
+    return fsspec.filesystem(
+        protocol, skip_instance_cache=True, use_listings_cache=False, **options.get(protocol, {})
+    )
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    """Turn the errors of every client library into one kind."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise RemoteError(NOT_FOUND, final=True) from error
+    except TimeoutError as error:
+        raise RemoteError("timed out") from error
+    except Exception as error:
+        status = getattr(error, "status", None) or getattr(error, "code", None)
+        if not isinstance(status, int):
+            lasting = isinstance(error, PermissionError | ValueError) or "Credential" in repr(error)
+            raise RemoteError(first_line(error) or type(error).__name__, lasting) from error
+        wait = _seconds((getattr(error, "headers", None) or {}).get("Retry-After", "0"))
+        reason = f"HTTP {status} {getattr(error, 'message', '')}".strip()
+        raise RemoteError(reason, status < 500 and status not in (408, 429), wait) from error
+
+
+def _seconds(retry_after: str) -> float:
+    """Read a `Retry-After` header, which is in seconds or a date."""
+    with suppress(ValueError):
+        return float(retry_after)
+    with suppress(ValueError):
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0
+
+
+@contextmanager
+def _from_server(url: str, timeout: float, start: int) -> Iterator[Connection]:
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+    spelt = quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+    with _translated():
+        # With a size, any size, fsspec does not first ask for it in a request of its own.
+        file = _filesystem("http", timeout, os.getpid()).open(
+            spelt, block_size=0, size=1, headers=headers
+        )
+    reply = file.r
+
+    def read(count: int) -> bytes:
+        try:
+            with _translated():
+                return file.read(count)
+        except RemoteError:
+            # aiohttp reports a break before it has handed over the bytes that did arrive.
+            if rest := reply.content._read_nowait(count):
+                return rest
+            raise
+
+    with file:
+        part = re.match(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", ""))
+        first, size = map(int, part.groups()) if part else (0, reply.content_length)
+        version = reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")
+        yield Connection(read, first, size, version)
+
+
+@contextmanager
+def _from_store(url: str, timeout: float, start: int) -> Iterator[Connection]:
+    with _translated():
+        store = _filesystem(url.partition(":")[0], timeout, os.getpid())
+        file = store.open(url, "rb", block_size=BLOCK_BYTES)
+        version = next(filter(None, map(file.details.get, VERSION_FIELDS)), "")
+
+    def read(count: int) -> bytes:
+        with _translated():
+            return file.read(count)
+
+    with file:
+        yield Connection(read, file.seek(start), file.size, version)
+
+
+@contextmanager
+def _from_command(command: str, timeout: float) -> Iterator[Connection]:
+    with TemporaryFile() as errors:
+        # In a session of its own, so that a whole pipeline can be ended.
+        pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+        with subprocess.Popen(
+            command, shell=True, stderr=errors, start_new_session=True, **pipes
+        ) as process:
+            try:
+                yield Connection(partial(_read_output, process, errors, timeout))
+            finally:
+                if process.returncode is None:
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _read_output(process: Any, errors: IO[bytes], timeout: float, count: int) -> bytes:
+    ready = select.poll()
+    ready.register(process.stdout, select.POLLIN)
+    try:
+        if not ready.poll(1000 * timeout):
+            raise RemoteError("timed out")
+        if (block := os.read(process.stdout.fileno(), count)) or not process.wait(timeout):
+            return block
+    except subprocess.TimeoutExpired as error:
+        raise RemoteError("timed out") from error
+    errors.seek(0)
+    said = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+    raise RemoteError(f"exit code {process.returncode}: {said}")

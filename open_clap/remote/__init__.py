@@ -1,1 +1,0 @@
-"""Files behind URLs and commands."""

@@ -1,0 +1,1 @@
+"""What changes a clip in training: effects, mixed scenes, events and dropped tokens."""

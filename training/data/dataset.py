@@ -1,0 +1,375 @@
+"""Turn slots of the order into batches: read, augment and tokenise. This runs in the workers."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from hashlib import blake2b
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from open_clap.audio.excerpt import Excerpt
+from open_clap.audio.fit import Clip, Empty
+from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
+from open_clap.audio.views import CROPS
+from open_clap.config import fill_prompts
+from open_clap.errors import AudioError
+from open_clap.events import Event
+from open_clap.frame_head import frames_in_a_clip
+from open_clap.io.store import key_of
+from open_clap.model import Side
+from open_clap.outputs import Wanted
+from open_clap.tokenizer import Tokenizer
+from training.data.augment.effects import Effects, with_gain_and_noise
+from training.data.augment.events import (
+    Phrases,
+    change_timed,
+    fill_timed,
+    frame_targets,
+    read_timed,
+)
+from training.data.augment.token_dropping import TokenDropping
+from training.data.batch import Batch
+from training.data.captions import swap_order, tell_order
+from training.data.clip_reader import ClipReader, mix_waveforms
+from training.data.order import Slot
+from training.data.seeding import Use, random_for
+from training.data.source import Annotations, Item, Samples, Source
+from training.data.stored_outputs import StoredOutputs
+from training.settings.methods import AugmentConfig
+
+MAX_ATTEMPTS = 100
+# The first replacements come from the same source, which so keeps its share.
+ATTEMPTS_IN_SOURCE = 3
+
+
+class ModelFrontEnd(NamedTuple):
+    """How a model takes its clips and captions."""
+
+    reader: ClipReader
+    tokenizer: Tokenizer
+    stored: Mapping[Side, StoredOutputs] = {}
+    """The outputs of its frozen towers. With those of audio, no clip is read for it."""
+
+
+class TrainingSample(NamedTuple):
+    source: int
+    clip: int
+    item: Item
+    audio: list[Clip]
+    """As each model hears it, or else its audio tower's stored output."""
+    places: list[float]
+    caption: str
+    choice: int
+    """Which of its clip's captions that is."""
+    stripes: list[Stripe]
+    swapped: str
+    """The caption with its events reversed, if a loss term reads that and it tells any order."""
+    events: list[Event] | None
+    """In the first model's clip, if it has times."""
+
+
+Targets = Callable[[Sequence[Sequence[str]]], Tensor]
+"""From each clip's labels to (clips, classes)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSet:
+    """The sources end to end. A slot alone decides its caption, crop, stripes and replacement."""
+
+    sources: Sequence[Source]
+    prompts: Sequence[str]
+    models: Sequence[ModelFrontEnd]
+    """The model that is trained, and then its teacher, if it has one."""
+    targets: Targets | None = None
+    """For a probe, whose batches have these in place of captions."""
+    fixed_length: bool
+    """Whether the tower sees a short clip's padding, so that stripes fall there too."""
+    spec_augment: SpecAugmentConfig
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    effects: Effects | None = None
+    reads: Collection[str] = ()
+    """`frames` and `swapped`, if the loss terms need those."""
+    seed: int
+    int16_audio: bool = False
+    dropping: TokenDropping | None = None
+    views: int | None = None
+    """If given, each clip has just this many crops, which the epochs take in turn."""
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(len(source) for source in self.sources)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def row_bytes(self) -> int:
+        """The most that one clip's audio takes in a batch."""
+        return sum(one.reader.row_bytes for one in self.models if "audio" not in one.stored) or 1
+
+    def captions(self, clip: int) -> Sequence[str]:
+        which = bisect_right(self._starts, clip) - 1
+        return self.sources[which].annotations(clip - self._starts[which]).texts(self.prompts)
+
+    def wanted(self, clip: int, view: int) -> Wanted:
+        """Say how a view is cut from its file, unless it takes more than the seed to know that."""
+        which, masks = bisect_right(self._starts, clip) - 1, self.spec_augment
+        is_plain = not (self.augment.changes_level or masks.time_masks or masks.mel_masks)
+        audio = self.sources[which].excerpt(clip - self._starts[which]) if is_plain else None
+        form = self.models[0].reader.as_log_mels, self.int16_audio
+        return Wanted(audio, (self.seed, clip, view, bool(self.views), form))
+
+    def make_views(self, first: int, views: int, numbers: Sequence[int], empty: Empty) -> Batch:
+        """Make a batch of the views that are to be stored, and leave out the unusable ones.
+
+        Args:
+            numbers: of the views, counted clip by clip from clip `first` on. They become `clips`.
+        """
+        found, problems = {}, []
+        for number in numbers:
+            slot = Slot(number % views, clip := first + number // views, clip)
+            try:
+                found[number] = slot, self._sample(slot, 0)
+            except AudioError as error:
+                problems.append(str(error))
+        slots, samples = [one[0] for one in found.values()], [one[1] for one in found.values()]
+        heard = self._heard(0, slots, samples, [], empty)
+        keys = tuple(
+            key_of(key, np.array(one.stripes)) if one.stripes else key
+            for key, one in zip(heard.keys, samples, strict=True)
+        )
+        stripes = _stripes(samples)
+        return replace(heard, clips=(*found,), keys=keys, stripes=stripes, problems=(*problems,))
+
+    def make_batch(self, slots: Sequence[Slot], empty: Empty = torch.empty) -> Batch:
+        """Read, augment and tokenise the samples in these slots.
+
+        Waveforms may still be in 16 bits, which `Batch.join` turns into floats.
+        """
+        problems: list[str] = []
+        samples = [self._usable_sample(slot, problems) for slot in slots]
+        # A partner's problems are reported in its own slot.
+        partners = [self._usable_sample(slot.partner, []) for slot in slots if slot.partner]
+        batch, *taught = (
+            self._for_model(number, slots, samples, partners, empty)
+            for number in range(len(self.models))
+        )
+        return replace(
+            batch,
+            **self._answers(slots, samples, partners),
+            sources=torch.tensor([sample.source for sample in samples]),
+            stripes=_stripes(samples),
+            problems=tuple(problems),
+            teacher=next(iter(taught), None),
+        )
+
+    def _for_model(
+        self,
+        number: int,
+        slots: Sequence[Slot],
+        samples: list[TrainingSample],
+        partners: list[TrainingSample],
+        empty: Empty,
+    ) -> Batch:
+        """Make the batch as one of the models takes it."""
+        _, tokenizer, stored = self.models[number]
+        if "audio" in stored:
+            batch = Batch(
+                audio=torch.zeros(len(samples), 0),
+                lengths=torch.zeros(len(samples), dtype=torch.long),
+                clips=tuple(sample.clip for sample in samples),
+                audio_pooled=torch.stack([sample.audio[number].audio for sample in samples]),
+            )
+        else:
+            batch = self._heard(number, slots, samples, partners, empty)
+        if self.targets:
+            return batch
+        if "text" in stored:
+            rows = [stored["text"].read(one.clip, one.choice, one.item.id) for one in samples]
+            batch = replace(batch, text_pooled=torch.stack(rows))
+        ids, mask = tokenizer([sample.caption for sample in samples])
+        lengths = tuple(mask.sum(1).tolist())
+        return replace(batch, ids=ids, mask=mask, pad_id=tokenizer.pad_id, caption_lengths=lengths)
+
+    def _heard(
+        self,
+        number: int,
+        slots: Sequence[Slot],
+        samples: list[TrainingSample],
+        partners: list[TrainingSample],
+        empty: Empty,
+    ) -> Batch:
+        """Make a batch of the audio alone, as one of the models hears it.
+
+        A teacher hears the same crops and mixtures, but no effects, gain, noise or stripes.
+        """
+        reader = self.models[number].reader
+        clips, events = [one.audio[number] for one in samples], [one.events for one in samples]
+        for row, (slot, one) in enumerate(zip(slots, samples, strict=True)):
+            effect = self._effect(slot) if number == 0 else None
+            mixed = [one, *partners[row : row + 1]]
+            if number == 0 and all(some.events is not None for some in mixed):
+                clips[row], events[row] = self._changed_with_events(mixed, slot.weight, effect)
+            elif partners:
+                events[row] = None
+                both = (one.item, clips[row]), (partners[row].item, partners[row].audio[number])
+                clips[row] = reader.mix(*both, slot.weight, one.places, effect)
+            elif effect:
+                clips[row] = reader.changed(one.item, clips[row], one.places, effect)
+        if number == 0 and self.augment.changes_level:
+            randoms = (random_for(self.seed, Use.AUGMENT, one.epoch, one.position) for one in slots)
+            clips = [with_gain_and_noise(clip, self.augment, next(randoms)) for clip in clips]
+        if number == 0 and self.int16_audio:
+            clips = [clip.in_16_bits() for clip in clips]
+        batch = Batch(**reader.stack(clips, empty), clips=tuple(sample.clip for sample in samples))
+        if number == 0 and "frames" in self.reads:
+            batch = replace(batch, **self._frames(slots, samples, clips, events))
+        if number == 0 and self.dropping:
+            batch = replace(batch, **self.dropping.draw(slots, batch.lengths.tolist()))
+        return batch
+
+    def _changed_with_events(
+        self, mixed: list[TrainingSample], weight: float, effect: Callable[[Tensor], Tensor] | None
+    ) -> tuple[Clip, list[Event]]:
+        """Mix a clip that has times with its partner, if it has one, and apply the effect."""
+        clip, events = mixed[0].audio[0], [event for one in mixed for event in one.events or ()]
+        if len(mixed) == 1 and not effect:
+            return clip, events
+        waveforms = [one.audio[0].audio for one in mixed]
+        waveform = mix_waveforms(waveforms[0], waveforms[1], weight) if mixed[1:] else waveforms[0]
+        front_end = self.models[0].reader.front_end
+        return change_timed(waveform, events, effect or torch.clone, front_end)
+
+    @cached_property
+    def _phrases(self) -> list[Phrases]:
+        return [Phrases(source.phrases() if source.has_events else []) for source in self.sources]
+
+    def _frames(
+        self,
+        slots: Sequence[Slot],
+        samples: list[TrainingSample],
+        clips: list[Clip],
+        events: list[list[Event] | None],
+    ) -> dict[str, Any]:
+        """The fields of a `Batch` that say which phrases are heard in which frames."""
+        front_end, texts, targets = self.models[0].reader.front_end, [], []
+        for slot, sample, clip, own in zip(slots, samples, clips, events, strict=True):
+            random = random_for(self.seed, Use.PHRASES, slot.epoch, slot.position)
+            phrases = [] if own is None else self._phrases[sample.source].for_clip(own, random)
+            seconds = clip.length / front_end.sample_rate
+            targets.append(frame_targets(own or (), phrases, seconds, frames_in_a_clip(front_end)))
+            prompt = [self.prompts[random.randint(len(self.prompts))]] if self.prompts else []
+            texts.append([fill_prompts(prompt, phrase)[0] for phrase in phrases])
+        return {"phrases": tuple(texts), "frame_targets": torch.from_numpy(np.stack(targets))}
+
+    def _effect(self, slot: Slot) -> Callable[[Tensor], Tensor] | None:
+        if not self.effects or not self.effects.config.torchaudio_settings:
+            return None
+        random = random_for(self.seed, Use.EFFECTS, slot.epoch, slot.position)
+        rate = self.models[0].reader.front_end.sample_rate
+        return partial(self.effects.apply, rate=rate, random=random)
+
+    def _answers(
+        self, slots: Sequence[Slot], samples: list[TrainingSample], partners: list[TrainingSample]
+    ) -> dict[str, Any]:
+        """The fields of a `Batch` that say what goes with its clips."""
+        weights = torch.tensor([slot.weight for slot in slots])
+        if not self.targets:
+            offsets = [slot.partner.position - slot.position for slot in slots if slot.partner]
+            mixed = (
+                {"partner_offsets": torch.tensor(offsets), "weights": weights} if offsets else {}
+            )
+            swapped = tuple(sample.swapped for sample in samples)
+            order = {"swapped": swapped, "has_swapped": torch.tensor([*map(bool, swapped)])}
+            return {
+                **(order if "swapped" in self.reads else {}),
+                "identities": torch.tensor([*map(_identity, samples)]),
+                "labels": tuple(sample.item.annotations.labels for sample in samples),
+                "columns": tuple(sample.item.columns for sample in samples),
+                **mixed,
+            }
+        own = self.targets([sample.item.annotations.labels for sample in samples])
+        if not partners:
+            return {"targets": own}
+        others = self.targets([partner.item.annotations.labels for partner in partners])
+        return {"targets": others.lerp(own, weights[:, None])}
+
+    def _usable_sample(self, slot: Slot, problems: list[str]) -> TrainingSample:
+        """The slot's sample or, noting why in `problems`, a replacement for it."""
+        for attempt in range(MAX_ATTEMPTS):
+            try:
+                return self._sample(slot, attempt)
+            except AudioError as error:
+                problems.append(str(error))
+        raise AudioError(f"{MAX_ATTEMPTS} training clips in a row are unusable; {problems[-1]}")
+
+    def _sample(self, slot: Slot, attempt: int) -> TrainingSample:
+        random = random_for(self.seed, Use.SAMPLE, slot.epoch, slot.position, attempt)
+        clip = random.randint(len(self)) if attempt > ATTEMPTS_IN_SOURCE else slot.clip
+        which = bisect_right(self._starts, clip) - 1
+        if 0 < attempt <= ATTEMPTS_IN_SOURCE:
+            clip = random.randint(self._starts[which], self._starts[which + 1])
+        reader, front_end = self.models[0].reader, self.models[0].reader.front_end
+        item = self.sources[which].draw(clip - self._starts[which], random, reader)
+
+        fused = front_end.data_truncating == "fusion"
+        places = random.rand(CROPS).tolist() if fused else [random.rand()] * CROPS
+        view = slot.epoch % (self.views or 1)
+        if self.views:
+            places = random_for(self.seed, Use.VIEWS, clip, view).rand(CROPS).tolist()
+        if item.annotations.events is None:
+            audio, events = [_read(one, item, places, clip, view) for one in self.models], None
+        else:
+            item, audio, events = self._read_with_events(item, places[0])
+        about = item.annotations
+        captions = about.texts(self.prompts)
+        choice, swapped = random.randint(len(captions)), ""
+        if "swapped" in self.reads and about.captions:
+            swapped = swap_order(captions[choice])
+        elif "swapped" in self.reads and (told := swap_order(tell_order(about.events or ()))):
+            swapped = fill_prompts(self.prompts, told)[choice]
+        frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio[0].length)
+        is_stored = "audio" in self.models[0].stored
+        stripes = (
+            [] if is_stored else draw_stripes(self.spec_augment, frames, front_end.mels, random)
+        )
+        said = captions[choice], choice
+        return TrainingSample(which, clip, item, audio, places, *said, stripes, swapped, events)
+
+    def _read_with_events(self, item: Item, place: float) -> tuple[Item, list[Clip], list[Event]]:
+        """Crop a clip that has times. Return the crop as an item, as each model's clip, and the
+        events in the first of those."""
+        reader, *others = (one.reader for one in self.models)
+        samples, heard = read_timed(reader, item, place)
+        clip, events = fill_timed(samples, heard, reader.front_end)
+        audio = Samples(samples.numpy(), reader.front_end.sample_rate)
+        crop = item._replace(
+            audio=audio, annotations=Annotations.timed(item.annotations.captions, heard)
+        )
+        return crop, [clip, *(other.read(crop) for other in others)], events
+
+
+def _read(model: ModelFrontEnd, item: Item, places: list[float], clip: int, view: int) -> Clip:
+    if "audio" in model.stored:
+        return Clip(model.stored["audio"].read(clip, view, item.file_name), 0)
+    return model.reader.read(item, places)
+
+
+def _stripes(samples: Sequence[TrainingSample]) -> Tensor | None:
+    stripes = torch.tensor([sample.stripes for sample in samples], dtype=torch.long)
+    return stripes if stripes.numel() else None
+
+
+def _identity(sample: TrainingSample) -> list[int]:
+    """Hash the clip and the caption to a number each. A file that two sources list is one clip."""
+    audio, clip = sample.item.audio, repr((sample.source, sample.item.id))
+    if isinstance(audio, Excerpt):
+        where = audio.name if isinstance(audio.file, bytes) else (str(audio.file), audio.place)
+        clip = repr((where, audio.start, audio.end))
+    digests = (blake2b(text.encode(), digest_size=8).digest() for text in (clip, sample.caption))
+    return [int.from_bytes(digest, signed=True) for digest in digests]

@@ -1,0 +1,174 @@
+"""Embed a source in blocks of clips, whose results wait in files and so take no memory.
+
+The files are made anew by each job. One that was stopped finds its embeddings in the store.
+"""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from open_clap.audio.arrays import open_audio
+from open_clap.audio.fit import Clip, covering_clips
+from open_clap.audio.recording import Recording
+from open_clap.errors import InputError
+from open_clap.inference import inferring
+from open_clap.io.atomic import new_file, writing_to
+from open_clap.messages import bar
+from open_clap.model import CLAP
+from open_clap.outputs import WHOLE, TowerOutputs, Wanted, recordings_at_once
+from open_clap.towers.swin import use_kernels
+from training.checkpoint.starting_model import starting_model
+from training.data.clip_reader import ClipReader
+from training.data.source import Samples, Source, listed
+from training.distributed.world import World
+from training.optim.precision import Precision, resolve_precision
+from training.settings.sections import BulkSettings
+
+log = logging.getLogger(__name__)
+
+MOST_BLOCKS = 4096
+
+Describe = Callable[[range, Mapping[int, Tensor]], dict[str, Any]]
+"""From a block, and its usable clips' embeddings (dim,), to Arrow columns with a row for each."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A job's model, and the folder beside its output in which the finished blocks wait."""
+
+    model: CLAP
+    settings: BulkSettings
+    world: World
+    folder: Path
+    outputs: TowerOutputs
+
+    def num_cached(self) -> int:
+        """Count the clips so far that the audio tower was spared. Called on every rank."""
+        return sum(self.world.gather_objects(self.outputs.num_cached))
+
+    def run(self, source: Source, name: str, describe: Describe) -> tuple[pa.Table, list[str]]:
+        """Embed a source, whose files are to begin with `name`. Called on every rank.
+
+        The blocks and their batches do not depend on the number of ranks.
+
+        Returns:
+            The columns for all usable clips, mapped from disk; and why the others are not usable.
+        """
+        world, count = self.world, len(source)
+        least = recordings_at_once(self.model)
+        size = least * -(-count // (least * MOST_BLOCKS))
+        starts = range(0, count, size)
+        paths = {range(at, min(at + size, count)): self.folder / f"{name}-{at}" for at in starts}
+        own, turns = [*paths][world.rank :: world.size], range(-(-len(paths) // world.size))
+        reader = ClipReader.create(self.model, [source], self.settings.data.read_timeout)
+        for turn in bar(turns, "block", None if world.is_main else False):
+            with world.deferring_errors():
+                for block in own[turn : turn + 1]:
+                    rows, problems = self._embed_block(source, reader, block)
+                    about = {"problems": json.dumps(problems)}
+                    table = pa.table(describe(block, rows), metadata=about)
+                    with (
+                        new_file(paths[block]) as path,
+                        pa.ipc.new_file(path, table.schema) as file,
+                    ):
+                        file.write_table(table)
+            world.sync_errors()
+        tables = [*map(_read, paths.values())]
+        problems = [one for some in tables for one in json.loads(some.schema.metadata[b"problems"])]
+        if len(problems) == count:
+            raise InputError(f"no clip of {source.name} is usable; {problems[0]}")
+        if problems:
+            log.warning("%s: left out %d clips:%s", source.name, len(problems), listed(problems))
+        return pa.concat_tables(tables), problems
+
+    def embed(self, source: Source, name: str) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        """Use `run` for the usable clips' indices and embeddings, and the others' problems."""
+
+        def describe(_: range, rows: Mapping[int, Tensor]) -> dict[str, Any]:
+            return {"clip": pa.array(rows, pa.int64()), "embedding": embedding_column(rows)}
+
+        table, problems = self.run(source, name, describe)
+        return table["clip"].to_numpy(), self.as_array(table["embedding"], name), problems
+
+    def as_array(self, embeddings: pa.ChunkedArray, name: str) -> np.ndarray:
+        """Join a column from `embedding_column` into (clips, dim), mapped from one file."""
+        path, shape = self.folder / f"{name}.f32", (len(embeddings), self.model.config.embed_dim)
+
+        def write() -> None:
+            with new_file(path) as partial, partial.open("wb") as file:
+                file.writelines(chunk.flatten().to_numpy() for chunk in embeddings.chunks)
+
+        self.world.on_main(write)
+        return np.memmap(path, np.float32, "c", shape=shape)
+
+    def _embed_block(
+        self, source: Source, reader: ClipReader, block: range
+    ) -> tuple[dict[int, Tensor], list[str]]:
+        """Return a block's embeddings, as from `embed_audio`, and its problems."""
+        framing, problems = self.model.config.front_end, list[str]()
+
+        def cut(clip: int) -> Iterable[Clip]:
+            item = source.item(clip)
+            if source.has_log_mels:
+                return [reader.read(item)]
+            if isinstance(item.audio, Samples):
+                return covering_clips(open_audio(*item.audio, framing.sample_rate), framing)
+            return covering_clips(Recording.open(item.audio, framing.sample_rate), framing)
+
+        how = ("centre", True) if source.has_log_mels else WHOLE
+        rows = self.outputs.embed_recordings(
+            self.model,
+            {clip: Wanted(source.excerpt(clip), how) for clip in block},
+            cut,
+            lambda _, error: problems.append(str(error)),
+            self.settings.evaluation.eval_batch_size,
+        )
+        return rows, problems
+
+
+@contextmanager
+def open_blocks(settings: BulkSettings, world: World, output: Path) -> Iterator[Blocks]:
+    """Load the model, and lock the job's folder. That is deleted once the job has succeeded."""
+    folder, hardware = output.with_name(f".{output.name}.blocks"), settings.hardware
+    with ExitStack() as stack:
+        log.info("Building the model")
+        model = world.run_on_all_ranks(lambda: starting_model(settings.start))
+        model.truncate(settings.evaluation.truncate_dim)
+        precision = resolve_precision(hardware.precision, world.device)
+        world.on_main(lambda: _lock(folder, output, stack))
+        model.to(world.device)
+        if hardware.kernels:
+            use_kernels(model)
+        with inferring(model, gradients=False), Precision(precision, world.device).autocast():
+            yield Blocks(model, settings, world, folder, stack.enter_context(TowerOutputs()))
+        world.sync_errors()
+    world.on_main(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def embedding_column(rows: Mapping[int, Tensor]) -> pa.Array:
+    values = [*torch.stack([*rows.values()]).cpu().numpy()] if rows else []
+    return pa.array(values, pa.list_(pa.float32()))
+
+
+def _lock(folder: Path, output: Path, stack: ExitStack) -> None:
+    with writing_to(folder):
+        try:
+            stack.enter_context(FileLock(folder / "lock", timeout=0))
+        except Timeout:
+            raise InputError(f"another job is writing {output}") from None
+
+
+def _read(path: Path) -> pa.Table:
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_file(file).read_all()

@@ -1,1 +1,0 @@
-"""Which weights are trained, and how: initialisers, freezing and LoRA."""
