@@ -29,6 +29,7 @@ from tests.support.runs import (
     weights,
 )
 from tests.support.sounds import write_sounds
+from training.cli.main import COMMANDS
 from training.distributed.stopping import DivergedError
 from training.settings.flags import parse_settings
 
@@ -133,15 +134,12 @@ def test_a_command_says_that_it_has_started_before_it_imports_torch(
 
 
 @pytest.mark.parametrize(
-    "command",
-    [
-        *("main", "lp_main", "zero_shot", "retrieval", "pack", "check", "report", "download"),
-        *("score", "compare", "embed"),
-    ],
+    "command", [*(f"open_clap {name}" for name in COMMANDS), "training.main", "training.lp_main"]
 )
 def test_help_needs_no_torch_and_writes_nothing(tmp_path, command):
     env = {"PYTHONPROFILEIMPORTTIME": "1", "HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    result = launch(["--help"], module=f"training.{command}", cwd=tmp_path, env=env)
+    module, *arguments = command.split()
+    result = launch([*arguments, "--help"], module=module, cwd=tmp_path, env=env)
     assert result.stdout.startswith("usage: ") and "None" not in result.stdout
     assert re.search(r"\| +argparse$", result.stderr, re.M)
     assert not re.search(r"\| +(torch|numpy)$", result.stderr, re.M) and not [*tmp_path.iterdir()]

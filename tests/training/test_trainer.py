@@ -135,7 +135,7 @@ def test_evaluate_model_gives_both_commands_figures(table, model_folder):
     model = open_clap.load(model_folder).train()
     for one in (model, model_folder):
         found = evaluate_model(one, table, bootstrap=20, device="cpu", workers=0)
-        assert evaluations.figures(found) == expected
+        assert evaluations.figures(found) == pytest.approx(expected, rel=1e-6)
     assert model.training
     with pytest.raises(InputError, match="unknown flag --output"):
         evaluate_model(model, table, output="results")

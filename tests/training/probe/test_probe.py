@@ -61,7 +61,8 @@ def test_a_frozen_probe_embeds_each_clip_once_learns_and_labels_new_files(
     result = run(
         "linear_probe", f"{arguments} --lp-freeze {head} --max-steps 300 --lr 0.03 --val-every 100"
     )
-    assert clips_run["clips"] == 48 + 9 and set(column(tmp_path / "run", "lr")) == {0.03}
+    # The held-out sounds are copies of nine of the others.
+    assert clips_run["clips"] == 48 and set(column(tmp_path / "run", "lr")) == {0.03}
     assert min(result[f"held/{metric}"] for metric in ("acc", "map", "mauc")) > 0.85
     assert_identical(weights(tmp_path / "run"), open_clap.load(model_folder).state_dict())
 

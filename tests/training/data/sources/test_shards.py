@@ -55,14 +55,14 @@ def test_shards_are_indexed_once_in_parallel_and_their_folder_is_left_alone(tmp_
     data, index = write_shards(tmp_path / "data", [2, 3, 4]), tmp_path / "index"
     before, opener = snapshot(data), catalog("--index-folder", index, workers=2)
     assert captions(opener.open(Spec.parse(str(data)))) == list(range(9))
-    written = {path: time for path, time in snapshot(index).items() if path.suffix == ".arrow"}
+    written = {path: time for path, time in snapshot(index).items() if path.suffix == ".json"}
     assert len(opener.open(Spec.parse(str(data)))) == 9 and snapshot(data) == before
     assert len(written) == 4 and written.items() <= snapshot(index).items()
 
     write_tar(data / "1.tar", [("a.wav", "a"), ("a.txt", "77")])
     assert captions(opener.open(Spec.parse(str(data)))) == [0, 1, 77, 5, 6, 7, 8]
     assert len(written.items() & snapshot(index).items()) == 2
-    for path in written:
+    for path in index.rglob("*.arrow"):
         path.write_bytes(b"damaged")
     assert len(opener.open(Spec.parse(str(data)))) == 7
 

@@ -84,7 +84,7 @@ def test_parquet_with_paths_or_with_audio_as_hugging_face_saves_it(read, tmp_pat
     expected = [("a", ["a café, far off", "again"], ["NA"]), EXPECTED[1]]
     flags = ["--index-folder", tmp_path / "index"]
     assert contents(open_source(tmp_path / "hub", *flags)) == expected
-    next((tmp_path / "index").glob("*.audio")).unlink()
+    next((tmp_path / "index").rglob("*.audio")).unlink()
     assert contents(open_source(tmp_path / "hub", *flags)) == expected
     assert contents(open_source(tmp_path / "hub" / "train-[01].parquet")) == EXPECTED
 
