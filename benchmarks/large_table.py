@@ -19,14 +19,19 @@ import numpy as np
 FILES, RATE, SECONDS = 1000, 8000, 12
 WORKERS, STEPS = 2, 200
 TIME_INDEX = """
-import sys, time
-from training.data.sources.catalog import Catalog
-from training.data.sources.spec import Spec
+import json, resource, sys, time
+from importlib import import_module
+from pathlib import Path
+# Wherever the checkout has it.
+(path,) = Path("training").rglob("catalog.py")
+module = import_module(".".join(path.with_suffix("").parts))
+Catalog, Spec = module.Catalog, module.Spec
 from training.settings.flags import parse_settings
 catalog = Catalog.create(parse_settings(["--index-folder", sys.argv[2]]).data)
 started = time.perf_counter()
 catalog.open(Spec.parse(sys.argv[1]))
-print(round(time.perf_counter() - started, 1))
+seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(json.dumps({"seconds": round(seconds, 1), "peak_gb": round(peak * 1024 / 1e9, 2)}))
 """
 
 
@@ -79,10 +84,10 @@ def measure(table: Path, run: Path, steps: int) -> dict[str, float]:
     return result
 
 
-def index_seconds(table: Path, checkout: Path) -> float:
+def time_index(table: Path, checkout: Path) -> dict[str, float]:
     with TemporaryDirectory() as folder:
         command = [sys.executable, "-c", TIME_INDEX, str(table), folder]
-        return float(subprocess.check_output(command, cwd=checkout))
+        return json.loads(subprocess.check_output(command, cwd=checkout))
 
 
 def main() -> None:
@@ -96,7 +101,7 @@ def main() -> None:
         with TemporaryDirectory() as name:
             table = write_table(Path(name), given.rows)
             checkouts = {"this": Path(__file__).parents[1], "other": given.against}
-            results = {key: index_seconds(table, path) for key, path in checkouts.items()}
+            results = {key: time_index(table, path) for key, path in checkouts.items()}
     for rows in () if given.against else (10_000, given.rows):
         with TemporaryDirectory() as name:
             table = write_table(Path(name), rows)
