@@ -45,7 +45,7 @@ def fingerprint_of(*values: Any) -> str:
         value = pending.popleft()
         if isinstance(value, Tensor):
             digest.update(f"{value.dtype}{[*value.shape]}".encode())
-            digest.update(value.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         elif isinstance(value, PLAIN):
             digest.update(f"{value!a}\0".encode())
         elif isinstance(value, CONTAINERS) or id(value) not in seen:
@@ -98,10 +98,12 @@ def _attributes_of(value: Any) -> dict[str, Any]:
     elif not (isinstance(value, nn.Module) or is_dataclass(value) or _is_users(kind)):
         return {}
 
+    is_a_librarys = not (_is_users(kind) or kind.__module__.startswith("open_clap."))
+
     def counts(name: str) -> bool:
         # The trainer puts compiled and graphed methods in the place of the class's own.
         is_stand_in = callable(getattr(kind, name, None)) and not _is_users(own[name])
-        is_private = name.startswith("_") and (name in BOOKKEEPING or not _is_users(kind))
+        is_private = name.startswith("_") and (name in BOOKKEEPING or is_a_librarys)
         return not (is_stand_in or is_private or name in IGNORED)
 
     found = {name: own[name] for name in sorted(own) if counts(name)}

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from open_clap import detection, inference
+from open_clap.audio.fit import with_views
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.stored import pad_with_silence
-from open_clap.audio.views import with_views
 from open_clap.config import ModelConfig, TrainingNotes
 from open_clap.errors import InputError
 from open_clap.frame_head import FrameHead, Frames

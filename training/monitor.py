@@ -15,10 +15,10 @@ from training.checkpoint.folder import RunFolder, read_records
 from training.checkpoint.manager import CheckpointManager, store_base
 from training.checkpoint.retention import EarlyStopping, Retention, Score
 from training.data.batch import Batch
-from training.distributed.sharded import Sharded
+from training.distributed.parallel import Sharded
 from training.distributed.stopping import DivergedError
 from training.evaluation.validation_set import ValidationSet
-from training.optim.batch_norm import share_statistics
+from training.optim.buffers import share_statistics
 from training.reporting.callbacks import Callbacks, profiling
 from training.reporting.meters import HealthMeter, SourceMeter, ThroughputMeter
 from training.reporting.reporter import Reporter

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from open_clap.weights.base_weights import read_base
-from open_clap.weights.checkpoint import fill_from_checkpoint, read_state, stored_tensors
+from open_clap.weights.checkpoint import fill_from_checkpoint, read_base, read_state, stored_tensors
 from open_clap.weights.locate import open_pretrained
-from training.distributed.parallel import Parallel
-from training.distributed.sharded import own_shard, shard_like
+from training.distributed.parallel import Parallel, own_shard, shard_like
 from training.distributed.stopping import DivergedError
 from training.distributed.world import World
 from training.optim.buffers import Buffers

@@ -14,8 +14,7 @@ from training.data.batch import Batch
 from training.data.seeding import Use, torch_seed_for
 from training.evaluation.outcome import ema_key
 from training.evaluation.validation_set import ValidationSet
-from training.optim.batch_norm import share_statistics
-from training.optim.buffers import Snapshot, as_one_update
+from training.optim.buffers import Snapshot, as_one_update, share_statistics
 from training.optim.noise import add_gradient_noise, noisy_weights
 from training.reporting.meters import Stopwatch
 from training.settings.step_schedule import StepSchedule

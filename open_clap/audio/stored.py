@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from open_clap.audio.excerpt import Excerpt
-from open_clap.audio.fit import Clip, Empty
+from open_clap.audio.fit import CROPS, Clip, Empty, crop_starts
 from open_clap.audio.logmel import SILENCE_DB, LogMel
-from open_clap.audio.views import CROPS, crop_starts
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError, flag
 from open_clap.io.formats import require_known_format

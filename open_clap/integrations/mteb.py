@@ -14,7 +14,7 @@ from open_clap.huggingface import Location
 from open_clap.integrations.decoded import waveform_of
 from open_clap.messages import public_name
 from open_clap.model import CLAP
-from open_clap.weights.base_weights import fingerprint
+from open_clap.weights.checkpoint import fingerprint
 from open_clap.weights.loading import load
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from open_clap.kernels.gelu import biased_gelu
+from open_clap.kernels.layers import biased_gelu
 from open_clap.kernels.windows import (
     TOKENS,
     WINDOW,

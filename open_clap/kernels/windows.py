@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from open_clap.kernels.attention import attend
+from open_clap.kernels.layers import attend
 
 WINDOW = 8
 TOKENS = WINDOW * WINDOW

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from open_clap.audio.fit import CROPS
 from open_clap.audio.specaugment import blank_stripes
-from open_clap.audio.views import CROPS
 from open_clap.config import ModelConfig
 from open_clap.towers.base import AudioInput
 

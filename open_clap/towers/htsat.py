@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from open_clap.audio.fit import CROPS
 from open_clap.audio.logmel import LogMel
-from open_clap.audio.views import CROPS
 from open_clap.config import FrontEndConfig, ModelConfig
 from open_clap.errors import InputError
 from open_clap.kernels.windows import MASKED, WINDOW

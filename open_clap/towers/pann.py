@@ -5,8 +5,8 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from open_clap.audio.fit import CROPS
 from open_clap.audio.logmel import LogMel
-from open_clap.audio.views import CROPS
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError
 from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, unpadded, without_padding

@@ -13,8 +13,7 @@ from open_clap.towers.htsat import HTSAT
 from open_clap.towers.huggingface_audio import AST, HuggingFaceAudio, PEAudio, Wav2Vec2, Whisper
 from open_clap.towers.huggingface_text import HuggingFaceText
 from open_clap.towers.pann import PANN
-from open_clap.towers.patch_transformer import PatchTransformer
-from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
+from open_clap.towers.spectrogram_transformer import PatchTransformer, SpectrogramTransformer
 from open_clap.towers.text_transformer import ClipText, TextTransformer
 
 AUDIO_TOWERS: dict[str, Callable[[ModelConfig], AudioTower]] = {

@@ -13,8 +13,7 @@ from torch.nn import functional as F
 
 from open_clap.errors import InputError
 from open_clap.kernels.fused_windows import attend_fused, check_kernels
-from open_clap.kernels.gelu import biased_gelu
-from open_clap.kernels.normed_linear import is_plain, normed_linear
+from open_clap.kernels.layers import biased_gelu, is_plain, normed_linear
 from open_clap.kernels.windows import WINDOW, WindowLayout, attend_in_windows, lay_out_windows
 from open_clap.towers.transformer import mlp
 

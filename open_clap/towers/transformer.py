@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from open_clap.kernels.attention import attend
+from open_clap.kernels.layers import attend
 from open_clap.towers.packing import pack, unpack
 
 # Clips have some hundreds of tokens, so slower turns would go unused.

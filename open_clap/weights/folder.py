@@ -19,8 +19,13 @@ from open_clap.errors import InputError
 from open_clap.io.atomic import new_folder
 from open_clap.io.formats import parse_json, require_known_format
 from open_clap.model import CLAP
-from open_clap.weights.base_weights import OpenSource, read_base
-from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint, read_state
+from open_clap.weights.checkpoint import (
+    OpenSource,
+    is_checkpoint,
+    read_base,
+    read_checkpoint,
+    read_state,
+)
 from open_clap.weights.pretrained import OWN_LAYOUT, Pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 

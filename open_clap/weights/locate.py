@@ -17,7 +17,7 @@ from open_clap.io.formats import parse_json
 from open_clap.io.remote import AbsentError, download
 from open_clap.io.urls import file_name, is_url, redacted, within
 from open_clap.messages import first_line
-from open_clap.weights import pe_av_import
+from open_clap.weights import transformers_import
 from open_clap.weights.checkpoint import checkpoints_in, is_checkpoint
 from open_clap.weights.folder import CONFIG_FILE, EMA_FOLDER, open_folder
 from open_clap.weights.laion_import import open_laion
@@ -150,8 +150,8 @@ def _open_folder(
         raise
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         raise InputError(f"{path} does not describe an open_clap model: {error!r}") from error
-    if family in pe_av_import.FAMILIES:
-        return pe_av_import.open_pe_av(name, folder or name, description, fetch)
+    if family in transformers_import.FAMILIES:
+        return transformers_import.open_pe_av(name, folder or name, description, fetch)
     if family != "clap":
         raise InputError(
             f"{name} is a {family} model, not a CLAP model; an encoder goes in --amodel or --tmodel"

@@ -7,7 +7,7 @@ from torch import distributed as dist
 
 from tests.support.runs import prepare
 from training.distributed.join import join_world
-from training.distributed.sharded import own_shard, unsharded
+from training.distributed.parallel import own_shard, unsharded
 from training.settings.flags import parse_settings
 from training.train import compute_gradient
 

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.runs import prepare
 from training.distributed.join import join_world
-from training.distributed.sharded import unsharded
+from training.distributed.parallel import unsharded
 from training.settings.flags import parse_settings
 from training.train import compute_gradient
 

@@ -23,7 +23,7 @@ from open_clap.weights.folder import EMA_FOLDER
 from training.checkpoint.identity import Identity
 from training.evaluation.reports.tables import aligned
 from training.settings.config_file import CONFIG_FILE, config_text
-from training.settings.versions import versions
+from training.settings.installation import versions
 
 log = logging.getLogger(__name__)
 

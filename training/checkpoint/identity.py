@@ -19,7 +19,7 @@ from open_clap.io.atomic import write_text
 from open_clap.io.formats import parse_json, require_known_format
 from open_clap.io.urls import redacted_settings
 from open_clap.plugins import definition_of, is_plugin, source_file
-from open_clap.weights.base_weights import fingerprint
+from open_clap.weights.checkpoint import fingerprint
 from open_clap.weights.locate import open_pretrained
 from training.data.source import Source
 from training.settings.evaluation import EvaluationConfig

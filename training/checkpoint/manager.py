@@ -25,18 +25,21 @@ from open_clap.io.atomic import (
 )
 from open_clap.io.urls import is_url
 from open_clap.messages import first_line
-from open_clap.weights.base_weights import file_name, fingerprint, in_model, in_sources
 from open_clap.weights.checkpoint import (
     FORMAT_VERSION,
     STATE_FILE,
     allow_one_process,
     checksums,
+    file_name,
+    fingerprint,
+    in_model,
+    in_sources,
     read_state,
 )
 from open_clap.weights.locate import open_pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 from training.checkpoint.retention import Results, Retention
-from training.distributed.sharded import own_shard, unsharded
+from training.distributed.parallel import own_shard, unsharded
 from training.distributed.torch_collectives import new_host_group
 from training.distributed.world import World
 from training.settings.sections import RunConfig

@@ -129,6 +129,8 @@ def embed(spelling: str, argv: list[str]) -> dict[str, Any]:
     # As a module, it takes a folder as training does: with the ids and tables that are in it.
     as_in_training = spelling.startswith("python") and len(files) == 1 and not any(others)
     if not (own["captions"] or (files and all(_is_source(one, as_in_training) for one in files))):
+        if spelling.startswith("python") and place.size > 1:
+            raise InputError("several processes embed one table, folder or set of shards")
         logging.basicConfig(format="warning: %(message)s")
         return embed_files_or_text(settings, files, own["output"], *others)
     if len(files) != 1 or any(others):

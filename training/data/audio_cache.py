@@ -1,4 +1,9 @@
-"""Keep decoded clips on a local disk, so that later epochs skip the decoder."""
+"""Keep decoded clips on a local disk, so that later epochs skip the decoder.
+
+The cache has a folder for each set of training data, and in it a file for each clip. All the
+ranks and workers of a node share it, and so do the user's other runs. Nothing in it is trusted:
+an entry that is damaged, or older than its audio, is decoded again.
+"""
 
 import fcntl
 import hashlib
@@ -112,9 +117,6 @@ def _narrowed(waveform: np.ndarray) -> np.ndarray:
 
 
 # ---- Keep decoded clips on a local disk, so that later epochs skip the decoder.
-# The cache has a folder for each set of training data, and in it a file for each clip. All the
-# ranks and workers of a node share it, and so do the user's other runs. Nothing in it is trusted:
-# an entry that is damaged, or older than its audio, is decoded again.
 
 FOLDER_VARIABLE = "OPEN_CLAP_AUDIO_CACHE"
 HINT = "--audio-cache names a folder"

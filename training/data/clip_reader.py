@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from open_clap.audio.decode import DECODER_VERSION, resample
 from open_clap.audio.excerpt import Excerpt
-from open_clap.audio.fit import CENTRES, Clip, Empty, fit_clip, stack_clips
+from open_clap.audio.fit import CENTRES, CROPS, Clip, Empty, fit_clip, stack_clips, view_samples
 from open_clap.audio.frames import Crop
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.recording import Recording
@@ -25,7 +25,6 @@ from open_clap.audio.stored import (
     require_same_front_end,
     stack_log_mels,
 )
-from open_clap.audio.views import CROPS, view_samples
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.model import CLAP

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from open_clap.audio.excerpt import Excerpt
-from open_clap.audio.fit import Clip, Empty
+from open_clap.audio.fit import CROPS, Clip, Empty
 from open_clap.audio.specaugment import SpecAugmentConfig, Stripe, draw_stripes
-from open_clap.audio.views import CROPS
 from open_clap.config import fill_prompts
 from open_clap.errors import AudioError
 from open_clap.events import Event
@@ -367,7 +366,7 @@ def _stripes(samples: Sequence[TrainingSample]) -> Tensor | None:
 
 def _identity(sample: TrainingSample) -> list[int]:
     """Hash the clip and the caption to a number each. A file that two sources list is one clip."""
-    audio, clip = sample.item.audio, repr((sample.source, sample.item.id))
+    audio, clip = sample.item.audio, str(sample.clip)
     if isinstance(audio, Excerpt):
         where = audio.name if isinstance(audio.file, bytes) else (str(audio.file), audio.place)
         clip = repr((where, audio.start, audio.end))

@@ -16,7 +16,7 @@ from training.distributed.launcher import Placement
 from training.distributed.parallel import Parallel
 from training.distributed.torch_collectives import PATIENCE
 from training.distributed.world import World
-from training.settings.shipped import shipped_folder
+from training.settings.installation import shipped_folder
 
 # ---- Collectives through Horovod, started by horovodrun or by any other launcher.
 

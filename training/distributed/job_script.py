@@ -4,7 +4,7 @@ import sys
 
 from open_clap.errors import InputError
 from training.distributed.launcher import slurm_endpoint
-from training.settings.shipped import shipped_folder
+from training.settings.installation import shipped_folder
 
 if __name__ == "__main__":
     try:

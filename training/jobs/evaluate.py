@@ -32,8 +32,13 @@ from training.distributed.stopping import STOPPED
 from training.distributed.world import World
 from training.evaluation.contrastive import protocols_for, score_sets
 from training.evaluation.outcome import flat_metrics
-from training.evaluation.reports.details import result_file, write_csv, write_details
-from training.evaluation.reports.provenance import describe_weights, provenance
+from training.evaluation.reports.details import (
+    describe_weights,
+    provenance,
+    result_file,
+    write_csv,
+    write_details,
+)
 from training.evaluation.reports.tables import aligned, headlines, results_table, weakest_classes
 from training.evaluation.validation_set import ValidationSet, open_validation, with_frozen_towers
 from training.optim.precision import Precision, resolve_precision

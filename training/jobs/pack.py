@@ -8,7 +8,7 @@ import sys
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -270,8 +270,13 @@ class _Writer:
     def _item(self, place: int) -> tuple[Item, Mapping[str, Any]]:
         """Return a clip, and its first row's cells in the user's other columns."""
         clip = int(self.order[place])
-        cells = self.source.source_rows(clip)[0].cells if self.source.is_indexed else {}
-        return self.source.item(clip), cells
+        item = self.source.item(clip)
+        if not self.source.is_indexed:
+            return item, {}
+        rows = self.source.source_rows(clip)
+        # In the source's order, and not the events', for a run that reads no times.
+        labels = [*dict.fromkeys(label for row in rows for label in row.annotations.labels)]
+        return item._replace(annotations=replace(item.annotations, labels=labels)), rows[0].cells
 
     def _fill(self, path: Path, places: range) -> list[str]:
         """Write the clips at these places of the pack. Say why any are left out."""

@@ -126,3 +126,6 @@ class OrderLoss:
         assert pairs.swapped is not None and pairs.has_swapped is not None
         lead = scale[:, 0] * (audio * (text - pairs.swapped)).sum(1)
         return F.softplus(-lead) * pairs.has_swapped
+
+
+frame_loss, order_loss = FramePhrase(), OrderLoss()

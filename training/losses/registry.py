@@ -13,35 +13,12 @@ from torch.optim import Optimizer
 from open_clap.errors import InputError
 from open_clap.model import CLAP
 from open_clap.plugins import definition_of, load_plugin, require_arguments
-from training.losses.contrastive import (
-    distillation,
-    infonce,
-    mlp_infonce,
-    multi_positive,
-    nested,
-    sigmoid_loss,
-    supcon,
-)
 from training.losses.pairs import Pairs
-from training.losses.per_clip import Captioning, FramePhrase, OrderLoss, SelfDistillation
-from training.settings.methods import LossConfig
+from training.settings.methods import TERMS, LossConfig
 
 Loss = Callable[[Pairs, LossConfig], Tensor]
 """Returns (own rows,), in float32."""
 
-LOSSES: dict[str, Loss | type[nn.Module]] = {
-    "infonce": infonce,
-    "siglip": sigmoid_loss,
-    "multi-positive": multi_positive,
-    "supcon": supcon,
-    "mlp": mlp_infonce,
-    "teacher": distillation,
-    "frames": FramePhrase(),
-    "order": OrderLoss(),
-    "nested": nested,
-    "caption": Captioning,
-    "self-distillation": SelfDistillation,
-}
 READABLE = ("frames", "swapped", "ema_tokens")
 
 
@@ -140,7 +117,7 @@ def create_terms(entries: Sequence[Mapping[str, Any]]) -> list[Term]:
 
 
 def find_loss(name: str) -> Any:
-    return LOSSES.get(name) or load_plugin(name, "the loss")
+    return load_plugin(f"training.losses.{TERMS[name]}" if name in TERMS else name, "the loss")
 
 
 def _parts(term: Any) -> list[Any]:

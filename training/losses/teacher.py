@@ -8,7 +8,7 @@ from torch import Tensor
 
 from open_clap.model import CLAP
 from training.data.batch import Batch
-from training.distributed.sharded import unsharded
+from training.distributed.parallel import unsharded
 from training.optim.precision import Precision
 
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from training.distributed.sharded import own_shard
-from training.optim.groups import NamedParameters
+from training.distributed.parallel import own_shard
+from training.optim.optimizers import NamedParameters
 
 # Early on, the average looks back over only this share of the steps, and so forgets the start.
 EARLY_SHARE = 1 / 9

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from training.distributed.sharded import is_sharded, own_shard, shard_like, unsharded
+from training.distributed.parallel import is_sharded, own_shard, shard_like, unsharded
 
 # Five rounds of this odd polynomial bring singular values to between about 0.7 and 1.2.
 ROUNDS, LINEAR, CUBIC, QUINTIC = 5, 3.4445, -4.7750, 2.0315

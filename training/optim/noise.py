@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from training.data.seeding import Use, torch_seed_for
-from training.distributed.sharded import own_shard, shard_like
+from training.distributed.parallel import own_shard, shard_like
 
 # Of the variance, as in Neelakantan et al., 2015.
 ANNEALING_POWER = 0.55

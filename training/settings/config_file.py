@@ -12,11 +12,11 @@ import yaml
 
 from open_clap.errors import InputError, flag
 from open_clap.io.formats import MAX_DEPTH
+from training.settings.installation import shipped_folder
 from training.settings.methods import LossConfig, kind_of
 from training.settings.optim import GROUPS, OF_A_GROUP
 from training.settings.schema import NESTED, TYPES, convert, suggestion
 from training.settings.sections import RunConfig, default_run_name
-from training.settings.shipped import shipped_folder
 
 # ---- YAML configs: read one by its path or its shipped name, and write a run's.
 

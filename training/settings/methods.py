@@ -7,11 +7,20 @@ from typing import Any, Literal
 
 from open_clap.errors import InputError, flag, require_positive, require_range
 
-TERMS = (
-    *("infonce", "siglip", "multi-positive", "supcon", "mlp", "teacher", "frames", "order"),
-    *("nested", "caption", "self-distillation"),
-)
-"""The names of the loss terms in `training.losses.registry`."""
+TERMS = {
+    "infonce": "contrastive:infonce",
+    "siglip": "contrastive:sigmoid_loss",
+    "multi-positive": "contrastive:multi_positive",
+    "supcon": "contrastive:supcon",
+    "mlp": "contrastive:mlp_infonce",
+    "teacher": "contrastive:distillation",
+    "frames": "per_clip:frame_loss",
+    "order": "per_clip:order_loss",
+    "nested": "contrastive:nested",
+    "caption": "per_clip:Captioning",
+    "self-distillation": "per_clip:SelfDistillation",
+}
+"""Our loss terms, each with its place in `training.losses`. Only a run imports that, and torch."""
 # The terms that read each setting. A user's own term may read any.
 READERS = {
     "kappa": ("infonce", "nested", "mlp", "teacher"),

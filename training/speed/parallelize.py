@@ -15,10 +15,9 @@ from open_clap.model import CLAP, Side
 from open_clap.towers.base import Tower, towers_of
 from open_clap.towers.swin import SwinBlock, use_kernels, why_no_kernels
 from training.distributed.horovod import HorovodReplicated
-from training.distributed.parallel import Parallel, Replicated
-from training.distributed.sharded import Sharded
+from training.distributed.parallel import Parallel, Replicated, Sharded
 from training.distributed.world import World
-from training.optim.batch_norm import SharedBatchNorm, share_batch_norms
+from training.optim.buffers import SharedBatchNorm, share_batch_norms
 from training.optim.precision import Precision, mend_layer_norms
 from training.settings.sections import HardwareConfig
 from training.speed.compiling import compile_towers

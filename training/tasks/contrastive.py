@@ -18,7 +18,7 @@ from open_clap.messages import public_name
 from open_clap.model import CLAP, MoreTexts, Side
 from open_clap.tokenizer import Tokenizer
 from open_clap.towers.packing import lay_out
-from open_clap.weights.base_weights import fingerprint
+from open_clap.weights.checkpoint import fingerprint
 from open_clap.weights.folder import describe, save
 from open_clap.weights.loading import load
 from open_clap.weights.locate import open_pretrained
@@ -30,7 +30,7 @@ from training.data.batch import Batch
 from training.data.captions import NO_EVENT
 from training.data.data import Data
 from training.data.seeding import Use, torch_seed_for
-from training.distributed.sharded import own_shard, unsharded
+from training.distributed.parallel import own_shard, unsharded
 from training.distributed.world import World
 from training.evaluation.contrastive import metric_keys, protocols_for, score_sets
 from training.evaluation.outcome import flat_metrics
@@ -38,8 +38,7 @@ from training.evaluation.validation_set import ValidationSet, with_frozen_towers
 from training.losses.pairs import global_pairs, local_pairs
 from training.losses.registry import create_terms
 from training.losses.teacher import AveragedTower, Teacher
-from training.optim.groups import Group, module_groups
-from training.optim.optimizers import Optimizers
+from training.optim.optimizers import Group, Optimizers, module_groups
 from training.optim.precision import Precision
 from training.optim.tuning import add_lora, freeze, hold_frozen_statistics
 from training.reporting.flops import ModelFlops

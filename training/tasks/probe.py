@@ -37,11 +37,14 @@ from training.data.source import Omissions, Source, require_few_bad
 from training.distributed.world import World
 from training.evaluation.embed import Embedded
 from training.evaluation.outcome import Outcome, can_be_ranked, flat_metrics
-from training.evaluation.reports.details import result_file, write_details
-from training.evaluation.reports.provenance import describe_weights, provenance
+from training.evaluation.reports.details import (
+    describe_weights,
+    provenance,
+    result_file,
+    write_details,
+)
 from training.evaluation.validation_set import ValidationSet, warn_of_unknown_labels
-from training.optim.groups import Group
-from training.optim.optimizers import Optimizers
+from training.optim.optimizers import Group, Optimizers
 from training.optim.precision import Precision
 from training.settings.sections import Settings, flatten
 from training.tasks.base import Task

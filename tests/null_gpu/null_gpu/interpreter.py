@@ -42,6 +42,12 @@ def queue_kernels(interpreter):
         driver.count_launch(stream)
         return device.submit(stream, job)
 
+    @around(interpreter, "_patch_lang_tensor")
+    def _(patch, tensor, scope):
+        """Triton 3.6 takes `int` of an array with one axis, which NumPy no longer allows."""
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
     # The arguments are the device's memory already, and may overlap.
     interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *_: None

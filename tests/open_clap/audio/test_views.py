@@ -4,10 +4,9 @@ import torch
 from torch.nn import functional as F
 
 from open_clap import FrontEndConfig
-from open_clap.audio.fit import fit_clip, stack_clips
+from open_clap.audio.fit import crop_starts, fit_clip, stack_clips, with_views
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.recording import Recording
-from open_clap.audio.views import crop_starts, with_views
 
 CONFIG = FrontEndConfig(clip_seconds=1, data_truncating="fusion")
 

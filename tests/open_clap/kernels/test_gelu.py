@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from open_clap import InputError
-from open_clap.kernels.gelu import biased_gelu
+from open_clap.kernels.layers import biased_gelu
 from open_clap.kernels.native import Kernel
 
 

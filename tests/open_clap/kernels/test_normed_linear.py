@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from open_clap.kernels.normed_linear import is_plain, normed_linear
+from open_clap.kernels.layers import is_plain, normed_linear
 from tests.support.models import unsettle
 
 

@@ -1,6 +1,6 @@
 import torch
 
-from open_clap.kernels.attention import attend
+from open_clap.kernels.layers import attend
 
 
 def test_the_bf16_training_route_agrees_with_sdpa():

@@ -164,12 +164,14 @@ def test_events_are_the_same_in_a_table_a_pack_and_a_data_set(tmp_path):
             for one in (table, tmp_path / "packed", "python:frame")
         )
         assert len(expected) == 8 + needs.events
-        if needs.events:
-            assert others == [expected] * 2 and isinstance(expected[0].events[0], Event)
-        else:
-            assert [[{*x.labels} for x in some] for some in others] == [
-                [{*x.labels} for x in expected]
-            ] * 2
+        assert others == [expected] * 2
+        assert not needs.events or isinstance(expected[0].events[0], Event)
+
+
+def test_another_programs_events_cost_no_label(tmp_path):
+    write_files(tmp_path, {"a.wav": "a", "a.json": json.dumps({"tags": ["dog"], "events": []})})
+    about = catalog().open(Spec.parse(str(tmp_path)), needs=Needs(events=True)).annotations(0)
+    assert (about.labels, about.events) == (["dog"], None)
 
 
 def test_a_users_column_keeps_its_type_or_else_becomes_text(tmp_path, monkeypatch):

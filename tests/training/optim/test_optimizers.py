@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from tests.support.models import tiny_model
-from training.optim.groups import module_groups, parameter_groups
-from training.optim.optimizers import Optimizers
+from training.optim.optimizers import Optimizers, module_groups, parameter_groups
 from training.settings.optim import OptimConfig
 
 

@@ -166,6 +166,8 @@ class _Rows:
             return None, None
         start, end, captions, labels, events, cells = meaning
         cell = layout.names(row).options[0] if layout.template else row.get(layout.audio or "")
+        if cells and not isinstance(cell, str):
+            cells.pop(layout.audio or "", None)
         if root and isinstance(cell, str | PathLike):
             cell = Path(root, cell).expanduser()
         name = key or id_in(layout.id_of(row))

@@ -91,7 +91,7 @@ def _described(row: ClipRow, sidecars: Mapping[str, bytes], choice: TextChoice) 
     captions = named(reading.caption_column) or _first(fields, keys) or lines
     labels = named(reading.label_column) or _first(fields, LABEL_KEYS)
     labels = labels or [name_label(label, names) for label in classes]
-    if not (found := tidy_with_events(captions, labels, lambda: _events(fields), needs)):
+    if not (found := tidy_with_events(captions, labels, lambda: _events(fields, labels), needs)):
         return None
     others = cells.keys() - {*OWN_KEYS} | {name.strip().lower() for name in needs.columns}
     packed, front_end = packed if isinstance(packed, dict) else {}, fields.get("front_end")
@@ -110,13 +110,14 @@ def _described(row: ClipRow, sidecars: Mapping[str, bytes], choice: TextChoice) 
     )
 
 
-def _events(fields: Mapping[str, Any]) -> list[list[Any]] | None:
-    """Read the events that `training.pack` wrote. Another program's `events` are not ours."""
+def _events(fields: Mapping[str, Any], labels: Sequence[str]) -> list[list[Any]] | None:
+    """Read the events that `pack` wrote, which name the clip's labels. Others' are not ours."""
     try:
         events = [[one[key] for key in EVENT_KEYS] for one in fields["events"]]
+        is_ours = isinstance(fields["events"], list) and {*labels} == {one[2] for one in events}
     except (KeyError, TypeError):
         return None
-    return events if all(isinstance(label, str) for *_, label in events) else None
+    return events if is_ours else None
 
 
 def _first(fields: Mapping[str, Any], keys: Iterable[str]) -> list[str]:

@@ -13,7 +13,7 @@ from open_clap.io.atomic import new_file
 from open_clap.io.cache import name_of
 from open_clap.messages import first_line, valid_unicode
 from open_clap.model import CLAP
-from open_clap.weights.base_weights import fingerprint
+from open_clap.weights.checkpoint import fingerprint
 
 SUFFIXES = (".npz", ".parquet")
 ROWS_AT_ONCE = 8192

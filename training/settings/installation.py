@@ -1,4 +1,4 @@
-"""Which code made a run or a result."""
+"""What is installed: the files that ship with the package, and the versions that a run records."""
 
 import platform
 import shutil
@@ -7,6 +7,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 import open_clap
+
+# ---- The folders of configs and job scripts that come with the package.
+
+
+def shipped_folder(name: str) -> Path:
+    package = Path(__file__).parents[1]
+    # A wheel has them inside the package, a checkout beside it.
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+# ---- Which code made a run or a result.
 
 
 def versions() -> dict[str, str | None]:
