@@ -24,10 +24,10 @@ from open_clap.audio.fit import Clip, stack_clips
 from open_clap.audio.recording import read_ahead
 from open_clap.audio.stored import stack_log_mels
 from open_clap.errors import AudioError
-from open_clap.fingerprint import fingerprint_of
 from open_clap.inference import CLIPS_ON_CPU, CLIPS_ON_GPU, TEXTS, batched
 from open_clap.io.atomic import writing_to
 from open_clap.io.cache import Cache, cache_folder, name_of, stamp
+from open_clap.io.fingerprint import fingerprint_of
 from open_clap.io.store import KEY_BYTES, Store, key_of
 from open_clap.model import CLAP, Side
 

@@ -58,7 +58,7 @@ def fingerprint_of(*values: Any) -> str:
 @cache
 def code_versions() -> str:
     """Hash the libraries' versions, and our own code from the decoder to the towers."""
-    digest, package = hashlib.sha256(), Path(__file__).parent
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
     for name in VERSIONED:
         with suppress(PackageNotFoundError):
             digest.update(version(name).encode())
