@@ -8,8 +8,9 @@ DEMO_PROCESSES = $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.d
 
 install: .venv/installed
 
+# Made again by another Python, an environment would mix the two.
 .venv/installed: pyproject.toml setup.py
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@
 

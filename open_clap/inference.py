@@ -20,7 +20,7 @@ from open_clap.audio.recording import Recording, read_ahead
 from open_clap.config import FrontEndConfig, ModelConfig, TrainingNotes, fill_prompts, require_slots
 from open_clap.errors import InputError
 from open_clap.messages import bar
-from open_clap.tokenizer import Tokenizer
+from open_clap.towers.tokenizer import Tokenizer
 
 Key = TypeVar("Key")
 Encode = Callable[[Tensor, Tensor, Tensor | None], Tensor]

@@ -17,9 +17,9 @@ from open_clap.config import ModelConfig, TrainingNotes
 from open_clap.errors import InputError
 from open_clap.frame_head import FrameHead, Frames
 from open_clap.huggingface import Location
-from open_clap.tokenizer import Tokenizer, create_tokenizer
 from open_clap.towers.base import AudioInput, AudioTower, Tower, TowerOutput
 from open_clap.towers.registry import create_audio_tower, create_text_tower
+from open_clap.towers.tokenizer import Tokenizer, create_tokenizer
 
 INITIAL_LOG_SCALE = math.log(1 / 0.07)
 MAX_LOG_SCALE = math.log(100)

@@ -15,7 +15,7 @@ from open_clap.errors import InputError
 from open_clap.export.refusal import refuse_unless
 from open_clap.messages import first_line
 from open_clap.model import CLAP
-from open_clap.tokenizer import ByteTokenizer
+from open_clap.towers.tokenizer import ByteTokenizer
 
 MIN_COSINE = 0.9999
 

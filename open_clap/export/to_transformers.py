@@ -8,10 +8,10 @@ from torch import Tensor
 
 from open_clap.export.refusal import refuse_unless
 from open_clap.model import CLAP
-from open_clap.tokenizer import HuggingFaceTokenizer
 from open_clap.towers.htsat import HEADS, HTSAT
 from open_clap.towers.huggingface_text import ROBERTA_SETTINGS, HuggingFaceText
 from open_clap.towers.swin import WindowAttention
+from open_clap.towers.tokenizer import HuggingFaceTokenizer
 from open_clap.weights.tensor_file import write_safetensors
 from open_clap.weights.transformers_import import EXTRACTOR_NAMES, TRANSFORMERS_LAYOUT
 

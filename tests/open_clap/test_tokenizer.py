@@ -1,7 +1,7 @@
 import pytest
 
 from open_clap import InputError, ModelConfig
-from open_clap.tokenizer import ByteTokenizer, create_tokenizer
+from open_clap.towers.tokenizer import ByteTokenizer, create_tokenizer
 
 
 def test_bytes_are_padded_to_the_longest_and_cut_before_the_end_token():

@@ -22,7 +22,7 @@ from open_clap.frame_head import frames_in_a_clip
 from open_clap.io.store import key_of
 from open_clap.model import Side
 from open_clap.outputs import Wanted
-from open_clap.tokenizer import Tokenizer
+from open_clap.towers.tokenizer import Tokenizer
 from training.data.augment.effects import Effects, with_gain_and_noise
 from training.data.augment.events import (
     Phrases,

@@ -16,8 +16,8 @@ from open_clap.config import TrainingNotes
 from open_clap.errors import InputError, flag
 from open_clap.messages import public_name
 from open_clap.model import CLAP, MoreTexts, Side
-from open_clap.tokenizer import Tokenizer
 from open_clap.towers.packing import lay_out
+from open_clap.towers.tokenizer import Tokenizer
 from open_clap.weights.checkpoint import fingerprint
 from open_clap.weights.folder import describe, save
 from open_clap.weights.loading import load

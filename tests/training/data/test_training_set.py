@@ -5,7 +5,7 @@ import pytest
 
 from open_clap import AudioError
 from open_clap.audio.specaugment import SpecAugmentConfig
-from open_clap.tokenizer import ByteTokenizer
+from open_clap.towers.tokenizer import ByteTokenizer
 from tests.support.runs import assert_identical
 from tests.support.sounds import write_wav
 from tests.support.sources import open_source, reader
