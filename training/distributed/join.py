@@ -46,6 +46,8 @@ _joined: list[World] = []
 """The world of several ranks that this process is in now."""
 _left_open: list[TorchCollectives | HorovodCollectives] = []
 """The collectives of one that an error has ended."""
+_latest_store: list[Any] = []
+"""Kept, so that rank 0's server is not closing just as a quicker rank comes to join again."""
 
 
 @contextmanager
@@ -138,6 +140,7 @@ def _launchers_store(place: Placement, timeout: timedelta) -> tuple[Any, str]:
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
     try:
         store = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))[0]
+        _latest_store[:] = [store]
         return store, _name_of_attempt(store, place)
     except (dist.DistError, ValueError) as error:
         endpoint = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
