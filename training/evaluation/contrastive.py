@@ -10,6 +10,7 @@ from torch import Tensor
 
 from open_clap.config import ModelConfig
 from open_clap.model import CLAP
+from open_clap.outputs import project_distinct
 from training.evaluation import classification, event_metrics, retrieval
 from training.evaluation.detection import detect_in_set
 from training.evaluation.embed import Embedded
@@ -164,8 +165,7 @@ def _for_scoring(model: CLAP, audio: Tensor, text: Tensor) -> list[Tensor]:
     sides = [audio, text]
     if model.config.clap_mlploss:
         for side, function in enumerate([model.audio_for_scoring, model.text_for_scoring]):
-            distinct, places = sides[side].float().unique(dim=0, return_inverse=True)
-            sides[side] = function(distinct.to(model.device))[places]
+            sides[side] = project_distinct(function, sides[side].float(), model.device)
     return [side.to(model.device) for side in sides]
 
 
