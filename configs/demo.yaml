@@ -24,6 +24,7 @@ global-batch-size: 48
 max-steps: 400
 lr: 2e-3
 warmup: 40
+max-warmup-share: 0.5
 wd: 0.1
 beta2: 0.98
 grad-clip-norm: 1

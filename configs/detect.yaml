@@ -14,6 +14,7 @@ global-batch-size: 16
 max-steps: 250
 lr: 5e-3
 warmup: 25
+max-warmup-share: 0.5
 wd: 0.01
 grad-clip-norm: 1
 

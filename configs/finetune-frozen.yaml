@@ -13,6 +13,7 @@ batch-size: 32
 epochs: 60
 lr: 1e-3
 warmup: 20
+max-warmup-share: 0.5
 wd: 0.01
 beta2: 0.98
 grad-clip-norm: 1

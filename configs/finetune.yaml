@@ -7,6 +7,7 @@ epochs: 10
 # Low, so that what the model already knows survives.
 lr: 1e-5
 warmup: 20
+max-warmup-share: 0.5
 wd: 0.01
 beta2: 0.98
 grad-clip-norm: 1

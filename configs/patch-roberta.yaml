@@ -13,6 +13,7 @@ optimizer: adam
 lr: 1e-4
 wd: 0
 warmup: 3200
+max-warmup-share: 0.1
 seed: 3407
 
 # A million clips of 10 s, if half of the disk's free space is as much.

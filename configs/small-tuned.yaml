@@ -24,6 +24,7 @@ max-steps: 800
 optimizer: muon
 lr: 1e-3
 warmup: 60
+max-warmup-share: 0.5
 wd: 0.1
 beta2: 0.98
 grad-clip-norm: 1

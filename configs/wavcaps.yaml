@@ -30,6 +30,7 @@ lr: 1e-4
 wd: 0.05
 beta2: 0.98
 warmup: 400
+max-warmup-share: 0.1
 grad-clip-norm: 1
 groups:
   audio: {lr: 5e-5}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from open_clap.errors import InputError, require_choices, require_positive, require_range
 from open_clap.huggingface import encoder_front_end, fetching, is_location
-from open_clap.plugins import pinned_plugin
+from open_clap.plugins import is_plugin, pinned_plugin
 
 # ---- Turn a label into captions.
 
@@ -57,7 +57,14 @@ class _Default(str):
     """A default that can be told from the same value when that is given."""
 
 
+class _DefaultNumber(int):
+    """The same for a number."""
+
+
 _NOT_GIVEN: Any = _Default("slaney")
+_TOKENS = _DefaultNumber(77)
+# Holds more than 77 tokens of English do, and 170 Chinese characters.
+CAPTION_BYTES = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,8 +165,9 @@ class ModelConfig:
     """Give CLIP's text tower the activation that OpenAI's weights were trained with."""
     tokenizer: str = BYTES
     """Tokens of a text tower from scratch: bytes, or a Hugging Face tokenizer's name or folder."""
-    text_max_length: int = 77
-    """Longer captions are cut to this many tokens (or bytes), start and end tokens included."""
+    text_max_length: int = _TOKENS
+    """Longer captions are cut to this many tokens, start and end tokens included. Where the
+    tokens are bytes, the default is 512."""
     text_pooling: Pooling = "auto"
     """A caption's vector is the encoder's own pooler output, its first or last token, or the mean
     of its tokens, which for padded_mean are padded to --text-max-length. auto is pooler for roberta
@@ -177,6 +185,10 @@ class ModelConfig:
     front_end: FrontEndConfig = field(default_factory=FrontEndConfig)
 
     def __post_init__(self) -> None:
+        if self.text_max_length is _TOKENS:
+            from_scratch = self.tmodel in (TEXT_TRANSFORMER, CLIP_TEXT) or is_plugin(self.tmodel)
+            length = CAPTION_BYTES if from_scratch and self.tokenizer == BYTES else int(_TOKENS)
+            object.__setattr__(self, "text_max_length", length)
         require_choices(self)
         require_positive(self, "embed_dim", "patch_frames")
         require_range(self, "drop_path", below=1)

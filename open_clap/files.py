@@ -78,7 +78,7 @@ def embed_files(
 
     with inferring(model, gradients=False), outputs or TowerOutputs() as stored:
         for some in batched(bar(range(len(paths)), "file"), recordings_at_once(model)):
-            wanted = {number: Wanted(Excerpt.of(paths[number]), WHOLE) for number in some}
+            wanted = {number: Wanted(Excerpt.of(paths[number]), (WHOLE, False)) for number in some}
             found = stored.embed_recordings(model, wanted, cut, skip, batch_size)
             yield from ((paths[number], row) for number, row in found.items())
 

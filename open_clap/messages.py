@@ -1,6 +1,5 @@
 """Text for people: one-line messages, cells for spreadsheets, and progress bars."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -38,11 +37,6 @@ def not_a_formula(text: str) -> str:
 def as_typed(cell: str) -> str:
     """Undo `not_a_formula`."""
     return cell[1:] if cell[:1] == "'" and not_a_formula(cell[1:]) == cell else cell
-
-
-def strict_json(value: object, indent: int | None = None) -> str:
-    """Spell a value as JSON, with null for NaN and infinity, which JSON does not have."""
-    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def public_name(source: str) -> str:

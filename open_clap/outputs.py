@@ -8,9 +8,9 @@ saves decoding it.
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -28,7 +28,7 @@ from open_clap.inference import CLIPS_ON_CPU, CLIPS_ON_GPU, TEXTS, batched
 from open_clap.io.atomic import writing_to
 from open_clap.io.cache import Cache, cache_folder, name_of, stamp
 from open_clap.io.fingerprint import fingerprint_of
-from open_clap.io.store import KEY_BYTES, Store, key_of
+from open_clap.io.store import KEY_BYTES, EmptyStore, Store, key_of
 from open_clap.model import CLAP, Side
 
 # Of a recording, this many clips are cut and hashed ahead, in the thread that decodes it.
@@ -56,6 +56,15 @@ class ReadClips(NamedTuple):
     """Runs the audio tower on some of the rows."""
 
 
+class Pooled(NamedTuple):
+    """The audio tower's outputs for one recording."""
+
+    rows: Tensor
+    """(clips, the tower's dim)."""
+    key: bytes
+    """Its clips' keys, joined. Recordings that sound the same have the same."""
+
+
 def clip_key(clip: Clip) -> bytes:
     audio, length, views = clip.in_floats()
     parts = (one.contiguous().numpy() for one in (audio, views) if one is not None and one.numel())
@@ -75,14 +84,66 @@ def project_distinct(project: Callable[[Tensor], Tensor], rows: Tensor, device: 
     return project(distinct.to(device)).float().cpu()[places]
 
 
+def mean_projections(
+    project: Callable[[Tensor], Tensor], recordings: Collection[Pooled], device: Any
+) -> Tensor:
+    """Apply a layer to each clip's output, and average each recording's: (recordings, dim)."""
+    if not recordings:
+        return torch.zeros(0, 0)
+    rows = project_distinct(project, torch.cat([one.rows for one in recordings]), device)
+    return torch.stack([some.mean(0) for some in rows.split([len(one.rows) for one in recordings])])
+
+
+def read_clips(
+    model: CLAP,
+    numbers: Sequence[int],
+    cut: Callable[[int], Iterable[Clip]],
+    skip: Callable[[int, AudioError], None],
+    batch_size: int | None,
+) -> Iterator[ReadClips]:
+    """Read recordings of any length in this process, and hold only a few clips at a time.
+
+    Args:
+        cut: opens a recording, and gives the clips that cover it. If it fails, `skip` is told.
+    """
+
+    def opened(number: int) -> Iterator[tuple[int, bytes, Clip]]:
+        clips = ((number, clip_key(clip), clip) for clip in cut(number))
+        return chain([*islice(clips, CLIPS_AHEAD)], clips)
+
+    def usable() -> Iterator[tuple[int, bytes, Clip]]:
+        for number, get in zip(numbers, read_ahead(opened, numbers, model.device), strict=True):
+            try:
+                clips = get()
+            except AudioError as error:
+                skip(number, error)
+            else:
+                yield from clips
+
+    size = batch_size or (CLIPS_ON_CPU if model.device.type == "cpu" else CLIPS_ON_GPU)
+    # Waveforms and log-mels cannot share a batch.
+    for _, alike in groupby(usable(), key=lambda one: one[2].audio.ndim):
+        for some in batched(alike, size):
+            owners, keys, clips = zip(*some, strict=True)
+            yield ReadClips(owners, keys, partial(_pool_clips, model, clips))
+
+
 class TowerOutputs:
-    """The stored outputs of one model's towers, whose weights must stay as they are.
+    """The outputs of one model's towers. The weights of the frozen ones must stay as they are.
 
     Use it within `inferring`, and as a context manager, whose end writes what is still pending.
     """
 
-    def __init__(self, folder: str | Path | None = None) -> None:
-        """The store is in `folder`, by default `~/.cache/open_clap/outputs`."""
+    def __init__(
+        self, folder: str | Path | None = None, frozen: Collection[Side] = ("audio", "text")
+    ) -> None:
+        """Nothing is read yet.
+
+        Args:
+            folder: of the store; by default `~/.cache/open_clap/outputs`.
+            frozen: the towers whose outputs are stored. Any other is run each time.
+        """
+        self._frozen = frozen
         self._cache = Cache(cache_folder("outputs", folder))
         if folder:
             with writing_to(self._cache.folder):
@@ -106,8 +167,8 @@ class TowerOutputs:
         model: CLAP,
         wanted: dict[int, Wanted],
         read: Callable[[list[int]], Iterable[ReadClips]],
-    ) -> dict[int, Tensor]:
-        """Return the pooled outputs (clips, the tower's dim) of each recording that is usable.
+    ) -> dict[int, Pooled]:
+        """Return the audio tower's outputs for each recording that is usable.
 
         Args:
             read: reads the recordings whose clips are not known, and passes over unusable ones.
@@ -115,25 +176,25 @@ class TowerOutputs:
         outputs, inputs = self.store_of(model, "audio"), self.inputs_of(model)
         # Before any is read, so that a change meanwhile is noticed next time.
         file_keys = {number: file_key(one) for number, one in wanted.items()}
-        found: dict[int, list[Any]] = {}
+        found: dict[int, Pooled] = {}
         for number, key in file_keys.items():
             if listed := key and inputs.get(key):
                 places = range(0, len(listed), KEY_BYTES)
                 if all(values := [outputs.get(listed[at : at + KEY_BYTES]) for at in places]):
-                    found[number] = values
-
-        keys_of, computed = defaultdict(list), set[int]()
+                    found[number] = Pooled(_as_rows(values), listed)
+        clips_of, computed = defaultdict(list), set[int]()
         for owners, keys, pool in read([number for number in wanted if number not in found]):
             values, new = _filled_in(outputs, keys, pool)
             computed.update(owners[row] for row in new)
-            for owner, key, value in zip(owners, keys, values, strict=True):
-                keys_of[owner].append(key)
-                found.setdefault(owner, []).append(value)
-        for number, keys in keys_of.items():
+            for owner, *clip in zip(owners, keys, values, strict=True):
+                clips_of[owner].append(clip)
+        for number, clips in clips_of.items():
+            own_keys, own_values = zip(*clips, strict=True)
+            found[number] = Pooled(_as_rows(own_values), b"".join(own_keys))
             if key := file_keys[number]:
-                inputs.put(key, b"".join(keys))
+                inputs.put(key, found[number].key)
         self.num_cached += len(found) - len(computed)
-        return {number: _as_rows(found[number]) for number in wanted if number in found}
+        return {number: found[number] for number in wanted if number in found}
 
     def pool_text(self, model: CLAP, texts: Sequence[str]) -> Tensor:
         """Return the text tower's pooled outputs (texts, its dim) for one batch."""
@@ -163,38 +224,17 @@ class TowerOutputs:
     ) -> dict[int, Tensor]:
         """Return what `CLAP.embed_audio` does, on the CPU: (dim,) for each usable recording.
 
-        Args:
-            cut: opens a recording, and gives the clips that cover it. If it fails, `skip` is told.
+        The last three arguments are those of `read_clips`.
         """
-
-        def opened(number: int) -> Iterator[tuple[int, bytes, Clip]]:
-            clips = ((number, clip_key(clip), clip) for clip in cut(number))
-            return chain([*islice(clips, CLIPS_AHEAD)], clips)
-
-        def usable(numbers: list[int]) -> Iterator[tuple[int, bytes, Clip]]:
-            for number, get in zip(numbers, read_ahead(opened, numbers, model.device), strict=True):
-                try:
-                    clips = get()
-                except AudioError as error:
-                    skip(number, error)
-                else:
-                    yield from clips
-
-        def read(numbers: list[int]) -> Iterator[ReadClips]:
-            default = CLIPS_ON_CPU if model.device.type == "cpu" else CLIPS_ON_GPU
-            for some in batched(usable(numbers), batch_size or default):
-                owners, keys, clips = zip(*some, strict=True)
-                yield ReadClips(owners, keys, partial(_pool_clips, model, clips))
-
-        if not (pooled := self.pool_audio(model, wanted, read)):
-            return {}
-        project = partial(model.embed_pooled, "audio")
-        rows = project_distinct(project, torch.cat([*pooled.values()]), model.device)
-        means = torch.stack([some.mean(0) for some in rows.split([*map(len, pooled.values())])])
+        read = partial(read_clips, model, cut=cut, skip=skip, batch_size=batch_size)
+        pooled, project = self.pool_audio(model, wanted, read), partial(model.embed_pooled, "audio")
+        means = mean_projections(project, pooled.values(), model.device)
         return dict(zip(pooled, F.normalize(means, dim=1), strict=True))
 
     def store_of(self, model: CLAP, side: Side | None, *more: object) -> Store:
         """Open the outputs of a tower, or else of the whole model, in the present precision."""
+        if side and side not in self._frozen:
+            return EmptyStore()
         module = getattr(model, f"{side}_tower") if side else model
         if (name := str(side)) not in self._fingerprints:
             framing = model.config.front_end if side != "text" else None
@@ -203,6 +243,8 @@ class TowerOutputs:
 
     def inputs_of(self, model: CLAP) -> Store:
         """Open the table of what each `file_key` stands for."""
+        if "audio" not in self._frozen:
+            return EmptyStore()
         if "inputs" not in self._fingerprints:
             self._fingerprints["inputs"] = fingerprint_of(model.config.front_end)
         return self._open(self._fingerprints["inputs"])
@@ -237,7 +279,7 @@ def _filled_in(
     return values, new
 
 
-def _as_rows(values: Sequence[bytes]) -> Tensor:
+def _as_rows(values: Sequence[Any]) -> Tensor:
     joined = np.frombuffer(b"".join(values), "<f4").astype(np.float32)
     return torch.from_numpy(joined.reshape(len(values), -1))
 

@@ -11,8 +11,7 @@ from scipy.io import wavfile
 
 import open_clap
 from open_clap import AudioError, InputError
-from open_clap.io.formats import MAX_DEPTH, parse_json
-from open_clap.messages import strict_json
+from open_clap.io.formats import MAX_DEPTH, parse_json, strict_json
 from tests.support import evaluations
 from tests.support.models import tiny_model
 from tests.support.runs import assert_identical, train, unfinish, weights

@@ -268,7 +268,7 @@ class _Run:
         log.info(f"{order.clips} training clips, {steps} steps of {order.global_batch_size}")
         log.info(f"World size {world.size}, {hardware.parallel}: {', '.join(places)}")
         self.task.warn_of_omissions()
-        if (warmup := settings.optim.warmup) > steps:
+        if (warmup := settings.optim.warmup_steps(steps)) > steps:
             log.warning(f"--warmup {warmup} outlasts the run, which never reaches --lr")
         if state.step:
             log.info(f"Forking from {fork}" if fork else f"Resuming from step {state.step}")

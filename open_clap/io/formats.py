@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from open_clap.errors import InputError
+from open_clap.io.urls import without_secrets
 
 # ---- The rule for every file that carries a `format_version`.
 
@@ -71,3 +72,9 @@ def _enum_member(owner: object, name: str) -> Enum:
     if not (isinstance(owner, type) and issubclass(owner, Enum) and name in owner.__members__):
         raise pickle.UnpicklingError("it names builtins.getattr, which will not be run")
     return owner[name]
+
+
+def strict_json(value: object, indent: int | None = None) -> str:
+    """Spell a value as JSON with no secrets, and with null for NaN, which JSON does not have."""
+    plain = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(without_secrets(plain), indent=indent)

@@ -130,3 +130,16 @@ class Store:
             if offset + size <= os.fstat(file.fileno()).st_size:
                 return os.pread(file.fileno(), size, offset)
         return None
+
+
+class EmptyStore(Store):
+    """Keeps nothing. It stands for a function that is still changing."""
+
+    def __init__(self) -> None:
+        pass
+
+    def get(self, key: bytes) -> None:
+        return None
+
+    def put(self, key: bytes, value: bytes) -> None:
+        pass

@@ -1,6 +1,7 @@
 """URLs and `pipe:` commands: which file they read, and how their secrets are hidden."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
@@ -15,6 +16,14 @@ HARMLESS_PARAMETERS = "shard|file|filename|name|path|split|version|revision|down
 HARMLESS_HEADERS = "accept|accept-encoding|content-type|user-agent|range"
 NAMES_SHARDS = r"\{[^{}]*(\.\.|,)[^{}]*\}|\.(tar|tgz)\b"
 
+# The names of a user's own arguments that hold a secret, and tokens that are known by their form.
+SECRET_NAME = re.compile(
+    r"(^|[_.-])(token|secret|pass(word|wd|phrase)?|pwd|auth(orization)?|credentials?|cookies?|dsn"
+    r"|(api|access|secret|private|account|license)[_-]?key)$|(?-i:[a-z](Token|Secret|Password))$",
+    re.IGNORECASE,
+)
+TOKEN = re.compile(r"\b(hf_[A-Za-z]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{30,}|xox[a-z]-[\w-]{20,})")
+
 PARAMETER = re.compile(r"(?<=[?&])(?:(?P<name>[^=&\s'\"]*)=)?(?P<value>[^&\s'\"]+)")
 ANY_URL = re.compile(r"\w+://[^\s'\"]+")
 WORD = r"""(?P<value>'[^']*'|"[^"]*"|[^\s'"]+)"""
@@ -28,6 +37,8 @@ IN_TEXT = [
         rf"\s--[\w-]*(?:token|secret|password|bearer|key|user|cookie)[ =]+{WORD}",
         rf"(?:curl\b[^|;]*?\s(?-i:-[a-zA-Z]*u)|sshpass +-p) +{WORD}",
         rf"curl\b[^|;]*?\s(?-i:-b) +{WORD}",
+        # A webhook's or a bot's secret is its path.
+        r"://(?:hooks?\.[^/\s]+/|[^\s?]*/(?:webhook\w*/|bot(?=\d+:)))(?P<value>[^\s'\"?]+)",
         rf"(?:^|[\s:])\w*(?:token|secret|password|_key)\w*={WORD}",
     )
 ]
@@ -40,25 +51,41 @@ def redacted(text: str) -> str:
     return _outside_queries(ANY_URL.sub(lambda url: _in_query(url[0]), text))
 
 
-def redacted_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Replace the secrets in each setting that holds URLs or commands."""
+def without_secrets(value: Any, is_secret: bool = False) -> Any:
+    """Replace the secrets at any depth of plain data, before it is written or sent.
 
-    def public(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(public, value))
-        if not isinstance(value, str) or not re.search("://|pipe:", value):
-            return value
+    They are found in URLs and commands, by their own form, and by the names that they stand under.
+    """
+    if isinstance(value, Mapping):
+        return {
+            name: without_secrets(one, is_secret or bool(SECRET_NAME.search(str(name))))
+            for name, one in value.items()
+        }
+    if isinstance(value, list | tuple):
+        hidden = [without_secrets(one, is_secret) for one in value]
+        return hidden if isinstance(value, list) else tuple(hidden)
+    if not (isinstance(value, str) and value):
+        return value
+    if is_secret:
+        return HIDDEN
+    if re.search("://|pipe:|^(Bearer|Basic) \\S{8,}$", value):
         # A source's options follow its location.
-        return "::".join(map(redacted, re.split(r"::(?=[A-Za-z_-]+=)", value)))
+        value = "::".join(map(redacted, re.split(r"::(?=[A-Za-z_-]+=)", value)))
+    return TOKEN.sub(HIDDEN, value)
 
-    return {name: public(value) for name, value in settings.items()}
 
-
-def require_secrets(location: str) -> None:
-    """Refuse a location that was copied from a run's files, which lack its secrets."""
-    if HIDDEN in location and redacted(location.replace(HIDDEN, "secret")) == location:
+def require_secrets(given: Any) -> None:
+    """Refuse a location or arguments that were copied from a run's files, which lack secrets."""
+    if isinstance(given, Mapping | list | tuple):
+        for one in given.values() if isinstance(given, Mapping) else given:
+            require_secrets(one)
+    elif (
+        isinstance(given, str)
+        and HIDDEN in given
+        and given in (HIDDEN, redacted(given.replace(HIDDEN, "secret")))
+    ):
         raise InputError(
-            f"{location} is from a run's files, which keep no secrets: give it again in full"
+            f"{given} is from a run's files, which keep no secrets: give it again in full"
         )
 
 

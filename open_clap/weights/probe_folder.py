@@ -13,7 +13,7 @@ from open_clap.errors import InputError
 from open_clap.huggingface import Location
 from open_clap.io.atomic import new_folder
 from open_clap.io.formats import parse_json, require_known_format
-from open_clap.io.urls import is_url, redacted_settings
+from open_clap.io.urls import is_url, without_secrets
 from open_clap.messages import first_line
 from open_clap.probe import Head, HeadConfig, Probe
 from open_clap.weights.checkpoint import is_checkpoint, read_checkpoint
@@ -72,9 +72,7 @@ def load_probe(
 
 
 def _describe_head(probe: Probe, folder: Path, model_source: str | None) -> None:
-    named = redacted_settings(
-        {"source": model_source, "settings": flat_settings(probe.model.config)}
-    )
+    named = without_secrets({"source": model_source, "settings": flat_settings(probe.model.config)})
     description = {
         "format_version": FORMAT_VERSION,
         "head": asdict(probe.head.config),

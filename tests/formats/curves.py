@@ -20,6 +20,8 @@ from tests.support.sounds import tone, write_sounds
 SHARED = "--global-batch-size 12 --max-steps 6 --warmup 2 --lr 1e-3 --log-every 1 --precision fp32"
 # Above 4 kHz some clips hold only the FFT's rounding, which differs between processors.
 FMAX = 3500
+# The release's default.
+TEXT_LENGTH = 77
 PRETRAINING = {
     "plain": "",
     "htsat": "--amodel HTSAT-nano --enable-fusion --micro-batch-size 6 --max-steps 3",
@@ -38,7 +40,7 @@ NAMES = [*PRETRAINING, *PROBES]
 
 def write_inputs(folder):
     torch.manual_seed(0)
-    open_clap.save(tiny_model(fmax=FMAX), folder / "model")
+    open_clap.save(tiny_model(fmax=FMAX, text_max_length=TEXT_LENGTH), folder / "model")
     model = tiny_model(fmax=FMAX, tmodel=tiny_roberta(folder / "roberta"))
     # transformers' own draws depend on its version.
     torch.manual_seed(0)
@@ -56,9 +58,9 @@ def write_inputs(folder):
 
 # How PyTorch draws these has changed between versions. No draw here comes near the bounds.
 @patch("torch.nn.init.trunc_normal_", torch.nn.init.normal_)
-def record(name, table, model, run):
+def record(name, table, model, run, *flags):
     """Each step's loss and gradient norm, and what the trained model makes of two sounds."""
-    given = [*SHARED.split(), f"--train-data={table}", f"--output={run}"]
+    given = [*SHARED.split(), f"--train-data={table}", f"--output={run}", *flags]
     sounds = [tone(hertz, 0.8, 16000) + torch.randn(12800).numpy() / 50 for hertz in (300, 2000)]
     if name in PROBES:
         given += [f"--val-data={table}", f"--pretrained={model}", *PROBES[name].split()]
@@ -67,6 +69,7 @@ def record(name, table, model, run):
         outputs = [one[label] for one in answers for label in sorted(one)]
     else:
         own = PRETRAINING[name].format(model=model).split()
+        given.append(f"--text-max-length={TEXT_LENGTH}")
         evaluations.run("main", [*TINY_FLAGS, f"--fmax={FMAX}", *given, *own])
         trained = open_clap.load(run)
         rows = trained.embed_audio(sounds, sample_rate=16000), trained.embed_text("a low hum")

@@ -73,6 +73,7 @@ def probabilities(source):
 
 def layout(name):
     text = {"tmodel": "transformer", "tokenizer": "bytes", "clap_mlploss": True}
+    text["text_max_length"] = 77  # The release's default.
     with torch.device("meta"):
         return _digest(open_clap.create_model(open_clap.model_config(**FULL_SIZE[name], **text)))
 

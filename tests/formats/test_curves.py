@@ -19,7 +19,8 @@ def inputs(tmp_path_factory):
 @pytest.mark.parametrize("name", curves.NAMES)
 def test_a_short_run_gives_the_released_curve_and_model(name, inputs, tmp_path):
     torch.manual_seed(0)
-    found, expected = curves.record(name, *inputs, tmp_path / "run"), RELEASED[name]
+    found = curves.record(name, *inputs, tmp_path / "run", "--long-clips=centre")
+    expected = RELEASED[name]
     assert found["loss"] == pytest.approx(expected["loss"], abs=1e-5)
     assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
     assert found["outputs"] == pytest.approx(expected["outputs"], abs=1e-4)

@@ -1,7 +1,7 @@
 import pytest
 
 from open_clap import InputError
-from open_clap.io.urls import redacted, redacted_settings, require_secrets
+from open_clap.io.urls import redacted, require_secrets, without_secrets
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_an_unknown_parameter_is_hidden():
 def test_settings_keep_their_options_and_their_prose():
     given = {"train_data": ["https://a.org/0.tar?k=S::weight=2"], "prompt": ["a bearer of {}"]}
     hidden = ["https://a.org/0.tar?k=REDACTED::weight=2"]
-    assert redacted_settings(given) == given | {"train_data": hidden}
+    assert without_secrets(given) == given | {"train_data": hidden}
 
 
 def test_only_a_hidden_secret_is_asked_for_again():

@@ -16,7 +16,7 @@ from torch import nn
 import open_clap
 from open_clap.errors import InputError
 from open_clap.io.atomic import naming_write_errors, write_text
-from open_clap.messages import strict_json
+from open_clap.io.formats import strict_json
 from open_clap.towers.base import towers_of
 from open_clap.weights.checkpoint import checkpoints_in
 from open_clap.weights.folder import EMA_FOLDER

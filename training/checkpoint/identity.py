@@ -17,11 +17,12 @@ from open_clap.errors import InputError, flag
 from open_clap.huggingface import commit_of
 from open_clap.io.atomic import write_text
 from open_clap.io.formats import parse_json, require_known_format
-from open_clap.io.urls import redacted_settings
+from open_clap.io.urls import without_secrets
 from open_clap.plugins import definition_of, is_plugin, source_file
 from open_clap.weights.checkpoint import fingerprint
 from open_clap.weights.locate import open_pretrained
 from training.data.source import Source
+from training.settings.config_file import FORMER_DEFAULTS
 from training.settings.evaluation import EvaluationConfig
 from training.settings.schema import names_in
 from training.settings.sections import PRETRAINED, KeepingConfig, TrackingConfig, default_settings
@@ -158,7 +159,7 @@ class Identity:
             content = parse_json(path.read_bytes())
             require_known_format(content.pop("format_version"), FORMAT_VERSION, path)
             # The first release kept the secrets in URLs.
-            return cls(**content | {"settings": redacted_settings(content["settings"])})
+            return cls(**content | {"settings": without_secrets(content["settings"])})
         except InputError:
             raise
         except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
@@ -197,7 +198,7 @@ class Identity:
                 f"{folder} is a run of training.{self.command}: choose another --output"
             )
         # A setting that is newer than the run had its default.
-        before = default_settings() | self.settings
+        before = default_settings() | FORMER_DEFAULTS | self.settings
         changes = [
             f"{flag(name)} was {before[name]} and is now {value}"
             for name, value in now.settings.items()

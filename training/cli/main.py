@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from open_clap.collector import collect_less
 from open_clap.errors import InputError
-from open_clap.messages import strict_json
+from open_clap.io.formats import strict_json
+from open_clap.io.urls import without_secrets
 from training.distributed.launcher import Placement, find_placement
 from training.distributed.stopping import DivergedError, SavedAndInterrupted
 from training.settings.parser import Parser
@@ -87,7 +88,7 @@ def _as_program(
         # ends the others. One that outlives this wait has an error of its own to report.
         if place.local_rank:
             time.sleep(GRACE_SECONDS)
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        print(f"error: {without_secrets(str(error))}", file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except SavedAndInterrupted as interrupt:
         result = interrupt.result

@@ -70,6 +70,7 @@ def _probe_defaults(given: Layer) -> Layer:
     return {
         **DEFAULTS,
         **chosen,
+        "max_warmup_share": 0.5,
         **({"warmup": 0, "schedule": "constant"} if frozen else {}),
         "lp_lr": given.get("lr", 3e-3),
         "keep_checkpoints": 1,

@@ -72,6 +72,8 @@ class Batch:
     """The same pairs, as a teacher takes them. Micro-batches do not have it."""
     problems: tuple[str, ...] = ()
     """Why each clip that was replaced or left out could not be used."""
+    too_long: tuple[int, ...] = ()
+    """In evaluation, the clips that were left out because they need several windows."""
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -91,12 +93,14 @@ class Batch:
 
         The batch's audio is a copy, in which waveforms are float32.
         """
-        problems = tuple(problem for piece in pieces for problem in piece.problems)
+        joined: dict[str, Any] = {
+            name: sum((vars(piece)[name] for piece in pieces), ())
+            for name in ("problems", "too_long")
+        }
         # All of a piece's clips may have been left out.
         pieces = [piece for piece in pieces if piece.clips] or pieces[:1]
-        first, joined = pieces[0], dict[str, Any](problems=problems)
-        empty = partial(torch.empty, device=device)
-        for name in vars(first).keys() - {"problems", "pad_id"}:
+        first, empty = pieces[0], partial(torch.empty, device=device)
+        for name in vars(first).keys() - {*joined, "pad_id"}:
             if not (parts := [one for piece in pieces if (one := vars(piece)[name]) is not None]):
                 continue
             if name == "teacher":

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from open_clap.io.urls import without_secrets
+
 LOGGERS = [logging.getLogger(name) for name in ("open_clap", "training")]
 
 
@@ -16,7 +18,7 @@ class AboveTheBar(logging.Handler):
         # On a terminal, the bar already shows the progress.
         if not (getattr(record, "progress", False) and sys.stderr.isatty()):
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + without_secrets(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager
@@ -56,7 +58,7 @@ class RunLog(logging.Handler):
         self._write()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(self.format(record) + "\n")
+        self._lines.append(without_secrets(self.format(record)) + "\n")
         self._write()
 
     def _write(self) -> None:

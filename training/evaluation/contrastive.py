@@ -13,7 +13,7 @@ from open_clap.model import CLAP
 from open_clap.outputs import project_distinct
 from training.evaluation import classification, event_metrics, retrieval
 from training.evaluation.detection import detect_in_set
-from training.evaluation.embed import Embedded
+from training.evaluation.embed import Embedded, tie_equal_clips
 from training.evaluation.outcome import Outcome, Retrieved, can_be_ranked
 from training.evaluation.retrieval import Retrieval
 from training.evaluation.validation_set import ValidationSet
@@ -59,7 +59,7 @@ def _can_detect(data: ValidationSet) -> bool:
 def _score_clips(
     model: CLAP, sets: Sequence[ValidationSet], protocols: Sequence[str]
 ) -> dict[str, Outcome]:
-    audio = [data.embedder.clips(model, data.source) for data in sets]
+    audio = tie_equal_clips([data.embedder.clips(model, data.source) for data in sets])
     outcomes = {
         data.name: Outcome(data.counts(len(one.clips), one.problems))
         for data, one in zip(sets, audio, strict=True)

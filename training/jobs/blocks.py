@@ -6,7 +6,7 @@ The files are made anew by each job. One that was stopped finds its embeddings i
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +18,6 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from open_clap.audio.arrays import open_audio
-from open_clap.audio.fit import Clip, covering_clips
-from open_clap.audio.recording import Recording
 from open_clap.errors import InputError
 from open_clap.inference import inferring
 from open_clap.io.atomic import new_file, writing_to
@@ -30,8 +27,9 @@ from open_clap.outputs import WHOLE, TowerOutputs, Wanted, recordings_at_once
 from open_clap.towers.swin import use_kernels
 from training.checkpoint.starting_model import starting_model
 from training.data.clip_reader import ClipReader
-from training.data.source import Samples, Source, listed
+from training.data.source import Source, listed
 from training.distributed.world import World
+from training.evaluation.embed import windows_of
 from training.optim.precision import Precision, resolve_precision
 from training.settings.sections import BulkSettings
 
@@ -116,21 +114,11 @@ class Blocks:
         self, source: Source, reader: ClipReader, block: range
     ) -> tuple[dict[int, Tensor], list[str]]:
         """Return a block's embeddings, as from `embed_audio`, and its problems."""
-        framing, problems = self.model.config.front_end, list[str]()
-
-        def cut(clip: int) -> Iterable[Clip]:
-            item = source.item(clip)
-            if source.has_log_mels:
-                return [reader.read(item)]
-            if isinstance(item.audio, Samples):
-                return covering_clips(open_audio(*item.audio, framing.sample_rate), framing)
-            return covering_clips(Recording.open(item.audio, framing.sample_rate), framing)
-
-        how = ("centre", True) if source.has_log_mels else WHOLE
+        problems, how = list[str](), (WHOLE, source.has_log_mels)
         rows = self.outputs.embed_recordings(
             self.model,
             {clip: Wanted(source.excerpt(clip), how) for clip in block},
-            cut,
+            lambda clip: windows_of(source.item(clip), reader),
             lambda _, error: problems.append(str(error)),
             self.settings.evaluation.eval_batch_size,
         )

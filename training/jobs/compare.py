@@ -12,7 +12,8 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import InputError
 from open_clap.inference import inferring
 from open_clap.io.atomic import write_text, writing_to
-from open_clap.messages import printable, strict_json
+from open_clap.io.formats import strict_json
+from open_clap.messages import printable
 from open_clap.model import CLAP
 from open_clap.weights.loading import interpolate
 from training.data.source import Needs

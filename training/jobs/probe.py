@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from open_clap.errors import InputError
 from open_clap.io.atomic import write_text
-from open_clap.messages import strict_json
+from open_clap.io.formats import strict_json
 from training.checkpoint.resolve import output_folder
 from training.checkpoint.starting_model import starting_model
 from training.data.sources.catalog import Catalog

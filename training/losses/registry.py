@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from open_clap.errors import InputError
+from open_clap.io.urls import require_secrets
 from open_clap.model import CLAP
 from open_clap.plugins import definition_of, load_plugin, require_arguments
 from training.losses.pairs import Pairs
@@ -82,6 +83,7 @@ def create_terms(entries: Sequence[Mapping[str, Any]]) -> list[Term]:
     terms, names = [], []
     for entry in entries:
         arguments = {key: one for key, one in entry.items() if key not in ("class", "weight")}
+        require_secrets(arguments)
         given = entry["class"] if "class" in entry else arguments.pop("name")
         found = find_loss(given) if isinstance(given, str) else given
         name = given.rpartition(":")[2] if isinstance(given, str) else definition_of(given).__name__

@@ -86,9 +86,9 @@ WSD_DECAY_SHARE = 0.2
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
     """The rate of the update that follows `step` earlier ones."""
-    if step < config.warmup:
-        return config.lr * (step + 1) / config.warmup
-    progress = (step - config.warmup) / (total_steps - config.warmup)
+    if step < (warmup := config.warmup_steps(total_steps)):
+        return config.lr * (step + 1) / warmup
+    progress = (step - warmup) / (total_steps - warmup)
     match config.schedule:
         case "cosine":
             return config.lr * (1 + math.cos(math.pi * progress)) / 2

@@ -9,6 +9,7 @@ from typing import Any
 from torch import profiler
 
 from open_clap.errors import InputError
+from open_clap.io.urls import require_secrets
 from open_clap.plugins import load_plugin, reference_to, require_arguments
 from training.distributed.world import World
 
@@ -41,6 +42,7 @@ class Callbacks:
 
     def _create(self, /, **arguments: Any) -> None:
         given = arguments.pop("class")
+        require_secrets(arguments)
         name = f"the callback {given if isinstance(given, str) else reference_to(given)}"
         callback = load_plugin(given, "the callback") if isinstance(given, str) else given
         if not (events := [event for event in EVENTS if hasattr(callback, event)]):

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from open_clap.errors import InputError
+from open_clap.io.urls import without_secrets
 from training.checkpoint.folder import RunFolder, read_records
 from training.checkpoint.identity import Identity
 from training.reporting.examples import read_showcases
@@ -33,7 +34,7 @@ class History:
         return cls(
             name=name,
             command=Identity.read(folder.identity).command,
-            settings=read_config_file(str(folder.config)),
+            settings=without_secrets(read_config_file(str(folder.config))),
             train=read_records(folder.train_log),
             results=read_records(folder.results),
             showcases=read_showcases(folder.examples),
@@ -83,7 +84,8 @@ def _collapse(run: History) -> Iterator[str]:
                     f"embedding (mean cosine {cosine:.4f}). Try a lower --lr or a longer --warmup."
                 )
     losses, chance = _recent(run, "loss"), _recent(run, "chance_loss")
-    warmed_up = losses and run.train[-1]["step"] > run.settings["warmup"]
+    stopped_rising = len(rates := run.values("lr")) > 1 and rates[-1] <= rates[-2]
+    warmed_up = losses and (stopped_rising or run.train[-1]["step"] > run.settings["warmup"])
     if warmed_up and chance and fmean(losses) > NEAR_CHANCE * fmean(chance):
         yield (
             f"The loss ({fmean(losses):.2f}) is no better than chance ({fmean(chance):.2f}). Try a "

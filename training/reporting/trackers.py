@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
 from open_clap.errors import InputError
-from open_clap.io.urls import redacted
+from open_clap.io.urls import redacted, without_secrets
 from open_clap.messages import first_line
 from training.reporting.examples import Showcase, as_mp3
 from training.settings.sections import TrackingConfig
@@ -88,19 +88,19 @@ class WeightsAndBiases:
 
         self._wandb, self._config = wandb, config
         hidden = () if config.examples else PRIVATE_SETTINGS
-        has_secret = any(redacted(argument) != argument for argument in sys.argv)
+        has_secret = redacted(line := " ".join(sys.argv)) != line or without_secrets(line) != line
         self._run = wandb.init(
             project=config.wandb_project or wandb.setup().settings.project or "open_clap",
             group=config.wandb_group,
-            notes=config.wandb_notes or None,
-            name=settings["name"] or config.wandb_notes or folder.name,
+            notes=settings["wandb_notes"] or None,
+            name=settings["name"] or settings["wandb_notes"] or folder.name,
             id=config.wandb_id or run_id,
             resume="allow",
             dir=folder,
             config={name: one for name, one in settings.items() if name not in hidden},
             # Messages name files and labels, and its record of the machine has the command line.
             settings=wandb.Settings(
-                console="off", x_disable_meta=has_secret or not config.examples
+                console="off", save_code=False, x_disable_meta=has_secret or not config.examples
             ),
         )
         # W&B's own step cannot go back, as ours does on a resume.

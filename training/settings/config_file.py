@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from training.settings.sections import RunConfig, default_run_name
 
 # ---- YAML configs: read one by its path or its shipped name, and write a run's.
 
-CONFIG_FILE = "config.yaml"
+CONFIG_FILE, RUN_FILE = "config.yaml", "run.json"
 PROVENANCE = "provenance"
 MAX_REPEATED = 1_000_000
 NULL = "tag:yaml.org,2002:null"
@@ -211,6 +212,9 @@ OWN_TO_A_RUN = (
     *("device", "dist_backend", "parallel"),
 )
 
+# What held before these settings were added.
+FORMER_DEFAULTS: dict[str, Any] = {"max_warmup_share": None, "long_clips": "centre"}
+
 Layer = Mapping[str, Any]
 
 
@@ -226,6 +230,8 @@ def merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
         # `--loss` is a list of one. A run's own config spells out both, with one of them unused.
         if layer.get("losses") or "loss" in layer:
             merged |= {"loss": LossConfig.loss, "losses": []}
+        if "warmup" in layer:
+            merged["max_warmup_share"] = None
         if layer.get("name") or layer.get("logs"):
             merged["output"] = None
         merged |= layer
@@ -238,6 +244,25 @@ def named_folder(given: Layer) -> Path | None:
         return Path(output).expanduser()
     name = given.get("name") or default_run_name()
     return Path(given.get("logs") or RunConfig.logs, name).expanduser() if name else None
+
+
+def earlier_defaults(given: Layer) -> dict[str, Any]:
+    """Return the settings that let a run go on as it began, if that was under other defaults.
+
+    Such a run is also spared the checks of its data that came with the new ones.
+    """
+    folder = named_folder(given)
+    # A probe may have a run for each checkpoint and fold.
+    inside = ("", "fold-*/", "step_*/", "epoch_*/", "*_*/fold-*/")
+    for path in (one for place in inside if folder for one in folder.glob(place + RUN_FILE)):
+        with suppress(LookupError, OSError, TypeError, ValueError):
+            recorded = json.loads(path.read_bytes())["settings"]
+            has_saved = any(path.parent.glob("checkpoints/step_*")) or any(
+                path.parent.glob("model")
+            )
+            if has_saved and FORMER_DEFAULTS.keys().isdisjoint(recorded):
+                return FORMER_DEFAULTS | {"text_max_length": recorded["text_max_length"]}
+    return {}
 
 
 def inherited(given: Layer) -> dict[str, Any]:

@@ -107,6 +107,9 @@ class DataConfig:
     just one."""
     text_augment_selection: Literal["all", "augment_only"] | None = None
     """Train on the captions under text_augment_all, or text_augment_t5, where a .json has them."""
+    long_clips: Literal["whole", "centre"] = "whole"
+    """What evaluation hears of a clip that is longer than --clip-seconds: the mean of windows that
+    cover it, as every other command does, or one window at its centre."""
     max_bad_fraction: float = 0.1
     """Stop once more than this share of the training clips are unusable."""
     read_timeout: float = 60.0

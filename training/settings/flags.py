@@ -11,6 +11,7 @@ from open_clap.errors import InputError, choices_of, flag
 from open_clap.plugins import refuse_code
 from training.settings.config_file import (
     Layer,
+    earlier_defaults,
     inherited,
     merge,
     nested_value,
@@ -142,6 +143,8 @@ def parse_command(
     layers = [with_implied(layer) for layer in layers]
     chosen = merge(layers)
     if "fork_from" in names:
+        # Above a shipped config, which may have changed too, and below all that the user gave.
+        layers.insert(int(config in shipped_configs()), earlier_defaults(chosen))
         layers.insert(0, inherited(chosen))
     merged = merge([dict(defaults(merge(layers))), *layers])
     has_weights = any(merged.get(name) for name in PRETRAINED)
@@ -212,13 +215,13 @@ SCORING = {
     *READING,
     *names_in(LayoutConfig, ModelConfig)
     - {"datasetinfos", "full_train_dataset", "drop_path", "frame_head"},
-    *("pretrained", "trust_code", "val_data", "val_where", "prompt"),
+    *("pretrained", "trust_code", "val_data", "val_where", "prompt", "long_clips"),
     *("device", "precision", "dist_backend", "parallel", "hang_timeout", "join_timeout"),
     *("eval_batch_size", "truncate_dim", "bootstrap", "prefetch_factor", "threads"),
     *WRITING,
 }
 IN_BULK = SCORING - WRITING - names_in(LayoutConfig) - {"val_data", "val_where", "bootstrap"}
-IN_BULK = IN_BULK - {"workers", "prefetch_factor"} | {"kernels"}
+IN_BULK = IN_BULK - {"workers", "prefetch_factor", "long_clips"} | {"kernels"}
 
 
 def parse_evaluation(

@@ -26,7 +26,9 @@ class OptimConfig:
     lr: float = 5e-4
     """Peak learning rate, reached when warm-up ends."""
     warmup: int = 10000
-    """Length of the linear ramp, in steps."""
+    """Length of the linear ramp, in steps. Unless it is given, at most a tenth of the run."""
+    max_warmup_share: float | None = 0.1
+    """The ramp is cut to this share of the run. Giving --warmup without it lifts the limit."""
     schedule: Literal["cosine", "linear", "constant", "step", "multi-step", "wsd"] = "cosine"
     """The rate after warm-up. cosine and linear end at 0; wsd stays level, then falls to 0."""
     decay_steps: tuple[int, ...] = ()
@@ -84,7 +86,7 @@ class OptimConfig:
     """Only in YAML: for audio, text, projections or scales, the settings in which it differs."""
 
     def __post_init__(self) -> None:
-        require_range(self, "warmup", "gradient_noise")
+        require_range(self, "warmup", "max_warmup_share", "gradient_noise")
         require_range(self, "muon_momentum", below=1)
         require_positive(self, "grad_clip_norm", "decay_factor", "layer_decay")
         for suffix in ("", "_pretrained", "_new"):
@@ -108,9 +110,15 @@ class OptimConfig:
         """The settings that hold for one group's parameters."""
         own: dict[str, Any] = {name: getattr(self, f"{name}_{group}", None) for name in SPLIT}
         own = {name: value for name, value in own.items() if value is not None}
+        if "warmup" in self.groups.get(group, {}):
+            own["max_warmup_share"] = None
         if "schedule" in self.groups.get(group, {}):
             own |= {"decay_steps": (), "decay_factor": OptimConfig.decay_factor}
         return replace(self, **own | self.groups.get(group, {}), groups={})
+
+    def warmup_steps(self, total_steps: int) -> int:
+        share = self.max_warmup_share
+        return self.warmup if share is None else min(self.warmup, int(share * total_steps))
 
     def _check_schedule(self) -> None:
         steps, allowed = self.decay_steps, {"step": [1], "wsd": [0, 1]}.get(self.schedule, [0])

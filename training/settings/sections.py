@@ -8,7 +8,7 @@ from typing import Any, Literal
 from open_clap.audio.specaugment import SpecAugmentConfig
 from open_clap.config import ModelConfig
 from open_clap.errors import InputError, flag, require_positive, require_range
-from open_clap.io.urls import redacted_settings
+from open_clap.io.urls import without_secrets
 from open_clap.plugins import reference_to
 from training.settings.data import DataConfig
 from training.settings.evaluation import EvaluationConfig, ProbeConfig
@@ -321,4 +321,4 @@ def default_settings() -> dict[str, Any]:
 
 def public_settings(settings: Settings) -> dict[str, Any]:
     """Flatten the settings for a file or a tracker, without the secrets in their URLs."""
-    return redacted_settings(flatten(settings))
+    return without_secrets(flatten(settings))

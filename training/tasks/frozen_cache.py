@@ -89,13 +89,12 @@ def _of_audio(
         return clips.wanted(some.start + number // views, number % views)
 
     count, make_batch = len(some) * views, partial(clips.make_views, some.start, views)
-    usable, outputs, problems = embedder.pool_audio(
-        model, count, wanted, make_batch, clips.row_bytes
-    )
+    found, problems = embedder.pool_audio(model, count, wanted, make_batch, clips.row_bytes)
     for problem in dict.fromkeys(problems):
         log.warning("another clip will take the place of %s", problem)
     rows = torch.full((count,), -1)
-    rows[usable] = torch.arange(len(usable))
+    rows[[*found]] = torch.arange(len(found))
+    outputs = torch.cat([one.rows for one in found.values()] or [torch.zeros(0, 0)])
     return outputs, rows, torch.arange(0, count + 1, views)
 
 

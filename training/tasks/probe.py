@@ -18,9 +18,8 @@ from torch.nn import functional as F
 from open_clap.config import ProbeLoss
 from open_clap.errors import InputError
 from open_clap.inference import inferring
-from open_clap.io.urls import redacted, redacted_settings
+from open_clap.io.urls import redacted, without_secrets
 from open_clap.model import CLAP
-from open_clap.outputs import project_distinct
 from open_clap.probe import Head, HeadConfig, Probe
 from open_clap.weights.folder import CONFIG_FILE
 from open_clap.weights.locate import open_pretrained
@@ -148,7 +147,7 @@ class ProbeTask(Task):
         record["probe"] = {
             **flatten(settings.probe),
             **flatten(settings.augment),
-            **redacted_settings({"train_data": list(settings.data.train_data)}),
+            **without_secrets({"train_data": list(settings.data.train_data)}),
             "where": list(settings.data.train_where),
             "num_samples": self.data.order.clips,
             "steps": step,
@@ -268,7 +267,7 @@ class FrozenProbeTask(ProbeTask):
         log.info("Embedding %d training clips", self.data.order.clips)
         with Precision(settings.hardware.precision, world.device).autocast():
             embedded = [self._features(source) for source in self.data.sources]
-        for source, (clips, _, problems) in zip(self.data.sources, embedded, strict=True):
+        for source, (clips, _, problems, _) in zip(self.data.sources, embedded, strict=True):
             bad = Omissions(bad=problems, lost=len(problems))
             require_few_bad(source.name, len(clips), bad, settings.data)
             for problem in problems:
@@ -324,8 +323,8 @@ class FrozenProbeTask(ProbeTask):
         describe_probe(self.probe, folder, self.settings.run.pretrained)
 
     def _outputs(self, model: Any, data: ValidationSet) -> Embedded:
-        features = self._features(data.source)
-        return features._replace(rows=project_distinct(model, features.rows, self.world.device))
+        with inferring(frozen := self.probe.model, gradients=False):
+            return self._embedder.clips(frozen, data.source, Probe(frozen, model))
 
     def _features(self, source: Source) -> Embedded:
         with inferring(model := self.probe.model, gradients=False):

@@ -17,8 +17,9 @@ from open_clap.config import DEFAULT_PROMPT, ModelConfig
 from open_clap.events import events_above
 from open_clap.huggingface import commit_of
 from open_clap.io.atomic import new_file, partial_path, publish, write_text, writing_to
-from open_clap.io.urls import redacted_settings
-from open_clap.messages import not_a_formula, printable, strict_json
+from open_clap.io.formats import strict_json
+from open_clap.io.urls import without_secrets
+from open_clap.messages import not_a_formula, printable
 from open_clap.model import CLAP
 from training.data.source import Source
 from training.evaluation.event_metrics import METRICS
@@ -49,7 +50,7 @@ def provenance(
         },
         "sets": {
             data.name: {
-                **redacted_settings({"source": str(data.spec.absolute())}),
+                **without_secrets({"source": str(data.spec.absolute())}),
                 "where": list(data.where),
                 "fingerprint": data.source.fingerprint,
                 "prompts": list(data.prompts or [DEFAULT_PROMPT]),
@@ -72,7 +73,7 @@ def describe_weights(model: CLAP, source: str | None) -> dict[str, Any]:
     towers = {"amodel": config.amodel, "tmodel": config.tmodel, "fusion": config.fusion}
     origin = {"commit": commit} if source and (commit := commit_of(source)) else {}
     return {
-        **redacted_settings({"source": source}),
+        **without_secrets({"source": source}),
         **origin,
         "sha256": digest.hexdigest(),
         **towers,
