@@ -262,7 +262,7 @@ def file_key(wanted: Wanted) -> bytes | None:
         return None
     if not ((found := stamp(audio.file)) and found.is_settled):
         return None
-    where = os.path.abspath(audio.file), audio.place, audio.start, audio.end  # noqa: PTH100
+    where = os.path.abspath(audio.file), audio.place, audio.part  # noqa: PTH100
     return key_of(ascii([where, found, how]).encode())
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Waveform = NDArray[np.float32]
 
 # Raise this when a file comes to give other samples, so that no cache keeps the old ones.
-DECODER_VERSION = 2
+DECODER_VERSION = 3
 CHUNK_SAMPLES = 1 << 20
 # An average that is 40 dB below the first channel is what is left of channels that cancel.
 CANCELLED = 0.01
@@ -86,9 +86,17 @@ def stream_channels(excerpt: Excerpt, crop: Crop | None = None) -> Iterator[tupl
                 kept = chunk[max(wanted.start - position, 0) : max(wanted.stop - position, 0)]
                 position += len(chunk)
                 if len(kept):
-                    yield rate, kept
+                    yield rate, _wanted_channels(kept, excerpt)
     if is_crop and position < wanted.stop:
         raise AudioError(f"{excerpt.name}: is shorter than its header says")
+
+
+def _wanted_channels(chunk: Waveform, excerpt: Excerpt) -> Waveform:
+    if (channel := excerpt.channel) is None:
+        return chunk
+    if not 0 <= channel < chunk.shape[1]:
+        raise AudioError(f"{excerpt.name}: has only the channels 0 to {chunk.shape[1] - 1}")
+    return np.ascontiguousarray(chunk[:, channel : channel + 1])
 
 
 def resample(waveform: Waveform, rate: float, new_rate: float) -> Waveform:

@@ -5,8 +5,6 @@ open the file and cut it into packets.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,7 +25,7 @@ def read_short_flac(excerpt: Excerpt, seconds: float) -> tuple[int, NDArray[np.i
     """The rate and (samples, channels); None unless it is a flawless file of up to `seconds`."""
     import av
 
-    if not excerpt.name.endswith(".flac") or not excerpt.is_whole or _size(excerpt) > MAX_BYTES:
+    if not excerpt.name.endswith(".flac") or not excerpt.is_whole or excerpt.size() > MAX_BYTES:
         return None
     content = excerpt.content()
     if not content.startswith(b"fLaC"):
@@ -60,16 +58,6 @@ def join_frames(frames: Sequence["AudioFrame"]) -> NDArray[np.int16]:
 
 def from_16_bits(samples: NDArray[np.int16]) -> NDArray[np.float32]:
     return np.multiply(samples, 1 / FULL_SCALE, dtype=np.float32)
-
-
-def _size(excerpt: Excerpt) -> int:
-    if isinstance(excerpt.file, bytes):
-        return len(excerpt.file)
-    if excerpt.place:
-        return excerpt.place[1]
-    with suppress(OSError):
-        return Path(excerpt.file).stat().st_size
-    return 0
 
 
 def _first_frame(content: bytes) -> int:

@@ -2,11 +2,13 @@
 
 import io
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.packets import (
@@ -19,6 +21,7 @@ from open_clap.audio.packets import (
     is_chained_ogg,
     seek,
     seeking_of,
+    track_of,
 )
 from open_clap.errors import AudioError
 
@@ -41,6 +44,10 @@ PADDING_SECONDS = 0.1
 EXACT_FORMATS = ("aiff", "au", "flac", "mp3", "w64", "wav")
 # Probing just one packet opens a WAV ten times faster. A playlist must not reach the network.
 OPTIONS = {"max_probe_packets": "1", "protocol_whitelist": "file,subfile"}
+HEAD_BYTES = 1 << 20
+ID3, ID3_HAS_FOOTER = re.compile(rb"ID3..(?P<flags>.)(?P<size>.{4})", re.DOTALL), 0x10
+# The format chunk of WAV or Wave64: the stored bits are the second group, and the valid bits last.
+EXTENSIBLE = re.compile(rb"(fmt (?:.{4}|.{20})\xfe\xff.{12})(..)(..)..", re.DOTALL)
 
 
 class Crop(NamedTuple):
@@ -67,10 +74,11 @@ class OpenFrames(NamedTuple):
 
 def read_header(excerpt: Excerpt) -> Header:
     with _opened(excerpt) as container:
-        codec = container.streams.audio[0].codec_context
+        codec = track_of(container).codec_context
         exact = format_of(container) in EXACT_FORMATS and seeking_of(container) == "exact"
         seconds = _within(excerpt, _checked_seconds(container, excerpt))
-        return Header(codec.sample_rate, codec.channels, seconds, exact)
+        channels = codec.channels if excerpt.channel is None else 1
+        return Header(codec.sample_rate, channels, seconds, exact)
 
 
 @contextmanager
@@ -106,28 +114,82 @@ def open_frames(excerpt: Excerpt, crop: Crop | None) -> Iterator[OpenFrames]:
 def _opened(excerpt: Excerpt) -> Iterator["InputContainer"]:
     import av
 
-    source: io.BytesIO | str
-    if isinstance(excerpt.file, bytes):
-        source = io.BytesIO(excerpt.file)
-    else:
-        # Or FFmpeg would take a name such as `take:1.wav` for a URL.
-        source = f"file:{Path(excerpt.file).absolute()}"
-        if excerpt.place:
-            offset, size = excerpt.place
-            if not size:
-                raise AudioError(f"{excerpt.name}: is empty")
-            source = f"subfile,,start,{offset},end,{offset + size},,:{source}"
-    # Before version 19, which lacks this option, PyAV refuses a file whose tags are not UTF-8.
-    tags: dict = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open(source, "r", options=dict(OPTIONS), **tags) as container:
-            if not container.streams.audio or not container.streams.audio[0].codec_context:
+        with _open_rightly(excerpt) as container:
+            if not container.streams.audio or not track_of(container).codec_context:
                 raise AudioError(f"{excerpt.name}: has no audio stream")
             # A second thread only gets in the way of the other loader workers.
-            container.streams.audio[0].codec_context.thread_count = 1
+            track_of(container).codec_context.thread_count = 1
             yield container
     except (av.FFmpegError, OSError) as error:
         raise AudioError(f"{excerpt.name}: {error.strerror}") from error
+
+
+def _open_rightly(excerpt: Excerpt) -> "InputContainer":
+    """Open a file as it is or, if FFmpeg would refuse or misread its header, with that mended."""
+    import av
+
+    # Before version 19, which lacks this option, PyAV refuses a file whose tags are not UTF-8.
+    tags: dict = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    open_file: Any = partial(av.open, mode="r", options=dict(OPTIONS), **tags)
+    try:
+        container = open_file(_address(excerpt))
+    except av.InvalidDataError:
+        return open_file(_MendedFile(excerpt))
+    if not _has_padded_samples(container):
+        return container
+    container.close()
+    return open_file(_MendedFile(excerpt))
+
+
+def _address(excerpt: Excerpt) -> io.BytesIO | str:
+    if isinstance(excerpt.file, bytes):
+        return io.BytesIO(excerpt.file)
+    # Or FFmpeg would take a name such as `take:1.wav` for a URL.
+    address = f"file:{Path(excerpt.file).absolute()}"
+    if not excerpt.place:
+        return address
+    offset, size = excerpt.place
+    if not size:
+        raise AudioError(f"{excerpt.name}: is empty")
+    return f"subfile,,start,{offset},end,{offset + size},,:{address}"
+
+
+def _has_padded_samples(container: "InputContainer") -> bool:
+    """Whether a WAV file's bit rate is not that of the samples which FFmpeg takes it to have."""
+    if format_of(container) not in ("wav", "w64") or not container.streams.audio:
+        return False
+    codec = track_of(container).codec_context
+    bits = codec and re.match(r"pcm_[suf](\d+)", codec.name)
+    return bool(bits and codec.bit_rate != codec.sample_rate * codec.channels * int(bits[1]))
+
+
+class _MendedFile:
+    """A file less the ID3 tags before it, whose header gives each sample's width as it is stored.
+
+    FFmpeg takes a WAV file's valid bits for that width, and so makes noise of 16 bits in 24.
+    """
+
+    def __init__(self, excerpt: Excerpt) -> None:
+        self._excerpt, self._start, self._position = excerpt, 0, 0
+        while tag := ID3.match(excerpt.some_bytes(self._start, 10)):
+            size = sum(byte << 7 * place for place, byte in enumerate(reversed(tag["size"])))
+            self._start += 10 + size + 10 * bool(tag["flags"][0] & ID3_HAS_FOOTER)
+        head = excerpt.some_bytes(self._start, HEAD_BYTES)
+        self._head = EXTENSIBLE.sub(rb"\1\2\3\2", head, count=1)
+
+    def read(self, size: int) -> bytes:
+        at = self._position
+        found = self._head[at : at + size] or self._excerpt.some_bytes(self._start + at, size)
+        self._position += len(found)
+        return found
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._excerpt.size() - self._start)[whence]
+        return self._position
 
 
 def _stated_seconds(container: "InputContainer") -> float | None:

@@ -3,10 +3,8 @@
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, islice, takewhile
-from pathlib import Path
 from statistics import median_low
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -14,7 +12,7 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError
 
 if TYPE_CHECKING:
-    from av import AudioFrame
+    from av import AudioFrame, AudioStream
     from av.container import InputContainer
 
 log = logging.getLogger(__name__)
@@ -58,9 +56,17 @@ def format_of(container: "InputContainer") -> str:
     return container.format.name.partition(",")[0]
 
 
+def track_of(container: "InputContainer") -> "AudioStream":
+    """Choose the audio track that a player would: the default one, or else the first."""
+    first, *others = tracks = container.streams.audio
+    if not others:
+        return first
+    return next((one for one in tracks if one.disposition & one.disposition.default), first)
+
+
 def seeking_of(container: "InputContainer") -> Seeking:
     """Say what a seek gives: the samples of a whole decode, their place, or not even that."""
-    codec = container.streams.audio[0].codec_context.name
+    codec = track_of(container).codec_context.name
     if not re.match(TIMED.get(format_of(container), "(?!)"), codec):
         return "rough"
     return "exact" if re.match(FORGETFUL, codec) else "aligned"
@@ -70,7 +76,7 @@ def decode_frames(container: "InputContainer", excerpt: Excerpt) -> Iterator["Au
     """Yield the frames from here on. Silence stands for what is damaged, to keep the timing."""
     import av
 
-    stream, by_time = container.streams.audio[0], format_of(container) in MARKS_GAPS
+    stream, by_time = track_of(container), format_of(container) in MARKS_GAPS
     decoder, name = _decoder(container, excerpt), excerpt.name
     tick, lost, due = float(stream.time_base or 0), 0.0, None
     # How far the timestamps have moved from the count of samples, in jumps too small to be gaps.
@@ -103,28 +109,19 @@ def _decoder(container: "InputContainer", excerpt: Excerpt) -> Any:
     """Return the stream's decoder, unless FFmpeg has chosen one that would give noise."""
     import av
 
-    chosen, kind = container.streams.audio[0].codec_context, format_of(container)
+    chosen, kind = track_of(container).codec_context, format_of(container)
     if chosen.name in MISTAKEN_DECODERS and (codec := MISTAKEN.get((kind, chosen.codec_tag[0]))):
         raise AudioError(f"{excerpt.name}: is in {codec}, which is not read: convert it to PCM")
     # FFmpeg reads the header of a big-endian WAV file, and then takes its samples for the usual.
     if (
         kind != "wav"
         or not re.fullmatch(r"pcm_\w+le", chosen.name)
-        or _part(excerpt, 0, 4) != b"RIFX"
+        or excerpt.some_bytes(0, 4) != b"RIFX"
     ):
         return chosen
     swapped: Any = av.CodecContext.create(chosen.name[:-2] + "be", "r")
     swapped.sample_rate, swapped.layout = chosen.sample_rate, chosen.layout
     return swapped
-
-
-def _part(excerpt: Excerpt, start: int, size: int) -> bytes:
-    """Read some of the audio file's bytes. A negative `start` counts from its end."""
-    if isinstance(excerpt.file, bytes):
-        return excerpt.file[start : start + size or None]
-    offset, whole = excerpt.place or (0, Path(excerpt.file).stat().st_size)
-    start = max(whole + start, 0) if start < 0 else start
-    return replace(excerpt, place=(offset + start, min(size, whole - start))).content()
 
 
 @lru_cache(maxsize=4096)
@@ -145,7 +142,7 @@ def _silence(like: "AudioFrame", samples: int) -> Iterator["AudioFrame"]:
 
 def first_frames(container: "InputContainer", frames: Iterator["AudioFrame"]) -> list["AudioFrame"]:
     """Take as many frames as it takes to tell when they begin."""
-    is_vorbis = container.streams.audio[0].codec_context.name == "vorbis"
+    is_vorbis = track_of(container).codec_context.name == "vorbis"
     return list(islice(frames, VORBIS_FRAMES_COMPARED if is_vorbis else 2))
 
 
@@ -155,7 +152,7 @@ def seek(
     """Go to a run-up before a sample, or return None if that fails. `first` begin the file."""
     import av
 
-    stream = container.streams.audio[0]
+    stream = track_of(container)
     is_vorbis = stream.codec_context.name == "vorbis"
     if (origin := _start_time(first)) is None or not stream.time_base:
         return None
@@ -194,7 +191,7 @@ def count_seconds(container: "InputContainer") -> float | None:
     """Find a file's length by going to its last packet, which decodes nothing."""
     import av
 
-    stream = container.streams.audio[0]
+    stream = track_of(container)
     try:
         container.seek(1 << 60, stream=stream)
         ends = [p.pts + (p.duration or 0) for p in container.demux(stream) if p.pts is not None]
@@ -205,7 +202,7 @@ def count_seconds(container: "InputContainer") -> float | None:
 
 def is_chained_ogg(excerpt: Excerpt) -> bool:
     """Whether an Ogg file is several, end to end, so that its timestamps start over."""
-    head, tail = (_part(excerpt, start, OGG_PAGE_BYTES) for start in (0, -OGG_PAGE_BYTES))
+    head, tail = (excerpt.some_bytes(start, OGG_PAGE_BYTES) for start in (0, -OGG_PAGE_BYTES))
     # A page's header has its flags, of which 2 begins a stream, a position and the stream's number.
     page = re.compile(rb"OggS\0([\0-\7]).{8}(.{4})", re.DOTALL)
     opening = takewhile(lambda found: found[0] == b"\2", page.findall(head))

@@ -160,7 +160,7 @@ class AudioCache:
             found = now
         else:
             return None
-        name = name_of(file, excerpt.place, excerpt.start, excerpt.end, form)
+        name = name_of(file, excerpt.place, excerpt.part, form)
         return AudioEntry(self.folder / f"{name[:2]}/{name[2:]}", found)
 
     def read(self, entry: AudioEntry) -> Decoded | None:

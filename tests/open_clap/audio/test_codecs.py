@@ -1,6 +1,7 @@
 """What we decode against libsndfile and FFmpeg's command line, and files with faults."""
 
 import re
+import struct
 
 import numpy as np
 import pytest
@@ -108,6 +109,92 @@ def test_a_file_decodes_as_libsndfile_has_it_or_is_named(tmp_path, kind, subtype
     tolerance = 0.4 if subtype.startswith("G72") else 0.1 if "ADPCM" in subtype else 1e-3
     assert (found[: rate - 1200] - expected[: rate - 1200]).std() < tolerance * expected.std()
     assert_stretches_match(path, [3.1] if subtype == "PCM_24" else [], rate)
+
+
+def assert_as_libsndfile(path, reference=None):
+    expected = soundfile.read(reference or path, dtype="float32", always_2d=True)[0]
+    for excerpt in (Excerpt.of(path), Excerpt.of(path.read_bytes())):
+        found = np.concatenate([chunk for _, chunk in stream_channels(excerpt)])
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+        assert read_header(excerpt).seconds == pytest.approx(len(expected) / 8000)
+    assert_stretches_match(path, [0.3, 3.1], 8000)
+
+
+def padded_wav(kind, stored, valid, channels):
+    """Write PCM whose samples have `valid` bits at the top of `stored`."""
+    samples = np.stack([clicks(4, 8000, seed) for seed in range(channels)], 1)
+    integers = (samples * 2 ** (valid - 1)).astype("<i8") << 32 - valid
+    data = integers.astype("<i4").view("u1").reshape(-1, 4)[:, 4 - stored // 8 :].tobytes()
+    stride, is_plain = stored // 8 * channels, kind == "plain"
+    form = struct.pack("<HIIH", channels, 8000, 8000 * stride, stride)
+    more = struct.pack("<HHHI", stored, 22, valid, 0) + bytes.fromhex(PCM_GUID)
+    form = b"\1\0" + form + struct.pack("<H", valid) if is_plain else b"\xfe\xff" + form + more
+    if kind == "w64":
+        ours = bytes.fromhex("f3acd3118cd100c04f8edb8a")
+        chunks = [(b"fmt ", form), (b"data", data)]
+        body = b"wave" + ours
+        body += b"".join(n + ours + struct.pack("<Q", 24 + len(c)) + c for n, c in chunks)
+        riff = b"riff" + bytes.fromhex("2e91cf11a5d628db04c10000")
+        return riff + struct.pack("<Q", 24 + len(body)) + body
+    chunks = [(b"JUNK", bytes(9000)), (b"fmt ", form), (b"data", data)]
+    body = b"".join(name + struct.pack("<I", len(content)) + content for name, content in chunks)
+    if kind == "rf64":
+        sizes = struct.pack("<IQQQI", 28, len(body) + 40, len(data), len(samples), 0)
+        return b"RF64\xff\xff\xff\xffWAVEds64" + sizes + body
+    return b"RIFF" + struct.pack("<I", 4 + len(body)) + b"WAVE" + body
+
+
+PCM_GUID = "0100000000001000800000aa00389b71"
+WIDTHS = [(stored, valid) for stored in (16, 24, 32) for valid in range(8, stored + 1, 4)]
+
+
+@pytest.mark.parametrize("kind", ["plain", "extensible", "rf64", "w64"])
+def test_any_valid_bits_in_any_width_decode_as_libsndfile_has_them(tmp_path, kind):
+    for number, (stored, valid) in enumerate(WIDTHS):
+        # A plain header has just one count of bits, which is rounded up to bytes.
+        if kind != "plain" or stored - valid < 8:
+            content = padded_wav(kind, stored, valid, channels=1 + number % 3)
+            (path := tmp_path / f"{valid}-in-{stored}.wav").write_bytes(content)
+            assert_as_libsndfile(path)
+
+
+@pytest.mark.parametrize("kind", ["WAV", "AIFF", "FLAC", "W64", "AU", "CAF", "padded"])
+def test_tags_before_a_files_header_are_passed_over(tmp_path, kind):
+    if kind == "padded":
+        (tmp_path / "plain").write_bytes(padded_wav("extensible", 24, 16, 2))
+    else:
+        soundfile.write(tmp_path / "plain", clicks(4, 8000), 8000, "PCM_16", format=kind)
+    tag = b"ID3\3\0\0\0\0\2\1" + b"TIT2\0\0\0\4\0\0\0dog".ljust(257, b"\0")
+    for count in (1, 2):
+        (path := tmp_path / "tagged.wav").write_bytes(
+            count * tag + (tmp_path / "plain").read_bytes()
+        )
+        assert_as_libsndfile(path, tmp_path / "plain")
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("mp4", "alac"), ("mov", "alac"), ("mkv", "flac")])
+@pytest.mark.parametrize("default", [0, 1])
+def test_the_default_track_is_heard(ffmpeg, tmp_path, suffix, codec, default):
+    tracks = [write_wav(tmp_path / f"{n}.wav", clicks(4, 8000, n), 8000) for n in range(2)]
+    marks = [f"-disposition:a:{default}", "default", f"-disposition:a:{1 - default}", 0]
+    inputs = ["-i", tracks[0], "-i", tracks[1], "-map", 0, "-map", 1]
+    ffmpeg(*inputs, "-c:a", codec, *marks, path := tmp_path / f"a.{suffix}")
+    np.testing.assert_array_equal(read_audio(path, 8000), read_audio(tracks[default], 8000))
+    assert_stretches_match(path, [3.1], 8000)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac"])
+def test_an_excerpt_may_be_one_channel(tmp_path, suffix):
+    samples = np.stack([clicks(4, 8000, seed) for seed in range(2)], 1)
+    soundfile.write(path := tmp_path / f"a.{suffix}", samples, 8000, "PCM_16")
+    expected, whole = soundfile.read(path, dtype="float32")[0], Excerpt.of(path)
+    for channel in (0, 1):
+        found = read_audio(whole.on_channel(channel), 8000)
+        np.testing.assert_array_equal(found, expected[:, channel])
+    found = read_audio(whole.cut(3, 3.5).on_channel(1), 8000)
+    np.testing.assert_array_equal(found, expected[24000:28000, 1])
+    with pytest.raises(AudioError, match=r"\(channel 2\): has only the channels 0 to 1"):
+        read_audio(whole.on_channel(2), 8000)
 
 
 @pytest.mark.parametrize("suffix", ["ogg", "webm"])
