@@ -3,8 +3,9 @@
 import logging
 import platform
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from open_clap.errors import InputError
 from open_clap.io.atomic import naming_write_errors, writing_to
+from open_clap.model import CLAP
 from open_clap.weights.checkpoint import (
     checkpoints_in,
     fill_from_checkpoint,
@@ -20,19 +22,22 @@ from open_clap.weights.checkpoint import (
 from open_clap.weights.folder import EMA_FOLDER
 from training import train
 from training.checkpoint.folder import RunFolder
-from training.checkpoint.identity import Identity
+from training.checkpoint.identity import Identity, of_weights
 from training.checkpoint.manager import drop_base
-from training.checkpoint.resolve import output_folder, resolve
+from training.checkpoint.resolve import output_folder, resolve, timed_folder
 from training.checkpoint.restore import fork_point, newest_intact
 from training.checkpoint.retention import Score
+from training.data.source import Source
 from training.distributed.console import RunLog, console, logging_to
 from training.distributed.join import join_world
 from training.distributed.stopping import STOPPED, StoppedError
 from training.distributed.world import World
 from training.evaluation.outcome import ema_key
 from training.evaluation.reports.tables import results_table
+from training.evaluation.validation_set import count_shared
 from training.monitor import RunMonitor
 from training.reporting.callbacks import Callbacks
+from training.settings.config_file import FORMER_DEFAULTS
 from training.settings.sections import Settings, public_settings
 from training.settings.step_schedule import StepSchedule
 from training.state import TrainState, create_state
@@ -68,6 +73,7 @@ def run_training(given: Settings, create_task: CreateTask, world: World) -> Endi
             log.info("This run has already finished; another --output or --name starts a new one.")
             world.run_on_all_ranks(partial(_restore_terms, task, folder))
             return run.finish()
+        run.count_shared()
         log.info("Building the model")
         world.run_on_all_ranks(task.build_model)
         with ExitStack() as training:
@@ -78,7 +84,9 @@ def run_training(given: Settings, create_task: CreateTask, world: World) -> Endi
             return run.finish()
         world.stop.leave_marker()
         step = monitor.state.step
-        log.info("Stopped and saved at step %d; the same command resumes", step)
+        named = timed_folder(folder.path)
+        how = f"the same command with --output {named}" if named else "the same command"
+        log.info("Stopped and saved at step %d; %s resumes", step, how)
         return Ending({STOPPED: step}, monitor.checkpoints.path_of(step) if step else None)
 
 
@@ -138,6 +146,43 @@ def _restore_terms(task: Task, folder: RunFolder) -> None:
         fill_from_checkpoint(tensors, saved[-1])
 
 
+def _require_own_model(earlier: Identity, now: Identity, folder: RunFolder) -> None:
+    """Refuse a program's `model=` that would get the weights of another model's run."""
+    given, latest = now.fingerprints.get("model"), folder.latest_weights()
+    if not given or given == earlier.fingerprints.get("model"):
+        return
+    # The releases that began such runs let a script draw its model anew.
+    if FORMER_DEFAULTS.keys().isdisjoint(earlier.settings) and not folder.model.exists():
+        return
+    if given != [of_weights(str(latest))]:
+        raise InputError(
+            f"{folder.path} holds a run that started from other weights than model= has: choose "
+            f"another output or, to go on with that run, give model=open_clap.load({str(latest)!r})"
+            ". A script that makes a new model resumes if it calls torch.manual_seed first"
+        )
+
+
+def _name_unfinished(now: Identity, folder: RunFolder) -> None:
+    """Point to each run of the same command that is waiting in a folder named after its time."""
+    if not (timed := timed_folder(folder.path)):
+        return
+    for other in sorted(timed.parent.glob("*/")):
+        theirs = RunFolder(other / folder.path.relative_to(timed))
+        with suppress(InputError):
+            if theirs.has_unfinished_run() and (earlier := theirs.earlier_run()):
+                earlier.require_same_run(now, other)
+                advice = f"This is a new run; --output {other} resumes that one"
+                log.warning("the same run is unfinished in %s. %s", other, advice)
+
+
+def _count_cut(sources: Sequence[Source], model: CLAP, prompts: Sequence[str]) -> None:
+    for source in (one.stored() for one in sources if one.column("captions") is not None):
+        texts = [text for clip in source.some_annotations() for text in clip.texts(prompts)]
+        if cut := model.tokenizer.count_cut(texts):
+            limit = f"--text-max-length {model.config.text_max_length}"
+            log.warning(f"{source.name}: {cut} of {len(texts)} sampled captions are cut to {limit}")
+
+
 class _Run:
     """A run's folder, with the task that is to be trained into it."""
 
@@ -169,11 +214,21 @@ class _Run:
         )
         if earlier:
             earlier.require_same_run(identity, folder.path)
-            # Not refused, since a script that is run again may draw its new model at random.
-            if earlier.differs(identity, "model"):
-                warning = "%s started from other weights than model= has; it gets the run's"
-                log.warning(warning, folder.path)
+            world.on_main(lambda: _require_own_model(earlier, identity, folder))
+        else:
+            world.on_main(lambda: _name_unfinished(identity, folder))
         self._identity = earlier.completed_by(identity) if earlier else identity
+
+    def count_shared(self) -> None:
+        """Have each validation set say, with its scores, how many of its clips are trained on."""
+        task = self.task
+        for place, data in enumerate(task.validation):
+            if shared := self._world.on_main(partial(count_shared, data.source, task.data.sources)):
+                task.validation[place] = replace(data, num_shared=shared)
+                advice = "so its scores are too high; --exclude leaves them out of training"
+                log.warning(
+                    "%s: %d clips are in the training data too, %s", data.name, shared, advice
+                )
 
     def restore(self, training: ExitStack) -> RunMonitor:
         """Lock the folder, make the state, and load the run's newest checkpoint or its fork's.
@@ -268,6 +323,8 @@ class _Run:
         log.info(f"{order.clips} training clips, {steps} steps of {order.global_batch_size}")
         log.info(f"World size {world.size}, {hardware.parallel}: {', '.join(places)}")
         self.task.warn_of_omissions()
+        if isinstance(self.task.model, CLAP):
+            _count_cut(self.task.data.sources, self.task.model, settings.data.prompt)
         if (warmup := settings.optim.warmup_steps(steps)) > steps:
             log.warning(f"--warmup {warmup} outlasts the run, which never reaches --lr")
         if state.step:

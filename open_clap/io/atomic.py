@@ -4,7 +4,7 @@ import filecmp
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -42,20 +42,6 @@ def new_file(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial_path(path).unlink()
-
-
-def writable_file(given: str, setting: str, suffixes: Sequence[str]) -> Path:
-    """Check that a command can write its result, so that it finds out before the work."""
-    target = Path(given)
-    # The suffix also keeps a slip of the hand from overwriting a recording.
-    if target.suffix.lower() not in suffixes or target.is_dir():
-        endings = " or ".join(suffixes)
-        raise InputError(f"{setting} must be a file whose name ends in {endings}, got {target}")
-    with naming_write_errors(f"cannot write {target}"):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial_path(target).touch()
-        partial_path(target).unlink()
-    return target
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,8 +1,9 @@
 """Go through a user's folders, and find one on this machine's own disk."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from open_clap.errors import InputError
 
@@ -44,14 +45,23 @@ def local_scratch() -> Path | None:
     """The first temporary folder that can be written, and is neither in memory nor remote."""
     named = filter(None, map(os.environ.get, ("SLURM_TMPDIR", "TMPDIR")))
     folders = (Path(name) for name in (*named, *USUAL_FOLDERS) if os.access(name, os.W_OK))
-    return next(filter(_is_on_a_disk, folders), None)
+    # Only Linux says what is mounted, and only there are clusters run.
+    return next((one for one in folders if mount_of(one).kind in (*ON_A_DISK, None)), None)
 
 
-def _is_on_a_disk(folder: Path) -> bool:
-    # Only Linux says, and only there are clusters run.
+class Mount(NamedTuple):
+    kind: str | None = None
+    options: Sequence[str] = ()
+
+
+def mount_of(path: Path) -> Mount:
+    """Describe the file system that a path is on, as far as the system says."""
     if not MOUNTS.exists():
-        return True
-    mounts = (line.split() for line in os.fsdecode(MOUNTS.read_bytes()).splitlines())
-    kinds = {Path(place.replace(r"\040", " ")): kind for _, place, kind, *_ in mounts}
-    real = folder.resolve()
-    return next((kinds[one] for one in (real, *real.parents) if one in kinds), "") in ON_A_DISK
+        return Mount()
+    lines = (line.split() for line in os.fsdecode(MOUNTS.read_bytes()).splitlines())
+    mounts = {
+        Path(place.replace(r"\040", " ")): Mount(kind, options.split(","))
+        for _, place, kind, options, *_ in lines
+    }
+    real = path.resolve()
+    return next((mounts[one] for one in (real, *real.parents) if one in mounts), Mount(""))

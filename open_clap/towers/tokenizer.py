@@ -1,7 +1,8 @@
 """Turn captions into token ids, padded only to the longest of their batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from copy import copy
 from pathlib import Path
 
 import torch
@@ -15,10 +16,14 @@ from open_clap.plugins import is_plugin
 from open_clap.towers.base import length_mask
 from open_clap.towers.registry import TEXT_TOWERS
 
+# The most tokens that stand for no text, such as those of the start and the end.
+MARKERS = 4
+
 
 class Tokenizer(ABC):
     vocabulary_size: int
     pad_id: int
+    max_length: int
 
     def __call__(self, captions: str | Sequence[str]) -> tuple[Tensor, Tensor]:
         """Return ids (batch, tokens) and their mask (batch, tokens), False at padding."""
@@ -26,6 +31,14 @@ class Tokenizer(ABC):
         rows = [torch.tensor(row, dtype=torch.long) for row in self.encode(captions)]
         ids = pad_sequence(rows, batch_first=True, padding_value=self.pad_id)
         return ids, length_mask(torch.tensor([len(row) for row in rows]), ids.shape[1])
+
+    def count_cut(self, captions: Iterable[str]) -> int:
+        """Count the captions that have more than `max_length` tokens."""
+        # A token has at least a byte, so most captions need no closer look.
+        long = [one for one in captions if len(one.encode()) + MARKERS > self.max_length]
+        roomier = copy(self)
+        roomier.max_length += 1
+        return sum(len(row) > self.max_length for row in roomier.encode(long)) if long else 0
 
     @abstractmethod
     def encode(self, captions: list[str]) -> list[list[int]]:

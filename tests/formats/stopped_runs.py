@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tests.support import evaluations
-from tests.support.runs import column, unfinish
+from tests.support.runs import column, records, unfinish
 from tests.support.sounds import tone, write_wav
 from training import Trainer
 
@@ -48,13 +48,18 @@ RUNS = {
     "packed": {"train_data": "shards"},
     "list": {"train_data": rows},
     "iterable": {"train_data": lambda: iter(rows())},
+    # With the release's default warm-up, caption length, and centres of long clips.
+    "defaults": {"train_data": "long.csv", "val_data": "long.csv", "warmup": None, "lr": 100}
+    | {"val_every": 1, "clip_seconds": 0.2},
 }
 
 
 def train(name):
     own = {key: one() if callable(one) else one for key, one in RUNS[name].items()}
-    Trainer(**SETTINGS, **own, output=name).fit()
-    return column(Path(name), "loss")
+    given = {key: one for key, one in (SETTINGS | own).items() if one is not None}
+    Trainer(**given, output=name).fit()
+    scores = records(Path(name), "results") if name == "defaults" else []
+    return column(Path(name), "loss") + [one["long/loss"] for one in scores]
 
 
 def _write_data():
@@ -67,6 +72,8 @@ def _write_data():
         events.append(f"clips/{clip}.wav,0.05,0.1,{'low' if clip < 3 else 'high'}")
     Path("tones.csv").write_text("\n".join([*tones, "clips/1.wav,again,other"]))
     Path("events.csv").write_text("\n".join([*events[:-1], "clips/5.wav,,,", "clips/0.wav,0,0,b"]))
+    long = [f"clips/{clip}.wav,{clip} {'and then another tone ' * clip}" for clip in range(6)]
+    Path("long.csv").write_text("\n".join(["audio,caption", *long]))
     evaluations.run("pack", "tones.csv --output shards")
 
 

@@ -1,5 +1,6 @@
 """A user's terms and towers are looked after like our own, and no copy of state is left behind."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -23,6 +24,7 @@ from tests.support.runs import (
 )
 from training import Trainer, evaluate_model
 from training import train as loop
+from training.settings.config_file import FORMER_DEFAULTS
 
 
 class Head(nn.Module):
@@ -132,6 +134,10 @@ def test_the_averages_frozen_layers_are_the_checkpoints(table, tmp_path):
 
     unbroken = run(seed=0)
     unfinish(tmp_path / "run", keep_step=3)
+    # A run that a release began may be resumed with a model that was drawn anew.
+    record = json.loads((path := tmp_path / "run" / "run.json").read_text())
+    record["settings"] = {k: v for k, v in record["settings"].items() if k not in FORMER_DEFAULTS}
+    path.write_text(json.dumps(record))
     assert run(seed=1) == unbroken
 
 

@@ -1,12 +1,10 @@
 """The run folder: its layout, its lock, its logs and the files that describe the run."""
 
-import errno
 import fcntl
 import json
-import logging
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from torch import nn
 import open_clap
 from open_clap.errors import InputError
 from open_clap.io.atomic import naming_write_errors, write_text
+from open_clap.io.claims import locked
 from open_clap.io.formats import strict_json
 from open_clap.towers.base import towers_of
 from open_clap.weights.checkpoint import checkpoints_in
@@ -24,8 +23,6 @@ from training.checkpoint.identity import Identity
 from training.evaluation.reports.tables import aligned
 from training.settings.config_file import CONFIG_FILE, config_text
 from training.settings.installation import versions
-
-log = logging.getLogger(__name__)
 
 # ---- The logs with one JSON object for each step.
 
@@ -61,6 +58,7 @@ def _line(record: Mapping[str, float | None]) -> str:
 WRITTEN_BY_A_RUN = (
     *(CONFIG_FILE, "struct.txt", "train.jsonl", "results.jsonl", "report.html", "examples.json"),
     *("checkpoints", "model", EMA_FOLDER, "tensorboard", "frozen-outputs"),
+    *("base-*.safetensors", "code/open_clap", "code/training", "profile/rank*", "linear_probe*"),
 )
 LEVELS = 2
 
@@ -119,33 +117,25 @@ class RunFolder:
     def earlier_run(self) -> Identity | None:
         """The run to continue. One that stopped before it saved anything binds nobody."""
         if not self.identity.is_file():
-            for name in WRITTEN_BY_A_RUN:
-                if (self.path / name).exists():
-                    raise InputError(
-                        f"{self.path} is not a run folder, and training would overwrite its "
-                        f"{name}: choose another --output"
-                    )
+            if found := [one for name in WRITTEN_BY_A_RUN for one in self.path.glob(name)]:
+                raise InputError(
+                    f"{self.path} is not a run folder, and training would overwrite its "
+                    f"{found[0].relative_to(self.path)}: choose another --output"
+                )
             return None
-        has_saved = self.model.exists() or checkpoints_in(self.checkpoints)
-        return Identity.read(self.identity) if has_saved else None
+        # This also refuses another program's file of that name.
+        identity = Identity.read(self.identity)
+        return identity if self.latest_weights() else None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder and keep other jobs out of it, for as long as this process lives."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
-        with file:
-            try:
-                # Unlike flock, this lock is not inherited by workers, which may outlive a kill.
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise InputError(f"another job is training in {self.path}") from error
-                log.warning("%s cannot be locked (%s)", self.path, error.strerror)
-            yield
+    def latest_weights(self) -> Path | None:
+        """The final model, or else the newest checkpoint."""
+        saved = [self.model] if self.model.exists() else checkpoints_in(self.checkpoints)
+        return saved[-1] if saved else None
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Create the folder and keep other jobs out of it."""
+        # A loader's workers may outlive a kill.
+        return locked(self.path / ".lock", f"another job is training in {self.path}", fcntl.lockf)
 
     def describe(self, identity: Identity, settings: Mapping[str, Any], model: nn.Module) -> None:
         """Write `run.json`, `config.yaml` from the flat `settings`, and `struct.txt`."""

@@ -163,7 +163,7 @@ class Identity:
         except InputError:
             raise
         except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
-            raise InputError(f"cannot read {path}: {error!r}") from error
+            raise InputError(f"cannot read {path} as a run's record: {error!r}") from error
 
     def differs(self, now: Self, name: str) -> bool:
         """Compare a fingerprint as far as both know it. An older run has fewer of them."""

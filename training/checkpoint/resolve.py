@@ -17,11 +17,19 @@ from training.settings.config_file import named_folder
 from training.settings.data import DataConfig
 from training.settings.sections import PRETRAINED, Settings
 
+TIMED = r"\d{8}-\d{6}-"
+
 
 def output_folder(settings: Settings) -> Path:
     run, model = settings.run, settings.model
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{Path(model.amodel).name}-{Path(model.tmodel).name}"
     return (named_folder(vars(run)) or Path(run.logs, name).expanduser()).absolute()
+
+
+def timed_folder(run: Path) -> Path | None:
+    """Return the folder that `output_folder` named after the time, if a run is in one."""
+    # A probe's runs lie below it, by checkpoint and fold.
+    return next((one for one in (run, *run.parents[:2]) if re.match(TIMED, one.name)), None)
 
 
 def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | None) -> Settings:

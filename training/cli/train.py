@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from open_clap.collector import without_collecting
-from open_clap.errors import InputError
-from open_clap.io.atomic import writing_to
+from open_clap.io.claims import REPORT, claim
 from training.distributed.launcher import find_placement
 from training.settings.config_file import Layer
 from training.settings.flags import (
@@ -110,13 +109,9 @@ def report(spelling: str, argv: list[str]) -> dict[str, Any]:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders")
     parser.add_argument("--output", type=Path, default=Path("compare.html"), help="[compare.html]")
     flags = parser.parse_args(argv)
-    output = flags.output.expanduser()
-    # The suffix also keeps a slip of the hand from overwriting something else.
-    if output.suffix != ".html":
-        raise InputError(f"--output must be a file whose name ends in .html, got {output}")
+    output = claim(flags.output, REPORT)
     from training.checkpoint.folder import RunFolder
     from training.reporting.page import write_report
 
-    with writing_to(output.parent):
-        write_report([RunFolder(path.expanduser()) for path in flags.runs], output)
+    write_report([RunFolder(path.expanduser()) for path in flags.runs], output)
     return {"output": str(output), "num_runs": len(flags.runs)}

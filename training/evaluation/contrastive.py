@@ -110,11 +110,15 @@ def _retrieve(
             sample = _sample(model, scored[-1], captions[number])
             outcome.retrieved = Retrieved(embedded.clips, captions[number], found, sample)
             outcome.metrics |= {"num_captions": len(text), **found.metrics(data.resamples)}
+            if cut := model.tokenizer.count_cut(captions[number]):
+                outcome.metrics["num_captions_cut"] = cut
             distinct = text[[*{one: row for row, one in enumerate(captions[number])}.values()]]
             outcome.metrics |= _likeness(embedded.rows, "audio") | _likeness(distinct, "text")
     if len(scored) == sets[0].sets_in_all > 1:
-        names = ("num_samples", "num_bad", "num_missing", "num_captions")
-        counts = {name: sum(one.metrics[name] for one in outcomes.values()) for name in names}
+        counts: dict[str, float] = {}
+        for name, value in (pair for one in outcomes.values() for pair in one.metrics.items()):
+            if name.startswith("num_"):
+                counts[name] = counts.get(name, 0) + value
         metrics = _retrieval(model, scored).metrics(sets[0].resamples)
         outcomes[pooled_name(sets)] = Outcome(counts | metrics)
 

@@ -1,10 +1,17 @@
 """A set to evaluate on, with its classes and their texts."""
 
+import hashlib
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
+from typing import Any
 
+import numpy as np
+
+from open_clap.audio.excerpt import AudioFile, Excerpt
 from open_clap.errors import AudioError, InputError
 from open_clap.model import CLAP, Side
 from training.data.captions import spoken
@@ -22,6 +29,8 @@ from training.settings.sections import LoopConfig
 log = logging.getLogger(__name__)
 
 EXAMPLES_SHOWN = 5
+# Of the training files that are like a validation clip in their size alone.
+MOST_COMPARED = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +48,8 @@ class ValidationSet:
     resamples: int
     detection: DetectionConfig
     sets_in_all: int
+    num_shared: int = 0
+    """How many of its clips are in the run's training data too."""
 
     @property
     def name(self) -> str:
@@ -78,6 +89,7 @@ class ValidationSet:
             "num_samples": usable,
             "num_bad": len(problems) + omissions.dropped,
             "num_missing": omissions.missing,
+            **({"num_shared": self.num_shared} if self.num_shared else {}),
         }
 
     def require_classes(self) -> None:
@@ -170,3 +182,72 @@ def warn_of_unknown_labels(name: str, labels: set[str], classes: Classes) -> Non
     if unknown := sorted(label for label in labels if not classes.numbers([label])):
         some = ", ".join(map(repr, unknown[:EXAMPLES_SHOWN]))
         log.warning("%s: ignored %d labels that are no class: %s", name, len(unknown), some)
+
+
+def count_shared(source: Source, training: Sequence[Source]) -> int:
+    """Count the clips that training hears too: the same file or a copy, in whole or in part."""
+    source, training = source.stored(), [one.stored() for one in training]
+    if source.column("file") is None:
+        return len(source) * any(one.fingerprint == source.fingerprint for one in training)
+    others = [other for one in training for other in _lookalikes(one, source)]
+    sizes = {size for size, _ in others}
+    rows = (row for row, size in enumerate(source.column("size").to_pylist()) if size in sizes)
+    clips = [audio for row in rows if isinstance(audio := source.item(row).audio, Excerpt)]
+    theirs = [audio for _, audio in others]
+    # Only files whose middles are alike are read in full.
+    for in_full in (False, True):
+        digest = cache(partial(_digest, in_full=in_full))
+        both = {digest(x.file, x.place) for x in clips} & {digest(x.file, x.place) for x in theirs}
+        clips, theirs = (
+            [one for one in some if (found := digest(one.file, one.place)) and found in both]
+            for some in (clips, theirs)
+        )
+    parts = defaultdict(list)
+    for one in theirs:
+        parts[digest(one.file, one.place)].append((one.start, one.end or np.inf, one.channel))
+    heard = {content: np.array(some, float).T for content, some in parts.items()}
+
+    def is_heard(clip: Excerpt) -> bool:
+        starts, ends, channels = heard[digest(clip.file, clip.place)]
+        on_channel = clip.channel is None or np.isnan(channels) | (channels == clip.channel)
+        return bool(((starts < (clip.end or np.inf)) & (ends > clip.start) & on_channel).any())
+
+    return sum(map(is_heard, clips))
+
+
+def _lookalikes(source: Source, like: Source) -> list[tuple[int, Excerpt]]:
+    """Pick out, from millions of clips, those that have the size of one of `like`'s.
+
+    If they are many, as with WAV files of one length, most must have its name or id too.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def names(clips: Source, rows: np.ndarray) -> Iterator[Any]:
+        for column in ("id", "file", "member"):
+            values = clips.column(column).take(rows).cast(pa.large_binary())
+            yield pc.replace_substring_regex(values, r"^.*/|\.\w+$", "")
+
+    if source.column("file") is None:
+        return []
+    rows = np.flatnonzero(pc.is_in(sizes := source.column("size"), like.column("size")))
+    if len(rows) > MOST_COMPARED:
+        known = pa.concat_arrays([*names(like, np.arange(len(like)))])
+        known = known.filter(pc.greater(pc.binary_length(known), 0))
+        is_named = np.any([pc.is_in(some, known) for some in names(source, rows)], axis=0)
+        named = rows[is_named][: MOST_COMPARED + 10 * len(like)]
+        rows = np.concatenate([named, rows[~is_named][:MOST_COMPARED]])
+    clips = ((sizes[row].as_py(), source.item(row).audio) for row in rows.tolist())
+    return [(size, audio) for size, audio in clips if isinstance(audio, Excerpt)]
+
+
+def _digest(file: AudioFile, place: tuple[int, int] | None, in_full: bool) -> bytes | None:
+    whole = Excerpt(file=file, name="", place=place)
+    with suppress(AudioError):
+        # A pipe has no size, and could make a read wait for ever.
+        if size := whole.size():
+            digest = hashlib.sha256(str(size).encode())
+            for block in whole.blocks() if in_full else [whole.some_bytes(size // 2, 4096)]:
+                digest.update(block)
+            return digest.digest()
+    return None

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from open_clap.errors import InputError
 from open_clap.inference import inferring
-from open_clap.io.atomic import new_file, writing_to
+from open_clap.io.atomic import new_file
+from open_clap.io.claims import locked
 from open_clap.messages import bar
 from open_clap.model import CLAP
 from open_clap.outputs import WHOLE, TowerOutputs, Wanted, recordings_at_once
@@ -127,34 +127,28 @@ class Blocks:
 
 @contextmanager
 def open_blocks(settings: BulkSettings, world: World, output: Path) -> Iterator[Blocks]:
-    """Load the model, and lock the job's folder. That is deleted once the job has succeeded."""
+    """Load the model, and lock the job's folder. That is deleted when the job ends."""
     folder, hardware = output.with_name(f".{output.name}.blocks"), settings.hardware
     with ExitStack() as stack:
         log.info("Building the model")
         model = world.run_on_all_ranks(lambda: starting_model(settings.start))
         model.truncate(settings.evaluation.truncate_dim)
         precision = resolve_precision(hardware.precision, world.device)
-        world.on_main(lambda: _lock(folder, output, stack))
+        lock = locked(folder / "lock", f"another job is writing {output}")
+        world.on_main(lambda: stack.enter_context(lock))
+        if world.is_main:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
         model.to(world.device)
         if hardware.kernels:
             use_kernels(model)
         with inferring(model, gradients=False), Precision(precision, world.device).autocast():
             yield Blocks(model, settings, world, folder, stack.enter_context(TowerOutputs()))
         world.sync_errors()
-    world.on_main(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def embedding_column(rows: Mapping[int, Tensor]) -> pa.Array:
     values = [*torch.stack([*rows.values()]).cpu().numpy()] if rows else []
     return pa.array(values, pa.list_(pa.float32()))
-
-
-def _lock(folder: Path, output: Path, stack: ExitStack) -> None:
-    with writing_to(folder):
-        try:
-            stack.enter_context(FileLock(folder / "lock", timeout=0))
-        except Timeout:
-            raise InputError(f"another job is writing {output}") from None
 
 
 def _read(path: Path) -> pa.Table:

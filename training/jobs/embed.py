@@ -13,7 +13,8 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.devices import working_device
 from open_clap.errors import InputError
 from open_clap.files import each_usable, embed_files, find_audio, require_some_usable
-from open_clap.io.atomic import writable_file
+from open_clap.io.claims import EMBEDDINGS, claim
+from open_clap.model import CLAP
 from open_clap.outputs import TowerOutputs
 from open_clap.towers.swin import use_kernels
 from training.checkpoint.starting_model import starting_model
@@ -24,7 +25,7 @@ from training.data.sources.spec import Spec
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.evaluation.embed import Embedder
-from training.evaluation.reports.embedding_file import SUFFIXES, embedding_space, write_embeddings
+from training.evaluation.reports.embedding_file import embedding_space, write_embeddings
 from training.jobs.blocks import Blocks, open_blocks
 from training.optim.precision import Precision, resolve_precision
 from training.settings.sections import BulkSettings
@@ -37,7 +38,7 @@ def embed_source(
 ) -> dict[str, Any]:
     """Embed a source's clips or captions. Called on every rank."""
     with join_world(settings.hardware) as world, console(world.is_main):
-        target = world.on_main(lambda: writable_file(output, "--output", SUFFIXES))
+        target = world.on_main(lambda: claim(output, EMBEDDINGS))
         log.info("Opening the data")
         catalog, spec = Catalog.create(settings.data), Spec.parse(location).absolute()
         needs = Needs(texts=captions, audio=not captions)
@@ -48,8 +49,7 @@ def embed_source(
         with open_blocks(settings, world, target) as blocks:
             columns, skipped = _captions(blocks, source) if captions else _clips(blocks, source)
             world.on_main(lambda: write_embeddings(target, columns, embedding_space(blocks.model)))
-            count, dim = columns["embeddings"].shape
-            counts = {"num_embeddings": count, "dim": dim, "num_cached": blocks.num_cached()}
+            counts = _counts(columns, blocks.model, blocks.num_cached())
         return {"output": output, **counts, "skipped": skipped}
 
 
@@ -96,7 +96,7 @@ def embed_files_or_text(
     paths = [] if listed else find_audio(files)
     if bool(paths) == bool(texts) or (texts and (window or hop)):
         raise InputError("give audio or text to embed, and not both; --window is for audio")
-    target = writable_file(output, "--output", SUFFIXES)
+    target = claim(output, EMBEDDINGS)
     device = working_device(hardware.device)
     model = starting_model(settings.start).truncate(settings.evaluation.truncate_dim).to(device)
     if hardware.kernels:
@@ -123,9 +123,14 @@ def embed_files_or_text(
     names = {"texts": texts} if texts else {"paths": [path for path, rows in found for _ in rows]}
     arrays = {**names, **arrays, "embeddings": torch.cat([rows for _, rows in found]).numpy()}
     write_embeddings(target, arrays, embedding_space(model))
+    return {"output": output, **_counts(arrays, model, outputs.num_cached), "skipped": skipped}
+
+
+def _counts(arrays: dict[str, Any], model: CLAP, num_cached: int) -> dict[str, int]:
     count, dim = arrays["embeddings"].shape
-    counts = {"num_embeddings": count, "dim": dim, "num_cached": outputs.num_cached}
-    return {"output": output, **counts, "skipped": skipped}
+    cut = model.tokenizer.count_cut(arrays.get("texts", ()))
+    counts = {"num_embeddings": count, "dim": dim, "num_cached": num_cached}
+    return counts | ({"num_captions_cut": cut} if cut else {})
 
 
 def _lines(path: Path) -> list[str]:

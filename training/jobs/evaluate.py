@@ -33,6 +33,7 @@ from training.distributed.world import World
 from training.evaluation.contrastive import protocols_for, score_sets
 from training.evaluation.outcome import flat_metrics
 from training.evaluation.reports.details import (
+    claim_details,
     describe_weights,
     provenance,
     result_file,
@@ -112,7 +113,7 @@ def _track(settings: Settings, result: dict[str, Any]) -> None:
     """Send the trackers each checkpoint's metrics, at its step or else at its place among them."""
     with writing_to(folder := Path(settings.run.output or "")):
         trackers = Trackers(
-            folder, uuid.uuid4().hex, settings.tracking, public_settings(settings), last_step=-1
+            folder, uuid.uuid4().hex, settings.tracking, public_settings(settings), last_step=None
         )
     for place, row in enumerate(result.get("checkpoints", [result])):
         trackers.log(row.get("step") or place, {key: row[key] for key in row if "/" in key})
@@ -168,6 +169,7 @@ def _evaluate(
         if earlier := world.on_main(lambda: _earlier(folder, protocols[0], record)):
             log.info("%s\nThis result was in %s already.", results_table(earlier), folder)
             return earlier
+        world.on_main(lambda: claim_details(folder, protocols[0], sets))
 
     precision = Precision(settings.hardware.precision, world.device)
     with inferring(model.to(world.device), gradients=False), precision.autocast():
@@ -185,6 +187,7 @@ def _evaluate(
         log.info("%s", "\n".join([results_table(flat_metrics({name: outcome})), classes]).rstrip())
     if folder:
         world.on_main(lambda: write_details(folder, protocols[0], result, sets, outcomes))
+        log.info("Wrote %s.json and its tables to %s", protocols[0], folder)
     return result
 
 
@@ -254,5 +257,4 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 def _write(folder: Path, command: str, rows: list[dict[str, Any]]) -> None:
     keys = list({key: None for row in rows for key in row})
-    with writing_to(folder):
-        write_csv(folder / f"{command}-checkpoints.csv", keys, ([*map(r.get, keys)] for r in rows))
+    write_csv(folder / f"{command}-checkpoints.csv", keys, ([*map(r.get, keys)] for r in rows))

@@ -17,13 +17,14 @@ from open_clap.export.formats import export_model
 from open_clap.files import embed_files, find_audio, open_files, require_some_usable
 from open_clap.inference import embed_labels, score_labels
 from open_clap.io.atomic import require_new
+from open_clap.io.claims import EMBEDDINGS
 from open_clap.messages import printable
 from open_clap.scores import fad, is_too_small_for_fad, kad, median_distance
 from open_clap.search import SearchIndex
 from open_clap.weights import loading
 from open_clap.weights.loading import load
 from open_clap.weights.probe_folder import find_probe, load_probe
-from training.evaluation.reports.embedding_file import SUFFIXES, embedding_space, read_embeddings
+from training.evaluation.reports.embedding_file import embedding_space, read_embeddings
 
 LABELS_SHOWN = 3
 
@@ -104,7 +105,11 @@ def distance(
 ) -> dict[str, Any]:
     """Measure FAD and KAD between two folders, or files of embeddings."""
     places, skipped = {"reference": reference, "generated": generated}, list[str]()
-    stored = {x: read_embeddings(Path(x)) for x in places.values() if x.lower().endswith(SUFFIXES)}
+    stored = {
+        x: read_embeddings(Path(x))
+        for x in places.values()
+        if x.lower().endswith(EMBEDDINGS.suffixes)
+    }
     files = {place: find_audio([place]) for place in places.values() if place not in stored}
     spaces = {place: one.space for place, one in stored.items() if one.space}
     rows = {place: one.rows for place, one in stored.items()}

@@ -11,8 +11,6 @@ from typing import Any
 from urllib.parse import quote
 
 from open_clap.errors import InputError
-from open_clap.io.atomic import write_text
-from open_clap.io.formats import strict_json
 from training.checkpoint.resolve import output_folder
 from training.checkpoint.starting_model import starting_model
 from training.data.sources.catalog import Catalog
@@ -22,7 +20,7 @@ from training.distributed.console import console
 from training.distributed.join import join_world
 from training.distributed.stopping import STOPPED
 from training.distributed.world import World
-from training.evaluation.reports.details import result_file
+from training.evaluation.reports.details import claim_details, write_result
 from training.evaluation.reports.tables import results_table
 from training.jobs.evaluate import sweep
 from training.run import run_training
@@ -34,7 +32,7 @@ log = logging.getLogger(__name__)
 
 COMMAND = ProbeTask.command
 MAX_FOLDS = 100
-SUMMED = ("num_samples", "num_bad", "num_missing", "num_unlabelled")
+SUMMED = ("num_samples", "num_bad", "num_missing", "num_unlabelled", "num_shared")
 AVERAGED = ("acc", "map", "mauc", "loss")
 
 
@@ -65,9 +63,10 @@ def _probe_weights(settings: Settings, world: World, alone: bool) -> dict[str, A
 
     if not folds:
         return probe(settings)
+    folder = Path(settings.run.output or "")
+    world.on_main(lambda: claim_details(folder, COMMAND, []) if folder.exists() else None)
     if STOPPED not in (result := cross_validate(settings, world, probe)):
-        path = result_file(Path(settings.run.output or ""), COMMAND)
-        world.on_main(lambda: write_text(path, strict_json(result, indent=2) + "\n"))
+        world.on_main(lambda: write_result(folder, COMMAND, result))
         log.info("Mean and standard deviation over the folds:\n%s", results_table(result))
     return result
 

@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from open_clap.errors import AudioError, InputError
-from open_clap.io.atomic import writable_file, write_text
+from open_clap.inference import batched
 from open_clap.io.cache import name_of
+from open_clap.io.claims import SCORES, SCORES_PAGE, claim, replacing
 from open_clap.messages import valid_unicode
 from open_clap.scores import paired_scores
 from training.data.clip_reader import ClipReader
 from training.data.source import Item, Source, warn_of_omissions
 from training.data.sources.catalog import Catalog
 from training.data.sources.formats.cells import SCORE
-from training.data.sources.formats.rows import open_rows
 from training.data.sources.laion_layout import validation_specs
 from training.data.sources.spec import Spec
 from training.distributed.console import console
@@ -107,7 +107,8 @@ def write_page(
             sound = None if waveform is None else as_text(as_mp3(waveform, rate))
             pairs.append((score, file, caption, as_text(as_png(picture)), sound))
     page = template("scores.html").render(name=name, histogram=histogram(scores), pairs=pairs)
-    write_text(path, valid_unicode(page))
+    with replacing(path, SCORES_PAGE) as file:
+        file.write_text(valid_unicode(page), encoding="utf-8")
 
 
 # ---- Give each clip and caption of a source its CLAP score, and name its near-duplicates.
@@ -152,21 +153,18 @@ def score_source(
             if tests:
                 repeats["test_duplicate_of"] = _in_tests(blocks, own, tests, least_cosine)
             result = world.on_main(lambda: _write(target, table, repeats, pairs.source, blocks))
+        if copies.exists():
+            log.info("The table names copies of the clips that had no file, in %s", copies)
+            result["audio_copies"] = str(copies)
         num_bad = len(problems) + pairs.source.omissions.dropped
         return {**result, "num_bad": num_bad, "num_cached": num_cached}
 
 
 def _target(output: str, pairs: ScoredSource) -> Path:
-    """Check the output. The only file that it may replace is an earlier result."""
-    target = writable_file(
-        str(Path(output).expanduser().absolute()), "--output", (".csv", ".parquet")
-    )
-    if target.exists():
-        if any(map(target.samefile, pairs.files)):
-            raise InputError(f"--output {output} is the source itself: choose another name")
-        with open_rows(target, lambda columns: SCORE in columns) as (columns, *_):
-            if SCORE not in columns:
-                raise InputError(f"{output} exists and has no {SCORE}: choose another --output")
+    target = Path(output).expanduser().absolute()
+    if target.exists() and any(map(target.samefile, pairs.files)):
+        raise InputError(f"--output {output} is the source itself: choose another name")
+    claim(claim(target, SCORES).with_suffix(".html"), SCORES_PAGE)
     return target
 
 
@@ -236,9 +234,14 @@ def _write(
         reader = ClipReader.create(blocks.model, [source], blocks.settings.data.read_timeout)
         write_page(page, source.name, scores, worst, reader.unfilled)
         log.info("Wrote %s. Hear the lowest scores in %s", target, page)
+    cut = sum(
+        blocks.model.tokenizer.count_cut(_pair(one).own["caption"] for one in some)
+        for some in batched(texts, AT_ONCE)
+    )
     quantiles = zip(PERCENTS, np.percentile(scores, PERCENTS).tolist(), strict=True)
     return {
-        **{"output": str(target), "num_samples": len(table), "num_pairs": len(scores)},
+        **{"output": str(target), "page": str(page)},
+        **{"num_samples": len(table), "num_pairs": len(scores), "num_captions_cut": cut},
         SCORE: float(scores.mean(dtype=float)),
         "quantiles": {f"{percent}%": round(value, 6) for percent, value in quantiles},
         **{f"num_{column[:-3]}s": len(names) for column, names in repeats.items()},

@@ -13,7 +13,8 @@ from pyarrow.parquet import ParquetWriter
 from open_clap.audio.encode import encode_losslessly
 from open_clap.audio.excerpt import Excerpt
 from open_clap.inference import batched
-from open_clap.io.atomic import naming_write_errors, new_file, writing_to
+from open_clap.io.atomic import new_file, writing_to
+from open_clap.io.claims import SCORES, replacing
 from training.data.source import Item
 from training.data.sources.catalog import Catalog
 from training.data.sources.columns import find_layout
@@ -55,11 +56,9 @@ class ScoredSource:
 
     def _pairs(self, clip: int, item: Item, name: str) -> Iterator[Pair]:
         audio, where = item.audio, {"audio": name}
-        if isinstance(audio, Excerpt) and not audio.is_whole:
-            where |= {
-                "start": repr(audio.start),
-                "end": "" if audio.end is None else repr(audio.end),
-            }
+        if isinstance(audio, Excerpt) and (audio.start or audio.end is not None):
+            where["start"] = repr(audio.start)
+            where["end"] = "" if audio.end is None else repr(audio.end)
         for order, about, cells in self.source.source_rows(clip):
             labels, cells = about.labels, cells if self.files else {"id": item.id, **cells}
             label = labels[0] if len(labels) == 1 else json.dumps(labels, ensure_ascii=False)
@@ -97,9 +96,9 @@ def write_pairs(path: Path, pairs: Callable[[], Iterable[tuple[Pair, Mapping[str
         cells = (
             [row[SCORE] if n == SCORE else as_text(row.get(n)) or "" for n in types] for row in rows
         )
-        with naming_write_errors(f"cannot write {path}"):
-            return write_csv(path, [*types], cells)
-    with new_file(path) as partial, ParquetWriter(partial, schema := pa.schema(types)) as file:
+        return write_csv(path, [*types], cells, SCORES)
+    schema = pa.schema(types)
+    with replacing(path, SCORES) as partial, ParquetWriter(partial, schema) as file:
         for batch in batched(rows, ROWS_AT_ONCE):
             columns = ([_typed(row.get(name), types[name]) for row in batch] for name in types)
             file.write_table(pa.table([*columns], schema=schema))

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from open_clap.errors import flag
-from open_clap.io.atomic import write_text
+from open_clap.io.claims import REPORT, replacing
 from training.checkpoint.folder import RunFolder
 from training.evaluation import event_metrics
 from training.evaluation.reports.tables import HEADLINES
@@ -126,7 +126,8 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
         settings=_settings(runs),
     )
     # A file's name need not be valid Unicode.
-    write_text(output, page.encode(errors="replace").decode())
+    with replacing(output, REPORT) as partial:
+        partial.write_text(page, encoding="utf-8", errors="replace")
 
 
 @cache

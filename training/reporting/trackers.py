@@ -52,11 +52,12 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, last_step: int) -> None:
+    def __init__(self, folder: Path, last_step: int | None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # Purging hides what an interrupted attempt logged after its last checkpoint.
-        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=last_step + 1)
+        purged = None if last_step is None else last_step + 1
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=purged)
 
     def log(self, step: int, scalars: Mapping[str, float]) -> None:
         for name, value in scalars.items():
@@ -137,7 +138,7 @@ class Trackers:
         run_id: str,
         config: TrackingConfig,
         settings: Mapping[str, Any],
-        last_step: int,
+        last_step: int | None,
     ) -> None:
         openers: dict[str, Callable[[], Tracker]] = {
             "tensorboard": partial(TensorBoard, folder, last_step),

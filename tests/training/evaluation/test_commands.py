@@ -92,14 +92,13 @@ def test_zero_shot_predicts_what_classify_does(trained, table, tmp_path):
     arguments += ["--class-label-path", tmp_path / "classes.json"]
     result = run("zero_shot", [*arguments, "--prompt", prompts[0], "--prompt", prompts[1]])
     rows, model = read_csv(tmp_path / "zero_shot-sounds-predictions.csv"), open_clap.load(trained)
-    # Only where a clip is not cropped do the two hear the same.
-    short = [row for row in rows if len(model.embed_windows(row["audio"]).starts) == 1]
-    for row in short:
+    long = [row for row in rows if len(model.embed_windows(row["audio"]).starts) > 1]
+    for row in rows:
         label, chance = next(iter(model.classify(row["audio"], labels, prompt=prompts).items()))
         assert row["class_1"] == label.replace("_", " ")
         assert float(row["probability_1"]) == pytest.approx(chance, abs=1e-4)
     right = sum(row["class_1"] == row["labels"] for row in rows)
-    assert len(short) > 20 and result["sounds/zero_shot_acc"] == pytest.approx(right / 48)
+    assert len(long) > 5 and result["sounds/zero_shot_acc"] == pytest.approx(right / 48)
     assert result["sounds/zero_shot_acc_low"] < right / 48 < result["sounds/zero_shot_acc_high"]
 
     classes = read_csv(tmp_path / "zero_shot-sounds-classes.csv")

@@ -16,7 +16,8 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.config import DEFAULT_PROMPT, ModelConfig
 from open_clap.events import events_above
 from open_clap.huggingface import commit_of
-from open_clap.io.atomic import new_file, partial_path, publish, write_text, writing_to
+from open_clap.io.atomic import writing_to
+from open_clap.io.claims import CONFUSION, RESULT, RESULT_TABLE, Kind, claim, replacing
 from open_clap.io.formats import strict_json
 from open_clap.io.urls import without_secrets
 from open_clap.messages import not_a_formula, printable
@@ -38,12 +39,13 @@ def provenance(
     texts: bool = False,
 ) -> dict[str, Any]:
     """Record how a result was made. `texts` adds each class's, which zero-shot scores rest on."""
-    fused = model.enable_fusion
+    heard = {"whole": "the mean of windows that cover it", "centre": "the centre crop"}
+    long_clips = heard[sets[0].embedder.loading.long_clips]
     return {
         "weights": weights,
         "preprocessing": {
             **asdict(model.front_end),
-            "long_clips": "an overview and three central crops" if fused else "the centre crop",
+            "long_clips": "an overview and three central crops" if model.fusion else long_clips,
             "resampler": "soxr HQ",
             "text_max_length": model.text_max_length,
             "precision": precision,
@@ -84,14 +86,15 @@ def describe_weights(model: CLAP, source: str | None) -> dict[str, Any]:
 # ---- Write CSV files that a spreadsheet opens safely.
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def write_csv(
+    path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], kind: Kind = RESULT_TABLE
+) -> None:
     # Excel needs the byte order mark to read UTF-8. A file's name need not be Unicode.
     options: dict = {"encoding": "utf-8-sig", "errors": "backslashreplace", "newline": ""}
-    with partial_path(path).open("w", **options) as file:
+    with replacing(path, kind) as partial, partial.open("w", **options) as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, header))
         writer.writerows(map(_cell, row) for row in rows)
-    publish(path)
 
 
 def _cell(value: object) -> object:
@@ -132,7 +135,7 @@ def draw_confusion(path: Path, counts: Tensor, names: Sequence[str], title: str)
         colour = "white" if shares[row, column] > 0.5 else "black"
         text = f"{round(counts[row, column].item(), 1):g}"
         axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
-    with warnings.catch_warnings(), new_file(path) as partial:
+    with warnings.catch_warnings(), replacing(path, CONFUSION) as partial:
         # The table of classes has the names that the font cannot draw.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(partial, format="png", dpi=110)
@@ -176,7 +179,22 @@ def write_details(
                 write_csv(predictions, header, _events(detected, data.source))
                 rows = ([name, *one.values()] for name, one in detected.by_class.items())
                 write_csv(folder / f"{stem}-classes.csv", ("class", "events", *METRICS), rows)
-        write_text(result_file(folder, command), strict_json(result, indent=2) + "\n")
+        write_result(folder, command, result)
+
+
+def write_result(folder: Path, command: str, result: Mapping[str, Any]) -> None:
+    with replacing(result_file(folder, command), RESULT) as partial:
+        partial.write_text(strict_json(result, indent=2) + "\n")
+
+
+def claim_details(folder: Path, command: str, sets: Sequence[ValidationSet]) -> None:
+    """Refuse a folder in which an evaluation would replace a file that is not its own."""
+    claim(result_file(folder, command), RESULT)
+    claim(folder / f"{command}-checkpoints.csv", RESULT_TABLE)
+    for stem in (f"{command}-{data.name}" for data in sets):
+        claim(folder / f"{stem}-predictions.csv", RESULT_TABLE)
+        claim(folder / f"{stem}-classes.csv", RESULT_TABLE)
+        claim(folder / f"{stem}-confusion.png", CONFUSION)
 
 
 def result_file(folder: Path, command: str) -> Path:

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from open_clap.errors import InputError
-from open_clap.io.atomic import new_file
 from open_clap.io.cache import name_of
+from open_clap.io.claims import EMBEDDINGS, replacing
 from open_clap.messages import first_line, valid_unicode
 from open_clap.model import CLAP
 from open_clap.weights.checkpoint import fingerprint
 
-SUFFIXES = (".npz", ".parquet")
 ROWS_AT_ONCE = 8192
 
 
@@ -34,7 +33,7 @@ def embedding_space(model: CLAP) -> str:
 
 def write_embeddings(path: Path, arrays: Mapping[str, Any], space: str) -> None:
     """Write `embeddings` (rows, dim) and what describes its rows. Parquet's names are singular."""
-    with new_file(path) as partial, partial.open("wb") as file:
+    with replacing(path, EMBEDDINGS) as partial, partial.open("wb") as file:
         if path.suffix.lower() == ".npz":
             return np.savez(file, **arrays, model=space)
         import pyarrow as pa

@@ -14,6 +14,7 @@ HEADLINES = (
     *("zero_shot_acc", "zero_shot_map", "acc", "map", "mauc", "frame_map", "psds1"),
 )
 OF_CLASSES = ("zero_shot_acc", "zero_shot_top5", "zero_shot_map", "acc", "map", "mauc")
+CAVEATS = {"num_shared": "also in the training data", "num_captions_cut": "captions cut short"}
 CLASSES_SHOWN = 12
 
 
@@ -34,7 +35,9 @@ def results_table(results: Mapping[str, Any]) -> str:
         rows += [
             [metric, _shown(own, metric)] for metric in (*OF_CLASSES, *METRICS) if metric in own
         ]
-        lines += ["", f"{printable(name)} ({clips} clips)", *(f"  {row}" for row in aligned(rows))]
+        notes = "".join(f", {own[key]} {text}" for key, text in CAVEATS.items() if own.get(key))
+        title = f"{printable(name)} ({clips} clips{notes})"
+        lines += ["", title, *(f"  {row}" for row in aligned(rows))]
     return "".join(f"{line}\n" for line in lines)
 
 
