@@ -196,7 +196,7 @@ def count_shared(source: Source, training: Sequence[Source]) -> int:
     theirs = [audio for _, audio in others]
     # Only files whose middles are alike are read in full.
     for in_full in (False, True):
-        digest = cache(partial(_digest, in_full=in_full))
+        digest: Any = cache(partial(_digest, in_full=in_full))
         both = {digest(x.file, x.place) for x in clips} & {digest(x.file, x.place) for x in theirs}
         clips, theirs = (
             [one for one in some if (found := digest(one.file, one.place)) and found in both]

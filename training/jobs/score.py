@@ -107,8 +107,8 @@ def write_page(
             sound = None if waveform is None else as_text(as_mp3(waveform, rate))
             pairs.append((score, file, caption, as_text(as_png(picture)), sound))
     page = template("scores.html").render(name=name, histogram=histogram(scores), pairs=pairs)
-    with replacing(path, SCORES_PAGE) as file:
-        file.write_text(valid_unicode(page), encoding="utf-8")
+    with replacing(path, SCORES_PAGE) as written:
+        written.write_text(valid_unicode(page), encoding="utf-8")
 
 
 # ---- Give each clip and caption of a source its CLAP score, and name its near-duplicates.

@@ -14,7 +14,11 @@ HEADLINES = (
     *("zero_shot_acc", "zero_shot_map", "acc", "map", "mauc", "frame_map", "psds1"),
 )
 OF_CLASSES = ("zero_shot_acc", "zero_shot_top5", "zero_shot_map", "acc", "map", "mauc")
-CAVEATS = {"num_shared": "also in the training data", "num_captions_cut": "captions cut short"}
+CAVEATS = {
+    "num_bad": "more left out",
+    "num_shared": "also in the training data",
+    "num_captions_cut": "captions cut short",
+}
 CLASSES_SHOWN = 12
 
 
