@@ -5,7 +5,6 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -131,10 +130,8 @@ class SearchIndex:
         A file's rows are stored in pieces, in float16, and then its seconds and number of pieces.
         """
         model, scorer = self._model, self.scorer
-        store, inputs = (
-            self._outputs.store_of(model, None, scorer.windows),
-            self._outputs.inputs_of(model),
-        )
+        store = self._outputs.store_of(model, None, scorer.windows)
+        inputs = self._outputs.inputs_of(model)
 
         def logits(piece: bytes) -> np.ndarray:
             return np.frombuffer(piece, "<f2").astype(np.float32).reshape(-1, len(column)) @ column
@@ -144,7 +141,7 @@ class SearchIndex:
             before, key = stamp(path), _content_key(path, inputs)
             seconds, count = HEAD.unpack(head) if (head := key and store.get(key)) else (0, 0)
             pieces = (store.get(key_of(key, b"%d" % n)) for n in range(count))
-            found = [logits(piece) for piece in takewhile(bool, pieces) if piece]
+            found = [logits(piece) for piece in pieces if piece]
             if count and len(found) == count:
                 yield path, seconds, np.concatenate(found)
             else:
