@@ -1,11 +1,16 @@
 """Turn `--device` into a device."""
 
+import os
 import re
 
 import torch
 
 from open_clap.errors import InputError
 from open_clap.messages import first_line
+
+# What SLURM says of a job's GPUs: their indices on this node, and counts such as `8` or `a100:8`.
+SLURM_GPU_LISTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+SLURM_GPU_COUNTS = tuple(f"SLURM_GPUS{how}" for how in ("_ON_NODE", "", "_PER_NODE", "_PER_TASK"))
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
@@ -27,7 +32,22 @@ def working_device(name: str) -> torch.device:
     """Choose the device of a process that is on its own, and check that torch can run on it."""
     if (device := choose_device(name)).type == "cuda":
         require_code_for(device)
+    require_jobs_gpus(name, device)
     return device
+
+
+def require_jobs_gpus(name: str, device: torch.device) -> None:
+    """Raise an `InputError` if `--device auto` fell back to the CPU in a SLURM job with GPUs."""
+    if name != "auto" or device.type != "cpu":
+        return
+    for variable in (*SLURM_GPU_COUNTS, *SLURM_GPU_LISTS):
+        value = os.environ.get(variable, "")
+        if value and (variable in SLURM_GPU_LISTS or value.rpartition(":")[2] != "0"):
+            raise InputError(
+                f"SLURM gave this job GPUs ({variable}={value}), but PyTorch {torch.__version__} "
+                "sees none here: check its build, the driver and CUDA_VISIBLE_DEVICES, or give "
+                "--device cpu"
+            )
 
 
 def require_code_for(device: torch.device) -> None:

@@ -12,6 +12,12 @@
 PYTHON=${PYTHON:-python}
 SAVE_SECONDS=${SAVE_SECONDS:-100}
 
+# One task of an array has the array's id, by which scontrol would show or requeue them all.
+JOB=$SLURM_JOB_ID
+[[ ${SLURM_ARRAY_JOB_ID-} != "$JOB" ]] || JOB+=_$SLURM_ARRAY_TASK_ID
+# A job that was submitted from within a step inherits that step's nodes and tasks.
+unset "${!SLURM_STEP_@}"
+
 # A requeued job keeps its id, and so finds its run.
 export OPEN_CLAP_RUN_NAME=${SLURM_JOB_NAME//\//-}-$SLURM_JOB_ID
 # Created empty to ask the ranks to stop. They write to it once they have, also after a signal.
@@ -47,17 +53,17 @@ supervise() {
         exit
     fi
     if [[ -z $cancelled ]] && ((${SLURM_RESTART_COUNT:-0} < ${MAX_REQUEUES:-1000})); then
-        echo "Requeuing job $SLURM_JOB_ID" >&2
-        scontrol requeue "$SLURM_JOB_ID" && exit 0
+        echo "Requeuing job $JOB" >&2
+        scontrol requeue "$JOB" && exit 0
     fi
-    echo "Job $SLURM_JOB_ID ends before its work is done" >&2
+    echo "Job $JOB ends before its work is done" >&2
     exit 1
 }
 
 # Print how many GPUs the job has on all its nodes. No variable says, if they differ in number.
 job_gpus() {
     # The line is like JOB_GRES=gpu:a100:4,gpu:h100:2,nic:1.
-    scontrol --details show job "$SLURM_JOB_ID" | sed -n 's/^ *JOB_GRES=//p' | tr , '\n' |
+    scontrol --details show job "$JOB" | sed -n 's/^ *JOB_GRES=//p' | tr , '\n' |
         awk -F: '$1 == "gpu" { gpus += $NF } END { print gpus + 0 }'
 }
 

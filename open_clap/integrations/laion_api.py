@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from open_clap.audio.arrays import Audio, open_audio
 from open_clap.audio.recording import Recording
 from open_clap.config import model_config
+from open_clap.devices import working_device
 from open_clap.errors import InputError
 from open_clap.huggingface import fetching
 from open_clap.inference import embed_recordings, inferring, stack_rows
@@ -52,8 +53,7 @@ class CLAP_Module(nn.Module):
             data_filling="repeatpad",
             text_pooling="padded_mean" if tmodel == "bart" else "auto",
         )
-        device = device or ("cuda:0" if torch.cuda.is_available() else "cpu")
-        self.model = create_model(config).to(device)
+        self.model = create_model(config).to(device or working_device("auto"))
 
     @property
     def enable_fusion(self) -> bool:

@@ -43,10 +43,14 @@ def launcher_cores(rank_variable: str) -> int | None:
     pid = os.getppid()
     with suppress(OSError):
         while f"\0{rank_variable}=".encode() in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
-            # The parent is the second field after the program's name, which may hold anything.
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            pid = parent_of(pid)
         return len(os.sched_getaffinity(pid))
     return None
+
+
+def parent_of(pid: int) -> int:
+    # The parent is the second field after the program's name, which may hold anything.
+    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 # ---- Tune the C allocator for work that keeps making and freeing large arrays.

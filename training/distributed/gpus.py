@@ -94,28 +94,18 @@ def describe_sharing(ranks: list[VisibleGpus], indices: list[int]) -> str | None
     return None
 
 
-def warn_of_unseen_gpus(config: HardwareConfig, device: torch.device) -> None:
-    """Warn if `--device auto` has fallen back to the CPU in a job that has GPUs."""
-    if config.device == "auto" and device.type == "cpu" and _allocated_gpus():
-        log.warning("SLURM gave this job GPUs, but PyTorch sees none and runs on the CPU")
-
-
 def _visible_gpus(config: HardwareConfig, device: torch.device) -> VisibleGpus:
     count = torch.cuda.device_count() if device.type == "cuda" else 0
     # This opens no context on any of them.
     uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
     choices = [(device.index + offset) % count for offset in range(count)]
+    allocated = os.environ.get("SLURM_GPUS_ON_NODE", "")
     return VisibleGpus(
         host=socket.gethostname(),
         uuids=uuids,
         choices=choices[:1] if ":" in config.device else choices,
-        allocated=_allocated_gpus(),
+        allocated=int(allocated) if allocated.isdecimal() else 0,
     )
-
-
-def _allocated_gpus() -> int:
-    text = os.environ.get("SLURM_GPUS_ON_NODE", "")
-    return int(text) if text.isdecimal() else 0
 
 
 def _exchange(own: VisibleGpus, place: Placement, store: Any) -> list[VisibleGpus]:

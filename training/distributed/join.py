@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import distributed as dist
 
-from open_clap.devices import choose_device
+from open_clap.devices import choose_device, require_jobs_gpus
 from open_clap.errors import InputError
 from open_clap.messages import first_line
 from training.distributed.console import console
 from training.distributed.cores import keep_freed_memory
-from training.distributed.gpus import assign_gpu, set_up_cuda, warn_of_unseen_gpus
+from training.distributed.gpus import assign_gpu, set_up_cuda
 from training.distributed.horovod import (
     HorovodCollectives,
     horovod_connects_itself,
@@ -65,8 +65,6 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
     device = choose_device(config.device, place.local_rank)
     # This fails at once if NCCL is asked for on a CPU.
     choose_backend(config, device, gpus_shared=False)
-    with console(place.rank == 0):
-        warn_of_unseen_gpus(config, device)
     if config.parallel == "horovod":
         require_horovod(device)
     elif place.launcher == "horovodrun":
@@ -113,6 +111,8 @@ def join_world(config: HardwareConfig) -> Iterator[World]:
 
 
 def _set_up(device: torch.device, config: HardwareConfig, place: Placement) -> None:
+    # Only once the ranks have met, so that none is left waiting for one that has refused.
+    require_jobs_gpus(config.device, device)
     if device.type == "cuda":
         set_up_cuda(device)
     elif config.cuda_graphs:

@@ -5,11 +5,13 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from open_clap.errors import InputError
-from training.distributed.cores import cgroup_cores, launcher_cores
+from training.distributed.cores import cgroup_cores, launcher_cores, parent_of
 from training.settings.data import usable_cores
 
 Launcher = Literal["torchrun", "horovodrun", "mpirun", "srun"]
@@ -45,7 +47,7 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
     Under `srun torchrun`, or mpirun in a SLURM job, SLURM's variables count the nodes.
     """
     for launcher, names in VARIABLES.items():
-        if names[0] in env and names[1] in env:
+        if names[0] in env and names[1] in env and not (launcher == "srun" and _runs_alone(env)):
             rank, size, local_rank = (_number(env, name, 0) for name in names[:3])
             local_size = _srun_local_size(env) if launcher == "srun" else _number(env, names[3], 1)
             return Placement(
@@ -121,6 +123,27 @@ def _first_address(nodes: str) -> str:
             f"scontrol did not give the address of the first of the nodes {nodes!r} ({error}): "
             "set MASTER_ADDR to it"
         ) from error
+
+
+def _runs_alone(env: Mapping[str, str]) -> bool:
+    """Tell whether this process has the variables of a step's first task, and yet no other ranks.
+
+    So it is for a command that is typed into `srun --ntasks 4 --pty bash`, and for a batch script
+    that was submitted from within a step. The variables cannot tell, since real ranks that are
+    started from such a shell inherit `SLURM_PTY_PORT` too.
+    """
+    if env["SLURM_PROCID"] != "0":
+        return False
+    has_terminal = "SLURM_PTY_PORT" in env
+    if task := _number(env, "SLURM_TASK_PID", 0):
+        with suppress(OSError):
+            # The task's parent calls itself "slurmstepd: [JOB.STEP]".
+            if b".batch]" in Path(f"/proc/{parent_of(task)}/cmdline").read_bytes():
+                return True
+        with suppress(OSError):
+            # A terminal's task leads its session, and a shell there gives each command a new group.
+            return has_terminal and os.getsid(task) == task != os.getpgrp()
+    return has_terminal
 
 
 def _srun_local_size(env: Mapping[str, str]) -> int:

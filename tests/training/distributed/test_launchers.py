@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from open_clap import InputError
+from open_clap.devices import working_device
 from tests.support.launchers import mpirun, record, replay
 from tests.support.ranks import free_port, spawn
 from tests.support.runs import ROOT, column, flags, records, train
@@ -161,10 +162,26 @@ def test_ranks_that_cannot_work_together_all_say_why(visible, backend, env, mess
     assert [message in line for line in errors] == [True, True]
 
 
-def test_a_job_whose_gpus_torch_does_not_see_is_warned():
-    for device, warnings in [("auto", 1), ("cpu", 0)]:
-        _, messages = replay(seeing("", "", SLURM_GPUS_ON_NODE="2"), device)
-        assert messages.count("warning: SLURM gave this job GPUs") == warnings
+def test_all_ranks_of_a_job_whose_gpus_torch_does_not_see_refuse():
+    _, messages = replay(seeing("", "", SLURM_GPUS_ON_NODE="2"), "auto", status=1)
+    assert messages.count("InputError: SLURM gave this job GPUs") == 2
+
+
+@pytest.mark.parametrize(
+    "given", ["SLURM_GPUS_ON_NODE=8", "SLURM_JOB_GPUS=0", "SLURM_GPUS_PER_NODE=a100:8"]
+)
+def test_a_job_with_unseen_gpus_uses_the_cpu_only_if_told_to(table, tmp_path, monkeypatch, given):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("SLURM_GPUS", "0")
+    assert working_device("auto").type == "cpu"
+    monkeypatch.setenv(*given.split("="))
+    with pytest.raises(InputError, match=f"{given}.*--device cpu"):
+        train(table, tmp_path / "run", "--device auto")
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(InputError, match=given):
+        working_device("auto")
+    with join.join_world(HardwareConfig(device="cpu")) as world:
+        assert world.device == working_device("cpu") == torch.device("cpu")
 
 
 def test_the_ranks_of_two_mpiruns_on_one_machine_meet_only_their_own():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import re
 import shutil
 import subprocess
@@ -43,6 +44,17 @@ class Cluster:
         result = subprocess.run(command, cwd=cwd, env=self._env, **options)
         assert result.returncode == 0, result.stderr
         return result
+
+    def in_terminal(self, *command, typed="", cwd=None):
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, typed.encode())
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+        command = [*self._enter, *map(str, command)]
+        try:
+            subprocess.run(command, cwd=cwd, env=self._env, timeout=600, check=True, **streams)
+        finally:
+            os.close(keyboard)
+            os.close(terminal)
 
     def until_idle(self):
         deadline = time.monotonic() + 600
@@ -213,6 +225,54 @@ def test_a_scripts_torchrun_gets_all_that_the_job_has_on_its_node(cluster, tmp_p
     for job, (resources, nodes) in zip(jobs, expected.items(), strict=True):
         found = sorted(re.findall(rf"^(.*) clap-{job.id}$", job.output(), re.MULTILINE))
         assert found == nodes, f"{resources}: {job.output()}"
+
+
+def test_each_task_of_an_array_has_its_own_gpus_and_requeues_itself_alone(cluster, tmp_path):
+    """The last task has the array's own id. It saves and stops while the others run."""
+    python = tmp_path / "python"
+    python.write_text(f"""#!/bin/bash
+        [[ $2 == torch.distributed.run ]] || exec {sys.executable} "$@"
+        echo "$SLURM_GPUS_ON_NODE $OPEN_CLAP_RUN_NAME" >"task-$SLURM_ARRAY_TASK_ID"
+        [[ $SLURM_JOB_ID == "$SLURM_ARRAY_JOB_ID" ]] || exec sleep 600
+        until [[ -s task-0 && -s task-1 ]]; do sleep 0.1; done
+        echo stopped >"$OPEN_CLAP_STOP_FILE"
+    """)
+    python.chmod(0o755)
+    cluster.until_idle()
+    resources = f"--export=ALL,PYTHON={python} --array=0-2 --nodes=1 --gpus=2"
+    array = cluster.submit(resources, "train.sbatch", [], tmp_path).id
+    tasks = [SlurmJob(cluster, f"{array}_{task}", tmp_path) for task in range(3)]
+    try:
+        last = tasks[2]
+        last.until(lambda: re.search("Requeuing|error", last.output()))
+        assert "error" not in last.output()
+        last.until(lambda: last.field("Restarts") != "0")
+        for task in tasks[:2]:
+            assert (task.field("JobState"), task.field("Restarts")) == ("RUNNING", "0")
+        gpus, runs = zip(
+            *(path.read_text().split() for path in tmp_path.glob("task-*")), strict=True
+        )
+        assert gpus == ("2", "2", "2") and len({*runs}) == 3
+    finally:
+        cluster.run("scancel", array)
+
+
+def test_a_command_that_is_typed_into_sruns_shell_runs_alone(cluster, tmp_path):
+    (tmp_path / "size.py").write_text(
+        "import sys; from training.distributed.launcher import find_placement\n"
+        "with open(sys.argv[1], 'a') as file: file.write(str(find_placement().size))"
+    )
+    typed = (
+        "python size.py typed; srun --overlap python size.py started </dev/null; "
+        "sbatch --ntasks=2 --wrap 'python size.py submitted'; exit\n"
+    )
+    srun = ["srun", "--nodes=1", "--ntasks=2", "--pty"]
+    cluster.until_idle()
+    cluster.in_terminal(*srun, "bash", "--norc", "+o", "history", typed=typed, cwd=tmp_path)
+    cluster.in_terminal(*srun, "python", "size.py", "direct", cwd=tmp_path)
+    cluster.until_idle()
+    expected = {"typed": "1", "started": "22", "submitted": "1", "direct": "22"}
+    assert {name: (tmp_path / name).read_text() for name in expected} == expected
 
 
 @pytest.mark.parametrize(
