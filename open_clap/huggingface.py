@@ -1,25 +1,26 @@
 """Fetch encoders and tokenizers from the Hugging Face Hub or a folder."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from open_clap.errors import InputError
+from open_clap.io.connections import TIMEOUT_SECONDS, hub_timeout
 from open_clap.messages import first_line
 from open_clap.plugins import is_plugin
 
 if TYPE_CHECKING:
     from torch import nn
 
-log = logging.getLogger(__name__)
-
 Location = str | Path
 """A name on the Hub, or a folder."""
 
 ALIASES = {"roberta": "roberta-base", "bert": "bert-base-uncased", "bart": "facebook/bart-base"}
+
+_lacking_allowed = ContextVar("lacking_allowed", default=False)
 
 
 def split_revision(name: Location) -> tuple[str, str | None]:
@@ -53,6 +54,7 @@ def fetching(what: str, name: Location) -> Iterator[dict[str, Any]]:
     transformers is kept quiet meanwhile: on every rank, it would draw a bar for an instant and list
     the heads that an encoder has no use for. Downloads keep their bars.
     """
+    from safetensors import SafetensorError
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -60,10 +62,11 @@ def fetching(what: str, name: Location) -> Iterator[dict[str, Any]]:
     hook = logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
     try:
         repository, revision = split_revision(name)
-        yield {"pretrained_model_name_or_path": repository, "revision": revision}
+        with hub_timeout(TIMEOUT_SECONDS):
+            yield {"pretrained_model_name_or_path": repository, "revision": revision}
     except InputError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, SafetensorError, ValueError) as error:
         raise InputError(f"cannot load the {what} {str(name)!r}: {first_line(error)}") from error
     finally:
         logging.set_verbosity(verbosity)
@@ -82,8 +85,21 @@ def read_architecture(what: str, name: Location, **overrides: Any) -> Any:
         return AutoConfig.from_pretrained(**place, trust_remote_code=False, **overrides)
 
 
+@contextmanager
+def allowing_lacking_weights(allowed: bool) -> Iterator[None]:
+    """Have `load_encoder` take files that lack tensors, as when a checkpoint will supply them."""
+    token = _lacking_allowed.set(allowed)
+    try:
+        yield
+    finally:
+        _lacking_allowed.reset(token)
+
+
 def load_encoder(what: str, name: Location, *, weights: bool, **overrides: Any) -> Any:
-    """Build a model without its heads, with its published weights or with random ones."""
+    """Build a model without its heads, with its published weights or with random ones.
+
+    transformers gives random values to a tensor that the files lack. This refuses such files.
+    """
     import torch
     from transformers import AutoModel
 
@@ -93,12 +109,22 @@ def load_encoder(what: str, name: Location, *, weights: bool, **overrides: Any) 
         if not weights:
             return AutoModel.from_config(architecture, **options)
         # With `use_kernels`, the default, layers on a GPU would download code from the Hub to run.
+        options |= {"use_kernels": False, "ignore_mismatched_sizes": True}
         model, report = AutoModel.from_pretrained(
-            **place, config=architecture, output_loading_info=True, use_kernels=False, **options
+            **place, config=architecture, output_loading_info=True, **options
         )
-    # RoBERTa is published without its pooler.
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        log.warning("%s lacks weights, which start random: %s", name, ", ".join(missing))
+    # No tower uses an encoder's decoder. RoBERTa is published without its pooler.
+    spare = ("pooler.", "decoder.") if architecture.is_encoder_decoder else ("pooler.",)
+    faults = [f"{key} is missing" for key in report["missing_keys"] if not key.startswith(spare)]
+    faults += [
+        f"{key} is {(*was,)}, not {(*fits,)}" for key, was, fits in report["mismatched_keys"]
+    ]
+    if faults and not _lacking_allowed.get():
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise InputError(
+            f"the weights in {name} do not fit the {what} that its config.json describes: "
+            f"{'; '.join(sorted(faults)[:3])}{more}. Save the model again with save_pretrained"
+        )
     return model
 
 

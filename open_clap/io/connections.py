@@ -9,13 +9,15 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from importlib.util import find_spec
+from string import punctuation
 from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 from open_clap.errors import InputError
 from open_clap.io.urls import is_url, redacted
@@ -28,6 +30,11 @@ NOT_FOUND = "not found (404)"
 BLOCK_BYTES = 1 << 23
 # What S3, Google Cloud and the Hub call a file's version.
 VERSION_FIELDS = ("ETag", "etag", "blob_id")
+TIMEOUT_SECONDS = 60
+"""For models' files. Data has `--read-timeout`."""
+REDIRECT_STATUSES, MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
+
+_hub_limit = ContextVar("hub_limit", default=(0.0, False))
 
 
 class RemoteError(Exception):
@@ -80,7 +87,7 @@ def list_files(pattern: str, timeout: float) -> list[str]:
     """Return the URLs in a bucket or on the Hub that match a pattern with wildcards."""
     protocol = pattern.partition(":")[0]
     try:
-        with _translated():
+        with _attempt(pattern, timeout):
             names = _filesystem(protocol, timeout, os.getpid()).glob(pattern)
     except RemoteError as error:
         raise InputError(f"cannot list {redacted(pattern)}: {error}") from error
@@ -102,6 +109,8 @@ def _filesystem(protocol: str, timeout: float, process: int) -> Any:
         },
         "s3": {"config_kwargs": {"connect_timeout": timeout, "read_timeout": timeout}},
         "gs": {"requests_timeout": timeout},
+        # Other threads would not see `hub_timeout`.
+        "hf": {"max_workers": 1},
     }
     return fsspec.filesystem(
         protocol, skip_instance_cache=True, use_listings_cache=False, **options.get(protocol, {})
@@ -109,16 +118,54 @@ def _filesystem(protocol: str, timeout: float, process: int) -> Any:
 
 
 @contextmanager
+def hub_timeout(seconds: float, *, once: bool = False) -> Iterator[None]:
+    """Limit the waits of this thread's requests to the Hub, many of which have no timeout.
+
+    Args:
+        once: replace the timeouts that requests do have, and fail with a `RemoteError`. The Hub's
+            own errors would be retried five times within each of our attempts.
+    """
+    from huggingface_hub import get_session
+
+    # The user's own code shares this client, so its settings must stay as they are.
+    if not isinstance((client := get_session()).send, partial):
+        client.send = partial(_send_to_hub, client.send)  # type: ignore[method-assign]
+    token = _hub_limit.set((seconds, once))
+    try:
+        yield
+    finally:
+        _hub_limit.reset(token)
+
+
+def _send_to_hub(send: Callable[..., Any], request: Any, **options: Any) -> Any:
+    seconds, once = _hub_limit.get()
+    if seconds and (once or not request.extensions.get("timeout", {}).get("read")):
+        request.extensions["timeout"] = dict.fromkeys(("connect", "read", "write", "pool"), seconds)
+    with _translated() if once else nullcontext():
+        return send(request, **options)
+
+
+@contextmanager
+def _attempt(url: str, timeout: float) -> Iterator[None]:
+    """Wrap a call to a store, so that it keeps to the timeout and fails with a `RemoteError`."""
+    with _translated(), hub_timeout(timeout, once=True) if url.startswith("hf:") else nullcontext():
+        yield
+
+
+@contextmanager
 def _translated() -> Iterator[None]:
     """Turn the errors of every client library into one kind."""
     try:
         yield
+    except RemoteError:
+        raise
     except FileNotFoundError as error:
         raise RemoteError(NOT_FOUND, final=True) from error
     except TimeoutError as error:
         raise RemoteError("timed out") from error
     except Exception as error:
         status = getattr(error, "status", None) or getattr(error, "code", None)
+        status = status or getattr(getattr(error, "response", None), "status_code", None)
         if not isinstance(status, int):
             lasting = isinstance(error, PermissionError | ValueError) or "Credential" in repr(error)
             raise RemoteError(first_line(error) or type(error).__name__, lasting) from error
@@ -139,12 +186,8 @@ def _seconds(retry_after: str) -> float:
 @contextmanager
 def _from_server(url: str, timeout: float, start: int) -> Iterator[Connection]:
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-    spelt = quote(url, safe="%/:=&?~#+!$,;'@()*[]")
     with _translated():
-        # With a size, any size, fsspec does not first ask for it in a request of its own.
-        file = _filesystem("http", timeout, os.getpid()).open(
-            spelt, block_size=0, size=1, headers=headers
-        )
+        file = _follow_redirects(_filesystem("http", timeout, os.getpid()), url, headers)
     reply = file.r
 
     def read(count: int) -> bytes:
@@ -164,15 +207,32 @@ def _from_server(url: str, timeout: float, start: int) -> Iterator[Connection]:
         yield Connection(read, first, size, version)
 
 
+def _follow_redirects(server: Any, url: str, headers: dict[str, str]) -> Any:
+    """Open a URL, and escape in it and in each redirect only what a request cannot hold.
+
+    aiohttp would either spell a redirect anew, which breaks its signature, or send even its spaces.
+    """
+    url = quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+    for _ in range(1 + MOST_REDIRECTS):
+        # With a size, any size, fsspec does not first ask for it in a request of its own.
+        file = server.open(url, block_size=0, size=1, headers=headers, allow_redirects=False)
+        if file.r.status not in REDIRECT_STATUSES:
+            return file
+        file.close()
+        target = file.r.headers.get("Location", "")
+        url = urljoin(url, quote(target, safe=punctuation, errors="surrogateescape"))
+    raise RemoteError("too many redirects", final=True)
+
+
 @contextmanager
 def _from_store(url: str, timeout: float, start: int) -> Iterator[Connection]:
-    with _translated():
+    with _attempt(url, timeout):
         store = _filesystem(url.partition(":")[0], timeout, os.getpid())
         file = store.open(url, "rb", block_size=BLOCK_BYTES)
         version = next(filter(None, map(file.details.get, VERSION_FIELDS)), "")
 
     def read(count: int) -> bytes:
-        with _translated():
+        with _attempt(url, timeout):
             return file.read(count)
 
     with file:

@@ -153,9 +153,11 @@ def download(
         except RemoteError as error:
             if error.retry_after > 0 and wait_to_retry(error, failures):
                 return is_current(failures + 1)
-            if not error.final:
-                log.warning("using the earlier copy of %s: %s", redacted(location), error)
-            return not error.final
+            # A server that is only busy may well have a newer version.
+            if error.final or str(error).startswith("HTTP "):
+                return False
+            log.warning("using the earlier copy of %s: %s", redacted(location), error)
+            return True
         return file.has_version and file.version == version
 
     def save(file: RemoteFile) -> None:

@@ -12,7 +12,7 @@ from open_clap.errors import InputError
 from open_clap.huggingface import Location, split_revision
 from open_clap.io.atomic import writing_to
 from open_clap.io.cache import cache_folder, name_of, shared_cache
-from open_clap.io.connections import can_list, list_files
+from open_clap.io.connections import TIMEOUT_SECONDS, can_list, hub_timeout, list_files
 from open_clap.io.formats import parse_json
 from open_clap.io.remote import AbsentError, download
 from open_clap.io.urls import file_name, is_url, redacted, within
@@ -26,7 +26,6 @@ from open_clap.weights.transformers_import import open_transformers
 
 # ---- Fetch a model folder from behind a URL: its small files at once, its weights when needed.
 
-TIMEOUT_SECONDS = 60
 SMALL_SUFFIXES = (".json", ".txt", ".model")
 # A web server lists no folder, so it is asked for each file that a model may have.
 TOKENIZER_FILES = (
@@ -179,7 +178,8 @@ def _hub(name: str) -> Iterator[ModuleType]:
     import huggingface_hub
 
     try:
-        yield huggingface_hub
+        with hub_timeout(TIMEOUT_SECONDS):
+            yield huggingface_hub
     except (OSError, ValueError) as error:
         raise InputError(
             f"cannot load a model from {name}: no such file or folder, and from the Hugging Face "

@@ -98,8 +98,12 @@ def test_a_copy_is_kept_unchanged_or_offline_and_renewed_for_a_change(server, tm
     assert Path(first).stat().st_mtime_ns == written
     write_shards(tmp_path, [5])
     assert clips(f"{server.url}/0.tar") == [*range(5)]
+    write_shards(tmp_path, [6])
     server.faults["/0.tar"] = ["busy"]
-    assert clips(f"{server.url}/0.tar") == [*range(5)]
+    assert clips(f"{server.url}/0.tar") == [*range(6)]
+    server.shutdown()
+    server.server_close()
+    assert clips(f"{server.url}/0.tar") == [*range(6)]
 
 
 @pytest.mark.parametrize(
