@@ -6,6 +6,7 @@ import re
 import tarfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import cache, partial
 from itertools import count, islice
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -41,7 +42,7 @@ def download_shards(location: str, cache: IndexCache) -> list[Path]:
 
     For all but training, every clip must be read exactly once, so the shards are kept.
     """
-    urls = list_shards(location, cache.timeout, sized=False)[0]
+    urls = [url for url, _ in list_shards(location, cache.timeout, sized=False)]
     return [cache.download(url, _require_tar) for url in counted(urls, "downloads", "shards")]
 
 
@@ -67,37 +68,57 @@ def expand_remote(location: str, timeout: float) -> list[str]:
     return found
 
 
-def list_shards(location: str, timeout: float, sized: bool) -> tuple[list[str], dict[str, int]]:
-    """List a location's remote shards, with their sizes where those are known.
+def list_shards(location: str, timeout: float, sized: bool) -> list[tuple[str, int]]:
+    """List a location's remote shards, each with its number of clips, or 0 if that is not known.
 
-    A location that ends in a slash is a folder, whose shards its `sizes.json` lists.
+    Each folder has a `sizes.json` of its own. A location that ends in a slash stands for the shards
+    that this file lists.
     """
-    shards, folder, shown = (
-        expand_remote(location, timeout),
-        is_folder(location),
-        redacted(location),
-    )
-    if not sized and not folder:
-        return shards, {}
-    advice = "name its shards" if folder and not can_list(location) else "give --train-num-samples"
+    urls, shown = expand_remote(location, timeout), redacted(location)
+    if is_folder(location):
+        return [shard for url in urls for shard in _shards_in_folder(url, timeout, sized)]
+    if not sized:
+        return [(url, 0) for url in urls]
+    advice, shards = "give --train-num-samples", []
+    read_sizes = cache(partial(_read_sizes, timeout=timeout))
+    for url in urls:
+        try:
+            sizes = read_sizes(listing := _beside(url, SIZES_FILE))
+        except InputError as error:
+            raise InputError(f"{error}; without a {SIZES_FILE}, {advice}") from error
+        if file_name(url) not in sizes:
+            raise InputError(f"{redacted(listing)} does not list the shards of {shown}: {advice}")
+        shards.append((url, sizes[file_name(url)]))
+    return shards
+
+
+def _shards_in_folder(folder: str, timeout: float, sized: bool) -> list[tuple[str, int]]:
+    advice = "give --train-num-samples" if can_list(folder) else "name its shards"
     try:
-        url = within(shards[0], SIZES_FILE) if folder else _beside(shards[0], SIZES_FILE)
-        sizes = parse_sizes(fetch(url, timeout, lambda file: file.readall()), redacted(url))
+        sizes = _read_sizes(listing := within(folder, SIZES_FILE), timeout)
     except InputError as error:
-        if isinstance(error, AbsentError) and not sized and can_list(location):
-            listed = list_files(within(location, "*"), timeout)
-            if shards := [one for one in listed if one.endswith(SHARD_SUFFIXES)]:
-                return shards, {}
-            raise InputError(f"{shown} holds no shards or tables") from error
+        if isinstance(error, AbsentError) and not sized and can_list(folder):
+            listed = list_files(within(folder, "*"), timeout)
+            if shards := [(one, 0) for one in listed if one.endswith(SHARD_SUFFIXES)]:
+                return shards
+            raise InputError(f"{redacted(folder)} holds no shards or tables") from error
         raise InputError(f"{error}; without a {SIZES_FILE}, {advice}") from error
     # A name from that file must not become part of a command or a query.
-    syntax = r"[^\w.,+=@%:-]" if location.startswith("pipe:") else r"[?#\s]"
-    if folder and (odd := [name for name in sizes if re.search(syntax, name)]):
-        raise InputError(f"{redacted(url)} lists {odd[0]!r}, which is not a plain name for a shard")
-    shards = [_beside(url, name, SIZES_FILE) for name in sizes] if folder else shards
-    if not shards or not all(file_name(one) in sizes for one in shards):
-        raise InputError(f"{redacted(url)} does not list the shards of {shown}: {advice}")
-    return shards, sizes
+    syntax = r"[^\w.,+=@%:-]" if folder.startswith("pipe:") else r"[?#\s]"
+    if odd := [name for name in sizes if re.search(syntax, name)]:
+        raise InputError(
+            f"{redacted(listing)} lists {odd[0]!r}, which is not a plain name for a shard"
+        )
+    shards = [(_beside(listing, name, SIZES_FILE), size) for name, size in sizes.items()]
+    if not shards or not all(file_name(url) in sizes for url, _ in shards):
+        raise InputError(
+            f"{redacted(listing)} does not list the shards of {redacted(folder)}: {advice}"
+        )
+    return shards
+
+
+def _read_sizes(url: str, timeout: float) -> dict[str, int]:
+    return parse_sizes(fetch(url, timeout, lambda file: file.readall()), redacted(url))
 
 
 def _beside(location: str, name: str, own: str = "") -> str:
@@ -142,11 +163,9 @@ class Stream(Source):
         self, name: str, location: str, clips: int | None, choice: TextChoice, config: DataConfig
     ) -> None:
         self.name, self._choice, self._config = name, choice, config
-        self._shards, sizes = list_shards(location, config.read_timeout, sized=not clips)
-        self._sizes = {
-            url: sizes.get(file_name(url)) or -(-(clips or 0) // len(self._shards))
-            for url in self._shards
-        }
+        listed = list_shards(location, config.read_timeout, sized=not clips)
+        self._shards = [url for url, _ in listed]
+        self._sizes = {url: size or -(-(clips or 0) // len(listed)) for url, size in listed}
         self._clips = clips or sum(self._sizes.values())
         self._lost: dict[str, LostShard] = {}
         self._unwanted: Callable[[Item], bool] | None = None

@@ -136,3 +136,18 @@ def test_a_name_in_the_list_of_shards_is_never_run(tmp_path, monkeypatch, name):
     with pytest.raises(InputError, match="not a plain name"):
         open_source(f"pipe:cat {tmp_path}/", training=True)
     assert not Path("marker").exists()
+
+
+@pytest.mark.parametrize(
+    "form", ["{url}/{{a,b}}/{{0..1}}.tar", "{url}/{{a,b}}/", "pipe:cat {dir}/{{a,b}}/{{0..1}}.tar"]
+)
+def test_each_folder_has_its_own_sizes(server, tmp_path, form):
+    write_shards(tmp_path / "a", [1, 2])
+    write_shards(tmp_path / "b", [4, 5])
+    location = form.format(url=server.url, dir=tmp_path)
+    stream = open_source(location, training=True)
+    assert len(stream) == len(open_source(location)) == 12
+    assert sorted(drawn(stream, 12)) == sorted([*range(3), *range(9)])
+    (tmp_path / "b" / "sizes.json").unlink()
+    with pytest.raises(InputError, match=r"b/sizes\.json"):
+        open_source(location, training=True)
