@@ -1,5 +1,6 @@
 """Audio as Hugging Face's `datasets` hands it out."""
 
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ def waveform_of(audio: Any, rate: int) -> Tensor:
     own_rate = rate
     if isinstance(audio, dict) and audio.get("array") is None:
         audio = audio.get("bytes") or audio["path"]
-    elif not isinstance(audio, str | bytes | np.ndarray | Tensor):
-        audio, own_rate = np.asarray(audio["array"], np.float32), audio["sampling_rate"]
+    elif not isinstance(audio, str | PathLike | bytes | np.ndarray | Tensor):
+        audio, own_rate = audio["array"], audio["sampling_rate"]
+        # An array keeps its type, by which integers are scaled.
+        audio = np.asarray(audio, np.float32) if isinstance(audio, list) else audio
     return torch.cat([*open_audio(audio, own_rate, rate).chunks()])

@@ -1,5 +1,6 @@
 """Use and train a model as one of sentence-transformers."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -28,7 +29,11 @@ def as_sentence_transformer(model: CLAP | Location, **options: Any) -> SentenceT
 
 
 class CLAPModule(InputModule):
-    """Embeds texts, paths of audio files, and dicts with an `array` and its `sampling_rate`."""
+    """Embeds texts, paths of audio files, and dicts with an `array` and its `sampling_rate`.
+
+    A string that looks like the path of audio is one, and must exist. `{"text": ...}` and
+    `{"audio": ...}` leave no doubt.
+    """
 
     def __init__(self, model: CLAP) -> None:
         super().__init__()
@@ -45,8 +50,8 @@ class CLAPModule(InputModule):
 
     def preprocess(self, inputs: Sequence[Any], prompt: str | None = None, **_: Any) -> dict:
         """Make a batch's tensors. Each recording becomes the clips that cover it."""
-        inputs = [x.get("audio", x.get("text", x)) if isinstance(x, dict) else x for x in inputs]
-        kinds = {self._kind(one) for one in inputs}
+        sides = [self._side_and_content(one) for one in inputs]
+        kinds, inputs = {side for side, _ in sides}, [content for _, content in sides]
         if kinds == {"text"}:
             ids, mask = self.model.tokenizer([(prompt or "") + text for text in inputs])
             return {"input_ids": ids, "attention_mask": mask}
@@ -82,6 +87,22 @@ class CLAPModule(InputModule):
             load(cls.load_dir_path(model_name_or_path, subfolder, **where) or model_name_or_path)
         )
 
-    def _kind(self, given: Any) -> object:
-        is_file = isinstance(given, str) and has_audio_suffix(given) and Path(given).is_file()
-        return "audio" if is_file else infer_modality(given, self.modalities)
+    def _side_and_content(self, given: Any) -> tuple[object, Any]:
+        if isinstance(given, dict) and given.keys() in ({"audio"}, {"text"}):
+            return next(iter(given.items()))
+        is_cell = isinstance(given, dict) and given.keys() == {"bytes", "path"}
+        if is_cell or isinstance(given, os.PathLike | bytes):
+            return "audio", given
+        # sentence-transformers takes any string that is no file for text.
+        if isinstance(given, str) and _looks_like_a_path(given):
+            if not os.path.isfile(path := Path(given).expanduser()):  # noqa: PTH113
+                raise InputError(f'{given}: no such file. If it is a text, give {{"text": ...}}')
+            return "audio", path
+        return infer_modality(given, self.modalities), given
+
+
+def _looks_like_a_path(text: str) -> bool:
+    """Tell whether a string ends as audio files do, or is one word that leads into a folder."""
+    folder, slash, name = text.rpartition("/")
+    is_in_folder = bool(slash and name) and " " not in text and os.path.isdir(folder)  # noqa: PTH112
+    return has_audio_suffix(text) or is_in_folder
