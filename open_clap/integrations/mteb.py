@@ -32,9 +32,8 @@ class MTEBEncoder(AbsEncoder):
         """
         if not isinstance(model, CLAP):
             name = name or f"open_clap/{public_name(str(model)).rpartition('/')[2]}"
-            model = load(
-                model, **options | {"device": options.get("device") or working_device("auto")}
-            )
+            options["device"] = options.get("device") or working_device("auto")
+            model = load(model, **options)
         elif options:
             raise InputError(f"{min(options)} is for loading a model, and this one is loaded")
         self.model, self.name = model, name or "open_clap/model"
