@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -79,7 +80,7 @@ class Slot(NamedTuple):
     """This clip's share of the mixture."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Order:
     """Says which clip comes at each place of each epoch.
 
@@ -107,6 +108,18 @@ class Order:
     @property
     def steps_per_epoch(self) -> int:
         return self.clips // self.global_batch_size
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """Each source's places in an epoch."""
+        shares = np.array(self.weights or self.sizes, dtype=float)
+        bounds = np.cumsum(shares) / shares.sum()
+        places = self.steps_per_epoch * self.global_batch_size
+        counts = np.diff(np.round(bounds * places).astype(int), prepend=0)
+        # Even the smallest share gets a place, at the cost of the largest.
+        lacking = counts == 0
+        counts[counts.argmax()] -= lacking.sum()
+        return (counts + lacking).clip(min=0).tolist()
 
     def batches(self, steps: range, rank: int = 0, ranks: int = 1) -> Iterator[list[Slot]]:
         """Yield one rank's share of each of these steps, which count from 0."""
@@ -150,22 +163,15 @@ class Order:
 
         Each source goes on from where the last epoch left it, so that all of it is reached.
         """
-        shares = np.array(self.weights or self.sizes, dtype=float)
-        bounds = np.cumsum(shares) / shares.sum()
-        random = random_for(self.seed, Use.MIXING, epoch)
-        counts = np.diff(np.round(bounds * places).astype(int), prepend=0)
-        # Even the smallest share gets a place, at the cost of the largest.
-        lacking = counts == 0
-        counts[counts.argmax()] -= lacking.sum()
-        counts = (counts + lacking).clip(min=0)
+        random, counts = random_for(self.seed, Use.MIXING, epoch), self.counts
         sources = random.permutation(np.repeat(np.arange(len(counts)), counts))
         clips = np.empty(len(sources), dtype=np.int64)
-        for source, count in enumerate(counts.tolist()):
-            taken = self._walk(source).take(epoch * count, count)
+        for source, count in enumerate(counts):
+            taken = self.walk(source).take(epoch * count, count)
             clips[sources == source] = sum(self.sizes[:source]) + taken
         return clips[:places]
 
-    def _walk(self, source: int) -> Walk:
+    def walk(self, source: int) -> Walk:
         if self.classes:
             return Balanced(self.classes[source], self.seed, (source,))
         return Shuffled(self.sizes[source], self.seed, (source,), self.block)
