@@ -49,6 +49,21 @@ def cut_views(recording: Recording, config: FrontEndConfig, places: Sequence[flo
     return torch.cat([cut[run] for run in range(len(runs))])
 
 
+def central_views(waveform: Tensor, config: FrontEndConfig) -> Tensor:
+    """Do `cut_views` at `CENTRES` for whole recordings (batch, samples), in a form that exports."""
+    size, length = config.clip_frames, torch.full((1,), waveform.shape[1])
+    frames = config.frames(length)
+    sizes = (frames - size + CROPS - torch.arange(CROPS)) // CROPS
+    crops = (sizes.cumsum(0) - sizes + sizes // 2) * (sizes > 0)
+    (rows,), _ = _overview_rows(frames, size)
+    runs = (
+        firsts[:, None] * config.hop_samples + torch.arange(_samples(count, config))
+        for firsts, count in ((crops, size), (rows, 2))
+    )
+    places = (torch.cat([one.flatten() for one in runs]) - config.fft_samples // 2).abs()
+    return waveform[:, places.minimum(2 * (length - 1) - places)]
+
+
 def view_samples(config: FrontEndConfig) -> int:
     """The length of what `cut_views` returns."""
     return CROPS * _samples(config.clip_frames, config) + config.clip_frames * _samples(2, config)
