@@ -1,11 +1,12 @@
 """A model's settings: its front end, its towers, their presets, and its prompts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from open_clap.errors import InputError, require_choices, require_positive, require_range
-from open_clap.huggingface import encoder_front_end, fetching, is_location
+from open_clap.huggingface import encoder_front_end, fetching, is_location, split_revision
 from open_clap.plugins import is_plugin, pinned_plugin
 
 # ---- Turn a label into captions.
@@ -222,6 +223,52 @@ class TrainingNotes:
     base_model: str | None = None
     """The weights that the run started from: a name on the Hub, or a path's last part."""
     lora_rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One thing that was done to a model's weights, such as a run or a blend."""
+
+    kind: str
+    facts: dict[str, str]
+    scores: dict[str, float] = field(default_factory=dict)
+    """Of the weights that it ended with, by `<set>/<metric>`."""
+    start_scores: dict[str, float] = field(default_factory=dict)
+    """Of those that it began with, on the same sets."""
+    step: int | None = None
+    """For a run, the step that its weights are from."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """How a model's weights came about. `open_clap.weights.history` keeps it true."""
+
+    stages: tuple[Stage, ...] = ()
+    name: str | None = None
+    """What the model was loaded from."""
+    hub_models: tuple[str, ...] = ()
+    """The nearest of its ancestors that are on the Hub."""
+    hub_datasets: tuple[str, ...] = ()
+    checksum: int | None = None
+    """Of the weights that the last stage ended with; None while that is still going on."""
+    config: ModelConfig | None = None
+    """Their settings."""
+
+    def then(self, stage: Stage) -> Self:
+        return replace(self, stages=(*self.stages, stage), checksum=None, config=None)
+
+
+ELIDED = ".../"
+"""What an export has in place of the folders of a tower's or a tokenizer's path."""
+
+
+def same_tower(one: str, other: str) -> bool:
+    """Compare towers' names, seeing through aliases, revisions and a move of a user's file."""
+    if is_plugin(one) and is_plugin(other):
+        return one.rpartition(":")[2] == other.rpartition(":")[2]
+    if one.startswith(ELIDED) or other.startswith(ELIDED):
+        return "/" in one and "/" in other and PurePath(one).name == PurePath(other).name
+    return split_revision(one)[0] == split_revision(other)[0]
 
 
 # ---- Settings that bring others with them, so that a tower's name is enough to choose it.

@@ -13,7 +13,7 @@ from open_clap import detection, inference
 from open_clap.audio.fit import with_views
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.stored import pad_with_silence
-from open_clap.config import ModelConfig, TrainingNotes
+from open_clap.config import History, ModelConfig, TrainingNotes
 from open_clap.errors import InputError
 from open_clap.frame_head import FrameHead, Frames
 from open_clap.huggingface import Location
@@ -49,6 +49,7 @@ class CLAP(nn.Module):
     """
 
     notes = TrainingNotes()
+    history = History()
     is_truncated = False
     """If so, its projections are wider inside than its config says, and it cannot be saved."""
 

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from open_clap.config import (
+    ELIDED,
     FrontEndConfig,
     ModelConfig,
     TrainingNotes,
@@ -19,12 +20,22 @@ from open_clap.errors import InputError
 from open_clap.io.atomic import new_folder
 from open_clap.io.formats import parse_json, require_known_format
 from open_clap.model import CLAP
+from open_clap.plugins import is_plugin
 from open_clap.weights.checkpoint import (
     OpenSource,
     is_checkpoint,
     read_base,
     read_checkpoint,
     read_state,
+)
+from open_clap.weights.history import (
+    DAMAGE,
+    HISTORY_FILE,
+    as_json,
+    checksum,
+    from_json,
+    history_in,
+    history_of,
 )
 from open_clap.weights.pretrained import OWN_LAYOUT, Pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
@@ -64,7 +75,9 @@ def save(model: CLAP, folder: str | Path) -> None:
 
 def write_folder(model: CLAP, folder: Path) -> None:
     describe(model, folder)
-    write_safetensors(merge_lora(model.state_dict()), folder / WEIGHTS_FILE)
+    write_safetensors(tensors := merge_lora(model.state_dict()), folder / WEIGHTS_FILE)
+    history = replace(history_of(model), checksum=checksum(tensors))
+    (folder / HISTORY_FILE).write_text(as_json(history))
 
 
 def describe(model: CLAP, folder: Path) -> None:
@@ -75,6 +88,7 @@ def describe(model: CLAP, folder: Path) -> None:
     (folder / CONFIG_FILE).write_text(json.dumps(description, indent=2) + "\n")
     if model.notes != TrainingNotes():
         (folder / NOTES_FILE).write_text(json.dumps(asdict(model.notes), indent=2) + "\n")
+    (folder / HISTORY_FILE).write_text(as_json(model.history))
     model.audio_tower.save(folder / AUDIO_FOLDER)
     model.text_tower.save(folder / TEXT_FOLDER)
     model.tokenizer.save(folder / TEXT_FOLDER)
@@ -94,6 +108,13 @@ def open_folder(
     `open_source` opens the weights that a checkpoint's run started from.
     """
     require_known_format(description.pop("format_version"), FORMAT_VERSION, folder)
+    for setting in ("amodel", "tmodel"):
+        # An export does not say where a user's code lies: beside it, or in the working folder.
+        if is_plugin(tower := description[setting]) and tower.startswith(ELIDED):
+            file, _, kind = tower.removeprefix(ELIDED).rpartition(":")
+            place = folder if (folder / file).is_file() else Path.cwd()
+            description[setting] = f"{place.absolute() / file}:{kind}"
+    notes = _read_notes(folder / NOTES_FILE)
     config = ModelConfig(front_end=FrontEndConfig(**description.pop("front_end")), **description)
     return Pretrained(
         name=name,
@@ -106,17 +127,21 @@ def open_folder(
         ),
         audio_files=folder / AUDIO_FOLDER if (folder / AUDIO_FOLDER).is_dir() else None,
         text_files=folder / TEXT_FOLDER,
-        notes=_read_notes(folder / NOTES_FILE),
+        notes=notes,
+        history=history_in(folder, notes, ema),
     )
 
 
 def _read_notes(path: Path) -> TrainingNotes:
     try:
-        given = parse_json(path.read_bytes()) if path.exists() else {}
-        notes = TrainingNotes(**given | {"prompts": tuple(given.get("prompts", ()))})
-        require_slots(notes.prompts)
-    except (AttributeError, TypeError, ValueError) as error:
+        return _parse_notes(parse_json(path.read_bytes()) if path.exists() else {})
+    except DAMAGE as error:
         raise InputError(f"cannot read {path}: {error}") from error
+
+
+def _parse_notes(given: Any) -> TrainingNotes:
+    notes = TrainingNotes(**given | {"prompts": tuple(given.get("prompts", ()))})
+    require_slots(notes.prompts)
     return notes
 
 
@@ -129,3 +154,24 @@ def _from_checkpoint(folder: Path, ema: bool, open_source: OpenSource) -> dict[s
         frozen = read_base(folder, base, open_source).items()
         tensors |= {name.removeprefix("model."): one for name, one in frozen}
     return merge_lora(tensors | averaged)
+
+
+# ---- Carry a model's notes and history through another program's format.
+
+NOTES_KEY = "open_clap_notes"
+
+
+def pack_notes(model: CLAP) -> dict[str, Any]:
+    """Return plain data to store under `NOTES_KEY`. The model's history must be attached."""
+    return {"notes": asdict(model.notes), "history": json.loads(as_json(model.history))}
+
+
+def unpack_notes(content: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return the `notes` and `history` for a `Pretrained`, if `content` has `NOTES_KEY`."""
+    if not (packed := content.get(NOTES_KEY)):
+        return {}
+    try:
+        history = from_json(json.dumps(packed["history"]))
+        return {"notes": _parse_notes(packed["notes"]), "history": history}
+    except DAMAGE as error:
+        raise InputError(f"cannot read {NOTES_KEY} in {name}: {error!r}") from error

@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 
 from open_clap.audio.logmel import mel_filters
-from open_clap.config import CLIP_DEFAULTS, CLIP_TEXT, FRONT_END_SETTINGS, VARIANTS, FrontEndConfig
+from open_clap.config import (
+    CLIP_DEFAULTS,
+    CLIP_TEXT,
+    ELIDED,
+    FRONT_END_SETTINGS,
+    VARIANTS,
+    FrontEndConfig,
+)
 from open_clap.errors import InputError
+from open_clap.weights.folder import unpack_notes
 from open_clap.weights.pretrained import Layout, Pretrained, renamed
 from open_clap.weights.tensor_file import read_tensor_file
 
@@ -111,11 +119,15 @@ MEL_FILTERS = "audio_branch.logmel_extractor.melW"
 PREFIXES = {r"^(module\.|_orig_mod\.|clap_model\.)+": "", r"^sed_model\.": "audio_branch."}
 SETTINGS_KEY = "open_clap_settings"
 """Where our own exports keep the settings that leave no trace in the weights."""
+TENSORS_KEY = "open_clap_tensors"
+"""Where they keep the tensors that LAION-CLAP would refuse."""
+TOKENIZER_FOLDER = "tokenizer"
+"""Beside such an export, if its tokenizer is not on the Hub."""
 
 
 def open_laion(name: str, path: Path) -> Pretrained:
     content = read_tensor_file(path)
-    tensors = _tensors(content)
+    tensors, notes = _tensors(content), {}
     settings = _audio_tower(tensors, path)
     if "audio_projection.0.weight" in tensors:
         settings |= _front_end(tensors, path) | _text_tower(tensors, path)
@@ -125,15 +137,19 @@ def open_laion(name: str, path: Path) -> Pretrained:
             "data_filling": "repeatpad",
         }
         settings |= content.get(SETTINGS_KEY) or _run_settings(path, settings.get("tmodel"))
+        tensors |= content.get(TENSORS_KEY, {})
+        notes = unpack_notes(content, name)
     if "fusion_type" in settings:
         settings |= {"enable_fusion": True, "data_truncating": "fusion", "mel_scale": "htk"}
     tmodel = settings.get("tmodel")
+    beside = path.with_name(TOKENIZER_FOLDER) if ELIDED in settings.get("tokenizer", "") else None
     return Pretrained(
         name=name,
         settings=settings,
         layout=laion_layout(settings["amodel"], tmodel),
         read=lambda: tensors,
-        text_files=None if tmodel == CLIP_TEXT else tmodel,
+        text_files=beside if tmodel == CLIP_TEXT else tmodel,
+        **notes,
     )
 
 

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,16 +13,32 @@ from torch.overrides import TorchFunctionMode
 
 from open_clap.config import (
     FRONT_END_SETTINGS,
+    History,
     ModelConfig,
+    Stage,
     flat_settings,
     model_config,
+    same_tower,
     with_implied,
 )
 from open_clap.errors import InputError, flag
-from open_clap.huggingface import Location, split_revision
+from open_clap.huggingface import Location, commit_of, is_location, split_revision
 from open_clap.model import CLAP, create_model
 from open_clap.plugins import is_plugin, refuse_code
+from open_clap.towers.registry import TEXT_TOWERS
 from open_clap.towers.swin import use_kernels
+from open_clap.weights.history import (
+    BLEND,
+    START,
+    UNRECORDED,
+    attach,
+    changed_settings,
+    history_of,
+    hub_id,
+    hub_towers,
+    joined,
+    shared_name,
+)
 from open_clap.weights.locate import open_pretrained
 from open_clap.weights.pretrained import OWN_LAYOUT, Part, Pretrained
 
@@ -108,14 +125,8 @@ def load_into(model: CLAP, source: Location) -> CLAP:
     if saved.settings.get("frame_head") and not model.frame_head:
         model.add_frame_head()
     model.load_state_dict(tensors)
+    attach(model, history_from(saved))
     return model
-
-
-def same_tower(one: str, other: str) -> bool:
-    """Compare towers' names, seeing through aliases, revisions and a move of a user's file."""
-    if is_plugin(one) and is_plugin(other):
-        return one.rpartition(":")[2] == other.rpartition(":")[2]
-    return split_revision(one)[0] == split_revision(other)[0]
 
 
 def tower_settings(source: Pretrained, part: Part) -> dict[str, Any]:
@@ -192,7 +203,52 @@ def assemble(
             needed = {name: value for name, value in needed.items() if ".fusion." not in name}
         problems += [(source, p) for p in _copy(source, tensors[id(source)], part, needed)]
     _report(problems, skip_mismatch)
+    _record(
+        model, sources, {"Skipped": "Tensors that did not fit were left out"} if problems else {}
+    )
     return model
+
+
+def history_from(source: Pretrained) -> History:
+    """Return the history of a source's weights, under the source's name."""
+    history, name, on_hub = source.history, shared_name(source.name), hub_id(source.name)
+    facts = {"Loaded from": name} | ({"Revision": commit_of(source.name) or ""} if on_hub else {})
+    return replace(
+        history,
+        stages=history.stages or (Stage(START, facts | UNRECORDED),),
+        name=name,
+        hub_models=(on_hub,) if on_hub else history.hub_models,
+    )
+
+
+def _record(model: CLAP, sources: Mapping[Part, Pretrained], facts: dict[str, str]) -> None:
+    """Give a model the history of its sources, and a stage for how it differs from one of them."""
+    config, whole = model.config, sources.get("shared")
+    if whole:
+        facts = facts | changed_settings(model_config(**whole.settings), config)
+    if whole and not facts and all(sources.get(part) is whole for part in ("audio", "text")):
+        model.history = replace(history_from(whole), config=config)
+        if model.history.checksum is None:
+            attach(model, model.history)
+        return
+    is_own = {"audio": not is_location(config.amodel), "text": config.tmodel in TEXT_TOWERS}
+    towers: dict[Part, str] = {"audio": "amodel", "text": "tmodel"}
+    published = []
+    for part, setting in towers.items():
+        name = getattr(config, setting)
+        if part in sources:
+            origin = f"From {shared_name(sources[part].name)}"
+        elif is_own[part] or is_plugin(name):
+            origin = "New"
+        else:
+            origin = f"From {shared_name(split_revision(name)[0])}"
+            published.append(setting)
+        facts = facts | {f"{part.capitalize()} tower": origin}
+    earlier = [history_from(one) for one in (whole, *sources.values()) if one]
+    history = joined(
+        [*earlier, History(hub_models=hub_towers(config, published))], Stage(START, facts)
+    )
+    attach(model, history if whole else replace(history, name=None))
 
 
 def _adds_frame_head(config: ModelConfig, source: Pretrained | None) -> bool:
@@ -259,7 +315,10 @@ def _report(problems: list[tuple[Pretrained, str]], skip_mismatch: bool) -> None
 
 
 def interpolate(model: CLAP, start: CLAP, weight: float) -> CLAP:
-    """Make `model` `weight` of itself and the rest of `start`, and return it."""
+    """Blend two models' weights in place, as `weight * model + (1 - weight) * start`.
+
+    Returns `model`.
+    """
     if not 0 <= weight <= 1:
         raise InputError(f"--interpolate must be from 0 to 1, got {weight}")
     ours, theirs = model.state_dict(), start.state_dict()
@@ -268,7 +327,11 @@ def interpolate(model: CLAP, start: CLAP, weight: float) -> CLAP:
     for name in shared:
         if name not in theirs or theirs[name].shape != ours[name].shape:
             raise InputError(f"cannot interpolate between two models that differ in {name}")
+    histories = [history_of(model), history_of(start)]
     for name in shared:
         if ours[name].is_floating_point():
             ours[name].lerp_(theirs[name].to(model.device), 1 - weight)
+    own, other = (one.name or "a model from Python" for one in histories)
+    shares = {"Weights": f"An interpolation: {weight:g} of {own} and {1 - weight:g} of {other}"}
+    attach(model, joined(histories, Stage(BLEND, shares)))
     return model

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from open_clap.config import TrainingNotes
+from open_clap.config import History, TrainingNotes
 from open_clap.huggingface import Location
 from open_clap.model import FOR_A_LOSS
 
@@ -57,6 +57,7 @@ class Pretrained:
     text_files: Location | None = None
     """Where the tokenizer is, and the architecture of a Hugging Face text tower."""
     notes: TrainingNotes = field(default_factory=TrainingNotes)
+    history: History = field(default_factory=History)
 
     @property
     def has_text(self) -> bool:

@@ -17,6 +17,7 @@ from open_clap.errors import InputError
 from open_clap.huggingface import Location, encoder_front_end, fetching
 from open_clap.io.formats import parse_json
 from open_clap.model import INITIAL_LOG_SCALE
+from open_clap.weights.folder import unpack_notes
 from open_clap.weights.laion_import import HTSAT_BY_WIDTH, laion_name
 from open_clap.weights.pretrained import OWN_LAYOUT, Layout, Pretrained, renamed
 from open_clap.weights.tensor_file import read_tensor_file
@@ -49,6 +50,8 @@ EXTRACTOR_NAMES = {
 }
 # Other values would leave every shape intact, and yet be another model.
 FIXED_AUDIO_SETTINGS = {"spec_size": 256, "hidden_act": "gelu", "layer_norm_eps": 1e-5}
+LENGTH_KEY = "open_clap_text_max_length"
+"""Where our own exports say how long a caption may be, which the config has no place for."""
 
 
 def _names(name: str) -> list[str]:
@@ -97,6 +100,8 @@ def open_transformers(
         one_stack = audio.fusion_type == "channel_map"
         settings |= {"data_truncating": "fusion", "mel_scale": "htk"}
         settings["fusion_type"] = "channel_map" if one_stack else "aff_2d"
+    if length := description.get(LENGTH_KEY):
+        settings["text_max_length"] = length
 
     return Pretrained(
         name=name,
@@ -104,6 +109,7 @@ def open_transformers(
         layout=TRANSFORMERS_LAYOUT,
         read=partial(read_weights, name, fetch),
         text_files=folder,
+        **unpack_notes(description, name),
     )
 
 
