@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from open_clap.config import same_tower
 from open_clap.errors import InputError
 from open_clap.io.urls import is_url
 from open_clap.weights.checkpoint import checkpoints_in
 from open_clap.weights.folder import CONFIG_FILE
-from open_clap.weights.loading import same_tower, tower_settings
+from open_clap.weights.loading import tower_settings
 from open_clap.weights.locate import open_pretrained
 from open_clap.weights.pretrained import Pretrained
 from training.settings.config_file import Layer, named_folder
