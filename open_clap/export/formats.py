@@ -1,21 +1,34 @@
 """Export a model by the name of a format."""
 
-import logging
+import re
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from open_clap.config import CLIP_DEFAULTS, ELIDED
 from open_clap.errors import InputError
 from open_clap.export.card import model_card
 from open_clap.export.to_laion import write_laion
 from open_clap.export.to_onnx import write_onnx
 from open_clap.export.to_transformers import write_transformers
+from open_clap.huggingface import ALIASES, split_revision
 from open_clap.inference import inferring
-from open_clap.io.atomic import new_folder
+from open_clap.io.atomic import naming_write_errors, partial_path, publish, require_new
+from open_clap.io.urls import without_secrets
 from open_clap.model import CLAP
 from open_clap.weights.folder import write_folder
-
-log = logging.getLogger(__name__)
+from open_clap.weights.history import (
+    NAMING_FILES,
+    OF_FRAMES,
+    attach,
+    history_of,
+    hub_id,
+    shared_name,
+)
+from open_clap.weights.probe_folder import find_probe
 
 
 def _write_own(model: CLAP, folder: Path) -> str:
@@ -45,22 +58,77 @@ WRITERS: dict[str, Callable[[CLAP, Path], str]] = {
 """Each fills a folder, and returns the card's text on how to use it."""
 
 
-def export_model(model: CLAP, folder: str | Path, format: str, source: str | None = None) -> None:
+def export_model(
+    model: CLAP,
+    folder: str | Path,
+    format: str,
+    source: str | None = None,
+    *,
+    license: str | None = None,
+    drop_head: bool = False,
+) -> None:
     """Write a model that is on the CPU, with its card, to a new folder that appears whole.
 
     Args:
         source: what the model was loaded from, for the card.
+        license: the Hub's id of the licence that you give the weights, such as `apache-2.0`.
+        drop_head: leave out a frame head, or the classifier of a probe in `source`.
     """
     if format not in WRITERS:
         raise InputError(f"--format must be one of {', '.join(WRITERS)}, got {format!r}")
+    if license and not re.fullmatch(r"[a-z][a-z0-9.+-]*", license := license.lower()):
+        raise InputError(f"--license takes the Hub's id, such as apache-2.0, got {license!r}")
     if model.is_truncated and format != "onnx":
         raise InputError(f"a truncated model cannot be saved in the {format} format")
     if model.config.projection != "mlp" and format in ("transformers", "laion"):
         raise InputError(f"the {format} format needs --projection mlp")
     if model.config.clap_mlploss and format in ("transformers", "onnx"):
         raise InputError(f"the {format} format cannot hold the MLPs of --clap-mlploss")
-    if model.config.frame_head and format in ("transformers", "laion", "onnx"):
-        log.warning("the %s format has no place for the frame head, which is left out", format)
-    with new_folder(Path(folder)) as partial, inferring(model, gradients=False):
-        card = model_card(model, partial, WRITERS[format](model, partial), source)
-        (partial / "README.md").write_text(card, encoding="utf-8")
+    if model.config.frame_head and format in ("transformers", "laion") and not drop_head:
+        raise InputError(
+            f"the {format} format cannot hold the frame head: give --drop-head to leave it out, "
+            "or choose onnx or open_clap"
+        )
+    if source and find_probe(source) and not drop_head:
+        raise InputError(
+            f"{source} is a probe, and no export holds its classifier: share its model/ folder "
+            "as it is, or give --drop-head to export the towers alone"
+        )
+    require_new(target := Path(folder).expanduser().resolve())
+    with naming_write_errors(f"cannot write {target}"), inferring(model, gradients=False):
+        shared = _to_share(model, drop_head)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # A place of its own, since another export may be on its way to the same folder.
+        with TemporaryDirectory(".partial", ".export-", target.parent) as own:
+            (partial := partial_path(whole := Path(own, "model"))).mkdir()
+            usage = WRITERS[format](shared, partial)
+            card = model_card(shared, partial, format, usage, source, license)
+            (partial / "README.md").write_text(card, encoding="utf-8")
+            publish(whole)
+            # This fails if anything has been put there meanwhile.
+            whole.rename(target)
+
+
+def _to_share(model: CLAP, drop_head: bool) -> CLAP:
+    """Return a model with the same tensors, whose settings and notes hold no path or secret."""
+    shared, history, config, notes = copy(model), history_of(model), model.config, model.notes
+    on_hub = {*history.hub_models, *ALIASES.values(), CLIP_DEFAULTS["tokenizer"]}
+    paths: dict = {
+        setting: ELIDED + Path(name).name
+        for setting in NAMING_FILES
+        if "/" in (name := getattr(config, setting))
+        and not (split_revision(name)[0] in on_hub or hub_id(name))
+    }
+    shared.config = replace(config, **paths)
+    base = notes.base_model and shared_name(notes.base_model)
+    shared.notes = replace(notes, prompts=without_secrets(notes.prompts), base_model=base)
+    if drop_head and model.frame_head:
+        shared._modules = {**model._modules}
+        shared.frame_head, shared.config = None, replace(shared.config, frame_head=False)
+        *earlier, last = history.stages
+        # No clip's embedding depends on the head, so the other scores still hold.
+        scores = {key: one for key, one in last.scores.items() if not key.endswith(OF_FRAMES)}
+        last = replace(last, facts=last.facts | {"Frame head": "Left out"}, scores=scores)
+        history = replace(history, stages=(*earlier, last))
+    attach(shared, history)
+    return shared

@@ -9,6 +9,7 @@ from torch import Tensor
 from open_clap.audio.logmel import mel_filters
 from open_clap.config import (
     CLIP_TEXT,
+    ELIDED,
     VARIANTS,
     FrontEndConfig,
     ModelConfig,
@@ -21,11 +22,14 @@ from open_clap.huggingface import ALIASES, split_revision
 from open_clap.model import CLAP
 from open_clap.towers.huggingface_text import HuggingFaceText
 from open_clap.towers.swin import WindowAttention
+from open_clap.weights.folder import NOTES_KEY, pack_notes
 from open_clap.weights.laion_import import (
     HTSAT_BY_WIDTH,
     MEL_FILTERS,
     PANN_BY_DEPTH,
     SETTINGS_KEY,
+    TENSORS_KEY,
+    TOKENIZER_FOLDER,
     laion_name,
 )
 
@@ -40,18 +44,26 @@ KEPT_SETTINGS = ("data_filling", "force_quick_gelu", "tokenizer", "drop_path", "
 OTHER_SETTINGS = ("tmodel", "text_pooling", "audio_width", "audio_depth", "audio_heads")
 
 USAGE = """The model is `{flags}` to LAION-CLAP, and was trained with `--data-filling {filling}`.
-`CLAP_Module` there always uses `repeatpad`, and `aff_2d` for fusion.
+`CLAP_Module` there always uses `repeatpad`, so fill a short clip as below, and `aff_2d` for fusion.
 
 ```python
 import laion_clap
+import numpy as np
 
 model = laion_clap.CLAP_Module(enable_fusion={fused}, amodel="{amodel}", tmodel="{tmodel}")
 model.load_ckpt("model.pt")
+size = max(len(waveform), {samples})
+embedding = model.get_audio_embedding_from_data([{filled}])
 ```
 
 No embedding depends on the tagging heads, which are zeros, or on the `*_transform` layers, which
 are zeros unless the model was trained with `--clap-mlploss`.
 """
+FILLED = {
+    "pad": "np.pad(waveform, (0, size - len(waveform)))",
+    "repeat": "np.resize(waveform, size)",
+    "repeatpad": "np.resize(waveform, size - size % len(waveform))",
+}
 
 
 def write_laion(model: CLAP, folder: Path) -> str:
@@ -62,8 +74,8 @@ def write_laion(model: CLAP, folder: Path) -> str:
     tensors = {
         laion_name(name, config.amodel, tmodel): value.squeeze() if "logit_scale" in name else value
         for name, value in model.state_dict().items()
-        if not name.startswith(("logit_bias", "frame_head."))
     }
+    foreign = {name: tensors.pop(name) for name in ["logit_bias"] if name in tensors}
     tensors = _front_end(config.front_end) | _unused_layers(model, tensors) | tensors
     if tmodel == "bart":
         tensors |= _bart_decoder(model)
@@ -74,7 +86,11 @@ def write_laion(model: CLAP, folder: Path) -> str:
         "name": "open_clap",
         "state_dict": {name: value.cpu() for name, value in tensors.items()},
         SETTINGS_KEY: {name: settings[name] for name in KEPT_SETTINGS},
+        TENSORS_KEY: foreign,
+        NOTES_KEY: pack_notes(model),
     }
+    if config.tokenizer.startswith(ELIDED):
+        model.tokenizer.save(folder / TOKENIZER_FOLDER)
     # Given a path, torch would not say why a write failed.
     with (folder / FILE).open("wb") as file:
         torch.save(checkpoint, file)
@@ -82,8 +98,15 @@ def write_laion(model: CLAP, folder: Path) -> str:
     flags = f"--amodel {amodel} --tmodel {tmodel}"
     flags += f" --enable-fusion --fusion-type {config.fusion}" if config.fusion else ""
     flags += " --force-quick-gelu" if config.force_quick_gelu else ""
-    filling, fused = config.front_end.data_filling, config.enable_fusion
-    return USAGE.format(flags=flags, filling=filling, fused=fused, amodel=amodel, tmodel=tmodel)
+    return USAGE.format(
+        flags=flags,
+        filling=config.front_end.data_filling,
+        filled=FILLED[config.front_end.data_filling],
+        samples=config.front_end.clip_samples,
+        fused=config.enable_fusion,
+        amodel=amodel,
+        tmodel=tmodel,
+    )
 
 
 def _laion_amodel(model: CLAP, tmodel: str) -> str:
@@ -109,7 +132,7 @@ def _laion_amodel(model: CLAP, tmodel: str) -> str:
 def _differences(config: ModelConfig, amodel: str) -> list[str]:
     fusion = {"enable_fusion": config.enable_fusion, "fusion_type": config.fusion_type}
     theirs = flat_settings(model_config(amodel=amodel, tmodel=config.tmodel, **fusion))
-    free = {*KEPT_SETTINGS, *OTHER_SETTINGS, "frame_head"}
+    free = {*KEPT_SETTINGS, *OTHER_SETTINGS}
     if config.tmodel != CLIP_TEXT:
         free |= {"text_width", "text_depth", "text_heads"}
     return [

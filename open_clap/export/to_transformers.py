@@ -12,8 +12,9 @@ from open_clap.towers.htsat import HEADS, HTSAT
 from open_clap.towers.huggingface_text import ROBERTA_SETTINGS, HuggingFaceText
 from open_clap.towers.swin import WindowAttention
 from open_clap.towers.tokenizer import HuggingFaceTokenizer
+from open_clap.weights.folder import NOTES_KEY, pack_notes
 from open_clap.weights.tensor_file import write_safetensors
-from open_clap.weights.transformers_import import EXTRACTOR_NAMES, TRANSFORMERS_LAYOUT
+from open_clap.weights.transformers_import import EXTRACTOR_NAMES, LENGTH_KEY, TRANSFORMERS_LAYOUT
 
 USAGE = """```python
 import torch
@@ -47,6 +48,7 @@ def write_transformers(model: CLAP, folder: Path) -> str:
         "enable_fusion": config.enable_fusion,
     }
     settings: dict[str, Any] = {"projection_dim": config.embed_dim, "architectures": ["ClapModel"]}
+    settings |= {LENGTH_KEY: config.text_max_length, NOTES_KEY: pack_notes(model)}
     ClapConfig(text_config=roberta, audio_config=htsat, **settings).save_pretrained(folder)
     write_safetensors(_tensors(model), folder / "model.safetensors")
 
@@ -86,8 +88,7 @@ def _require_fit(model: CLAP) -> None:
 def _tensors(model: CLAP) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, value in model.state_dict().items():
-        if not name.startswith("frame_head."):
-            tensors |= TRANSFORMERS_LAYOUT.split(name, value)
+        tensors |= TRANSFORMERS_LAYOUT.split(name, value)
     for scale in ("logit_scale_a", "logit_scale_t"):
         tensors[scale] = tensors[scale].squeeze()
     # Constants that transformers counts among the weights.

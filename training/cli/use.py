@@ -71,6 +71,14 @@ def export(spelling: str, argv: list[str]) -> dict[str, Any]:
         "--interpolate", type=float, help="keep this share of the model; the rest is --start's"
     )
     parser.add_argument("--start", metavar="MODEL", help="the weights that it was fine-tuned from")
+    # Each is passed on only if it is given.
+    optional: dict[str, Any] = {"default": argparse.SUPPRESS}
+    text = "score the exported weights on these, beside --start's, for the card"
+    parser.add_argument("--val-data", nargs="+", metavar="SOURCE", help=text, **optional)
+    text = "the Hub's id of the licence that you give the weights [unknown]"
+    parser.add_argument("--license", metavar="ID", help=text, **optional)
+    text = "leave out a frame head, or a probe's classifier"
+    parser.add_argument("--drop-head", action="store_true", help=text, **optional)
     return _run(parser, argv, "files:export")
 
 
