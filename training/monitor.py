@@ -10,6 +10,8 @@ from time import monotonic
 import torch
 
 from open_clap.errors import InputError
+from open_clap.weights.checkpoint import checkpoints_in, read_state
+from open_clap.weights.history import main_scores
 from training import train
 from training.checkpoint.folder import RunFolder, read_records
 from training.checkpoint.manager import CheckpointManager, store_base
@@ -59,9 +61,10 @@ class RunMonitor:
         weights = task.weights()
         frozen = {name: weights[name] for name in task.base_names}
         self.base = store_base(frozen, folder.path, settings.run, world) if frozen else None
+        self._retention = Retention(folder.checkpoints, settings.keeping, score)
         self.checkpoints = CheckpointManager(
             folder.checkpoints,
-            Retention(folder.checkpoints, settings.keeping, score),
+            self._retention,
             files,
             run_id,
             world,
@@ -82,8 +85,13 @@ class RunMonitor:
 
         self._reporter = world.run_on_all_ranks(reporter if world.is_main else lambda: None)
         self._early_stopping = EarlyStopping(settings.keeping, score)
+        saved = world.on_main(lambda: [*map(read_state, checkpoints_in(folder.checkpoints)[-1:])])
+        self._is_at_start = not saved
+        task.start_results = saved[0].get("start_results") if saved else None
         for record in world.on_main(lambda: read_records(folder.results)):
             self._early_stopping.see(record)
+            if not record["step"]:
+                task.start_results = main_scores(record)
         if settings.run.profile:
             advance = stack.enter_context(profiling(folder.path / "profile", world, len(steps)))
             callbacks.listen("on_step", lambda *_: advance())
@@ -127,7 +135,22 @@ class RunMonitor:
         if due and step not in self._results:
             with self.stopwatch.paused():
                 self._evaluate(due)
+        if self._is_at_start:
+            self._score_start(validation)
         self._save_if_due()
+
+    def restore_best(self) -> None:
+        """Under `--early-stop-patience`, go back to the best step once training is over."""
+        state, world = self.state, self.world
+        if not self.settings.keeping.early_stop_patience:
+            return
+        if best := world.on_main(
+            lambda: self._retention.better_than(self._results.get(state.step))
+        ):
+            world.on_main(lambda: read_state(best, verify=True))
+            world.run_on_all_ranks(lambda: state.load(best))
+            self.task.outcomes = {}
+            log.info("The model is that of step %d, whose checkpoint scored best", state.step)
 
     def sync_errors(self, flag: bool = False) -> bool:
         """Agree on what only some ranks can know: a signal, an error, the time, and `flag`."""
@@ -179,18 +202,29 @@ class RunMonitor:
         if self._early_stopping.is_due:
             log.info("Stopping early: --early-stop-patience has run out")
 
+    def _score_start(self, sets: Sequence[ValidationSet]) -> None:
+        """Keep the starting weights' scores, which a model card has beside the trained ones'."""
+        results, self._is_at_start = self._results.get(self.state.step), False
+        if sets and not results and self.task.starts_trained:
+            log.info("Scoring the starting weights, for the model card")
+            with self.stopwatch.paused():
+                results = train.evaluate(self.state, sets)
+        self.task.start_results = main_scores(results)
+
     def _save_if_due(self, stopping: bool = False, overdue: bool = False) -> None:
         """Start a checkpoint, which is written while training goes on."""
         state, step, results = self.state, self.state.step, self._results.get(self.state.step)
-        lasting = stopping or self.schedule.save_due(step) or self.is_over()
-        due = lasting or overdue or self.schedule.is_most_recent(step)
-        if step and (due or results):
+        # Step 0 is saved only for its score: training may never better the starting weights.
+        lasting = step > 0 and (stopping or self.schedule.save_due(step) or self.is_over())
+        due = step > 0 and (lasting or overdue or self.schedule.is_most_recent(step))
+        if due or results:
             with self.stopwatch.paused():
                 if due or self.checkpoints.wants(results):
                     state.require_finite()
                     share_statistics(state.task.model, state.world)
                     scaler = state.precision.scaler.state_dict()
-                    self.checkpoints.save(step, state.tensors(), scaler, results, lasting)
+                    start = self.task.start_results
+                    self.checkpoints.save(step, state.tensors(), scaler, results, lasting, start)
                     self._saved_at = monotonic()
 
     def save_now(self) -> None:

@@ -46,7 +46,7 @@ def test_a_run_that_stops_early_is_finished_and_remembers_across_a_resume(table,
         for name in lost:
             shutil.rmtree(tmp_path / name)
         assert train(table, tmp_path, extra)["step"] == 6
-        assert saved_steps(tmp_path) == [4, 6] and (tmp_path / "model").is_dir()
+        assert saved_steps(tmp_path) == [2, 4, 6] and (tmp_path / "model").is_dir()
 
 
 def test_a_non_finite_step_can_stop_all_ranks_at_once(table, tmp_path):

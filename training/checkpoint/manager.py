@@ -190,8 +190,13 @@ class CheckpointManager:
         scaler: Mapping[str, Any],
         results: Results,
         lasting: bool = True,
+        start_results: Results = None,
     ) -> None:
-        """Start a checkpoint. Unless it is `lasting`, it stays only while new or among the best."""
+        """Start a checkpoint. Unless it is `lasting`, it stays only while new or among the best.
+
+        Args:
+            start_results: the scores of the weights that the run started from, for a model card.
+        """
         self.wait()
         world, path = self._world, self.path_of(step)
         if world.on_main(path.exists):
@@ -205,6 +210,7 @@ class CheckpointManager:
             "scaler": scaler,
             "run_id": self._run_id,
             "results": results,
+            "start_results": start_results,
             "lasting": lasting,
             **({"base": base} if base else {}),
         }

@@ -1,5 +1,6 @@
 """Score evaluations, to choose which checkpoints stay and when to stop early."""
 
+import math
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -28,10 +29,11 @@ class Score:
         self._sign = -1 if mode == "min" or (mode == "auto" and lowest) else 1
 
     def __call__(self, results: Results) -> float | None:
-        """Score an evaluation, higher being better. Return None if it lacks one of the metrics."""
+        """Score an evaluation, higher being better. Return None if a metric is absent or NaN."""
         if not (self._keys and results) or any(results.get(key) is None for key in self._keys):
             return None
-        return self._sign * fmean(results[key] for key in self._keys)
+        mean = fmean(results[key] for key in self._keys)
+        return self._sign * mean if math.isfinite(mean) else None
 
 
 class EarlyStopping:
@@ -86,7 +88,14 @@ class Retention:
 
     def __init__(self, folder: Path, config: KeepingConfig, score: Score) -> None:
         self._folder, self._config, self._score = folder, config, score
-        self.keeps_best = config.save_top_performance > 0
+        self.keeps_best = config.save_top_performance or int(bool(config.early_stop_patience))
+        """How many of the best are kept. Stopping early needs one to go back to."""
+
+    def better_than(self, results: Results) -> Path | None:
+        """Find the best checkpoint, if it beats this evaluation."""
+        given = Path()
+        best = self._best({given: {"results": results}, **self._states()})
+        return best[0] if best and best[0] != given else None
 
     def is_among_best(self, results: Results) -> bool:
         new = Path()
@@ -98,15 +107,24 @@ class Retention:
         best, newest = self._best(states), list(states)[-2:]
         regular = [path for path in states if path in newest or states[path]["lasting"]]
         kept = {*regular[-(self._config.keep_checkpoints or len(regular)) :], *best}
-        if best:
-            link = partial_path(self._folder / BEST_LINK)
-            # Some file systems have no links.
-            with suppress(OSError):
-                link.symlink_to(best[0].name)
-                link.replace(self._folder / BEST_LINK)
+        self._link_to(best, states)
         for path in states.keys() - kept:
             # Renamed first, so that a kill cannot leave half a checkpoint under its real name.
             shutil.rmtree(path.rename(partial_path(path)))
+
+    def _link_to(self, best: list[Path], states: Mapping[Path, Mapping[str, Any]]) -> None:
+        """Point `best` at the best checkpoint. With none, it must not go on naming an old one."""
+        link, new = self._folder / BEST_LINK, partial_path(self._folder / BEST_LINK)
+        # Some file systems have no links.
+        with suppress(InputError, OSError):
+            # Copying a run's folder may have made the link a second copy of a checkpoint.
+            if not link.is_symlink() and link.is_dir() and read_state(link) in states.values():
+                shutil.rmtree(link)
+            if best:
+                new.symlink_to(best[0].name)
+                new.replace(link)
+            elif link.is_symlink():
+                link.unlink()
 
     def _states(self) -> dict[Path, dict[str, Any]]:
         states = {}
@@ -122,4 +140,4 @@ class Retention:
             for path, state in states.items()
             if (score := self._score(state["results"])) is not None
         }
-        return sorted(scores, key=lambda path: -scores[path])[: self._config.save_top_performance]
+        return sorted(scores, key=lambda path: -scores[path])[: self.keeps_best]

@@ -2,15 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from open_clap.config import History
+from open_clap.errors import InputError
 from open_clap.model import CLAP
+from open_clap.weights.checkpoint import checkpoints_in
+from open_clap.weights.folder import EMA_FOLDER
+from open_clap.weights.history import at_step, history_of, read_history, with_run
+from open_clap.weights.loading import history_from
+from open_clap.weights.locate import open_pretrained
 from training.checkpoint import identity
-from training.checkpoint.folder import RunFolder
+from training.checkpoint.folder import RunFolder, read_records
 from training.checkpoint.restore import LOSSES_PART
+from training.checkpoint.retention import Results
 from training.data.batch import Batch
 from training.data.data import Data
 from training.data.source import warn_of_omissions
@@ -19,8 +28,10 @@ from training.evaluation.embed import Embedder
 from training.evaluation.outcome import Outcome
 from training.evaluation.validation_set import ValidationSet, open_validation
 from training.optim.optimizers import Optimizers
+from training.settings.from_weights import checkpoint_named
 from training.settings.methods import kind_of
-from training.settings.sections import PRETRAINED, Settings
+from training.settings.sections import PRETRAINED, Settings, default_settings, flatten
+from training.settings.step_schedule import StepSchedule
 
 
 class Task(ABC):
@@ -39,6 +50,8 @@ class Task(ABC):
     """Why CUDA graphs cannot replay its towers, if they cannot."""
     has_users_terms = False
     """Whether a program holds any of the `loss_modules`, and so expects their trained weights."""
+    starts_trained = False
+    """Whether it starts from a trained model, whose scores are worth comparing with."""
     model: nn.Module
     """The module that is trained, once `build_model` has been called."""
 
@@ -61,6 +74,8 @@ class Task(ABC):
         """The moving average of the trained weights, if the run keeps one."""
         self.outcomes: dict[str, Outcome] = {}
         """Of the latest evaluation, by set."""
+        self.start_results: Results = None
+        """The main scores of the weights that the run started from, if they are known."""
 
     @staticmethod
     def detects(settings: Settings) -> bool:
@@ -95,6 +110,38 @@ class Task(ABC):
     @abstractmethod
     def build_model(self) -> None:
         """Set `model`, and check that it can take the data. Must not talk to other ranks."""
+
+    def begin_history(self, model: CLAP) -> None:
+        """Add this run to the history of the model that it is about to train."""
+        settings, run, defaults = self.settings, self.settings.run, default_settings()
+        # What the run started from may have changed since, or gone.
+        saved = checkpoints_in(RunFolder(Path(run.output or "")).checkpoints)
+        for checkpoint in saved:
+            with suppress(InputError):
+                if history := read_history(checkpoint):
+                    self._history = model.history = history
+                    return
+        if saved:
+            # An earlier release began this run, and recorded no more than the settings say.
+            history = History(hub_models=model.history.hub_models)
+        elif run.fork_from:
+            history = history_from(open_pretrained(checkpoint_named(run.fork_from)))
+        else:
+            history = history_of(model)
+        given = flatten(settings)
+        steps = StepSchedule(settings.loop, self.data.order.steps_per_epoch).total_steps
+        given["warmup"] = settings.optim.warmup_steps(steps)
+        if run.fork_from:
+            given |= dict.fromkeys(PRETRAINED)
+        sections = settings.loss, settings.tuning, settings.optim, settings.shortcuts
+        names = [
+            n for one in (*sections, settings.augment, settings.spec_augment) for n in vars(one)
+        ]
+        names += ["dataset_proportion", "class_balanced", "text_augment_selection"]
+        if self.command != "main":
+            given["loss"] = f"{settings.probe.lp_loss} (under a classifier)"
+        unusual = [n for n in names if given[n] != defaults[n] and n != "max_warmup_share"]
+        self._history = model.history = with_run(history, given, unusual, self.data.order.clips)
 
     def require_fit(self, model: CLAP, teacher: CLAP | None = None) -> None:
         """Find out now, not after hours of training, if the model cannot take the data."""
@@ -206,6 +253,12 @@ class Task(ABC):
     @abstractmethod
     def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
         """Score the whole model, by `<set>/<metric>`, with the same result on every rank."""
+
+    def end_history(self, model: CLAP, folder: Path, step: int) -> None:
+        """Complete the history of a model that is about to be written to `folder`, in the run's."""
+        records = {one["step"]: one for one in read_records(RunFolder(folder.parent).results)}
+        scores = records.get(step), self.start_results
+        model.history = at_step(self._history, step, *scores, ema=folder.name == EMA_FOLDER)
 
     @abstractmethod
     def export(self, model: Any, folder: Path, step: int) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from open_clap.config import TrainingNotes
 from open_clap.errors import InputError, flag
-from open_clap.messages import public_name
 from open_clap.model import CLAP, MoreTexts, Side
 from open_clap.towers.packing import lay_out
 from open_clap.towers.tokenizer import Tokenizer
-from open_clap.weights.checkpoint import fingerprint
+from open_clap.weights.checkpoint import checkpoints_in, fingerprint
 from open_clap.weights.folder import describe, save
+from open_clap.weights.history import shared_name
 from open_clap.weights.loading import load
 from open_clap.weights.locate import open_pretrained
 from training.checkpoint.folder import RunFolder, read_records
@@ -50,6 +50,11 @@ from training.tasks.base import Task
 from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs
 
 log = logging.getLogger(__name__)
+
+UNTRAINED_MLPS = (
+    "--clap-mlploss scores by MLPs that no loss term trains: add the term mlp, read "
+    "pairs.transformed in your own, or give --no-clap-mlploss"
+)
 
 
 @dataclass(eq=False)
@@ -125,9 +130,11 @@ class ContrastiveTask(Task):
             if settings.model.frame_head and not self.model.frame_head:
                 torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS))
                 self.model.add_frame_head()
+        self.starts_trained = bool(self.model.history.name or settings.run.fork_from)
+        self.begin_history(self.model)
         self.model.notes = TrainingNotes(
             prompts=settings.data.prompt,
-            base_model=public_name(base) if (base := settings.run.pretrained) else None,
+            base_model=shared_name(base) if (base := settings.run.pretrained) else None,
             lora_rank=settings.tuning.lora_rank,
         )
         self.require_fit(self.model, teacher)
@@ -155,8 +162,20 @@ class ContrastiveTask(Task):
         if settings.tuning.lora_rank or settings.shortcuts.cache_frozen:
             frozen = (n for n, one in self.model.named_parameters("model") if not one.requires_grad)
             self.base_names = [name for name in frozen if name.split(".")[1].endswith("_tower")]
-        if self.model.frame_head:
-            self.model.frame_head.requires_grad_("frames" in self._reads)
+        is_new = not checkpoints_in(RunFolder(Path(settings.run.output or "")).checkpoints)
+        if head := self.model.frame_head:
+            head.requires_grad_("frames" in self._reads)
+            # The output layer of a head that was never trained is all zeros.
+            is_untrained = not (settings.run.fork_from or head.output.weight.any())
+            if is_new and is_untrained and "frames" not in self._reads:
+                raise InputError(
+                    "no loss term would train the new frame head: add the term frames, as "
+                    "--config detect does, or give --no-frame-head"
+                )
+        trains_mlps = {"mlp", "teacher"} & self.term_weights.keys()
+        self._must_check_mlps = is_new and settings.model.clap_mlploss and not trains_mlps
+        if self._must_check_mlps and not self._global_terms:
+            raise InputError(UNTRAINED_MLPS)
         if not any(
             one.requires_grad
             for part in (self.model, self.loss_modules)
@@ -186,11 +205,6 @@ class ContrastiveTask(Task):
             data.note_shared_captions()
         if self.model.frame_head and "frames" not in self._reads:
             log.warning("no loss term trains the frame head, so it will fit the towers less well")
-        if self.model.config.clap_mlploss and not {"mlp", "teacher"} & self.term_weights.keys():
-            log.warning(
-                "--clap-mlploss scores by MLPs, which stay random unless your own loss term reads "
-                "pairs.transformed or the term mlp is added"
-            )
 
     def optimizers(self, total_steps: int) -> Optimizers:
         """The loss terms' parameters are a group of their own, with the projections' settings."""
@@ -249,7 +263,12 @@ class ContrastiveTask(Task):
         taught = self._teacher.embed(batch.teacher) if self._teacher and batch.teacher else None
         given = outputs, batch, self._classes, self.world
         pairs = global_pairs(*given, taught, config.multi_positive)
-        return {term.name: term(pairs, config) for term in self._global_terms}
+        terms = {term.name: term(pairs, config) for term in self._global_terms}
+        if self._must_check_mlps and pairs.transformed:
+            self._must_check_mlps = False
+            if not _depends_on(terms.values(), pairs.transformed[:2]):
+                raise InputError(UNTRAINED_MLPS)
+        return terms
 
     def per_clip_terms(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
         if not self._per_clip_terms:
@@ -282,11 +301,13 @@ class ContrastiveTask(Task):
         return flat_metrics(self.outcomes)
 
     def export(self, model: Any, folder: Path, step: int) -> None:
+        self.end_history(model, folder, step)
         save(model, folder)
 
     def result(self, folder: RunFolder) -> dict[str, Any]:
-        open_pretrained(folder.model).read()
-        return [{}, *read_records(folder.results)][-1]
+        (saved := open_pretrained(folder.model)).read()
+        records = {one["step"]: one for one in read_records(folder.results)}
+        return records.get(saved.history.stages[-1].step) or [{}, *records.values()][-1]
 
     def _frozen(self, model: CLAP) -> tuple[Frozen, Frozen]:
         """List the towers whose outputs can be stored: the model's, and any teacher's."""
@@ -366,6 +387,16 @@ def more_texts(batch: Batch, tokenizer: Tokenizer) -> MoreTexts:
     ids, mask = tokenizer([*places] or [NO_EVENT])
     rows = (_beside(batch, torch.tensor(some)) if some else None for some in (phrases, swapped))
     return MoreTexts(_beside(batch, ids), _beside(batch, mask), *rows)
+
+
+def _depends_on(results: Iterable[Tensor], inputs: Iterable[Tensor]) -> bool:
+    """Whether any of the results was computed from any of the inputs, by autograd's graph."""
+    nodes: list[Any] = [one.grad_fn for one in results]
+    seen = {*nodes}
+    for node in filter(None, nodes):
+        nodes += (new := {parent for parent, _ in node.next_functions} - seen)
+        seen |= new
+    return any(one.grad_fn in seen for one in inputs)
 
 
 def _beside(batch: Batch, tensor: Tensor) -> Tensor:

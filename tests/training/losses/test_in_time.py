@@ -126,6 +126,8 @@ def test_the_detect_config_trains_the_head_alone(table, model_folder, tmp_path):
     Trainer(**keywords(table, tmp_path / "more", model=trainer.model, max_steps=1)).fit()
     assert_identical(weights(tmp_path / "more")["frame_head.anchors"], tuned["frame_head.anchors"])
     assert "no loss term trains the frame head" in (tmp_path / "more" / "out.log").read_text()
+    with pytest.raises(InputError, match="no loss term would train the new frame head"):
+        Trainer(**keywords(table, tmp_path / "new", frame_head=True)).fit()
 
 
 def test_a_users_term_can_read_frames(table, tmp_path):

@@ -262,10 +262,15 @@ def test_a_runs_config_does_not_make_an_object_again_with_other_arguments(table,
         Trainer(fork_from=tmp_path / "a/checkpoints/step_000000001", output=tmp_path / "b").fit()
 
 
-def test_an_own_term_with_mlps_warns_and_gives_the_whole_batchs_gradient(table, tmp_path):
+def test_an_own_term_must_train_the_mlps_and_gives_the_whole_batchs_gradient(table, tmp_path):
     extra = f"--loss {write_plugins(tmp_path)}:smoothed --clap-mlploss --max-steps 1"
-    train(table, tmp_path / "run", extra)
-    assert "scores by MLPs, which stay random" in (tmp_path / "run/out.log").read_text()
+    with pytest.raises(InputError, match="MLPs that no loss term trains"):
+        train(table, tmp_path / "run", extra)
+    (tmp_path / "mlps.py").write_text(
+        "def term(pairs, config):\n"
+        "    return (pairs.embeddings.audio * pairs.transformed.text).sum(1)[pairs.own]"
+    )
+    train(table, tmp_path / "run", extra := f"{extra} --loss {tmp_path}/mlps.py:term")
     whole = flags(table, "unused", extra)
     split = first_gradient([*whole, "--micro-batch-size=4"])
     torch.testing.assert_close(split, first_gradient(whole), atol=1e-5, rtol=1e-5)
