@@ -169,7 +169,8 @@ class KeepingConfig:
     top_k_checkpoint_select_mode: Literal["auto", "max", "min"] = "auto"
     """Whether the highest or the lowest score is best; auto is min for losses and ranks."""
     early_stop_patience: int | None = None
-    """Finish the run after this many evaluations in a row that do not better that score."""
+    """Finish the run after this many evaluations in a row that do not better that score. The
+    final model is then the best."""
     early_stop_min_delta: float = 0.0
     """A smaller gain than this is none."""
 
