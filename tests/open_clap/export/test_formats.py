@@ -165,6 +165,15 @@ def test_towers_from_files_leave_no_path_and_still_load(roberta, tmp_path, forma
         assert same_tower(back.config.tmodel, roberta)
 
 
+def test_a_laion_export_takes_a_tokenizer_from_a_folder_along(roberta, tmp_path):
+    towers = {"amodel": "PANN-6", "tmodel": "transformer", "tokenizer": roberta}
+    model = create_model(model_config(**towers))
+    export_model(model, tmp_path / "out", "laion")
+    assert not holding(roberta, tmp_path / "out")
+    back = open_clap.load(tmp_path / "out" / "model.pt")
+    assert_identical(back.embed_text("rain"), model.embed_text("rain"))
+
+
 def test_an_export_never_touches_files_that_it_did_not_write(tmp_path, monkeypatch):
     out, write = tmp_path / "out", formats.WRITERS["open_clap"]
 

@@ -58,7 +58,9 @@ def test_audio_towers_compute_what_its_towers_do(case, tmp_path):
 def test_an_export_has_its_layout_and_comes_back_whole(published, case, tmp_path):
     tmodel = laion_peer.parse(case)[2]
     if tmodel == "transformer":
-        model = create_model(config_of(case, tokenizer="bytes", force_quick_gelu=True))
+        model = create_model(
+            config_of(case, tokenizer="bytes", text_max_length=77, force_quick_gelu=True)
+        )
     else:
         published(ALIASES[tmodel])
         pooling = "padded_mean" if tmodel == "bart" else "auto"
