@@ -147,7 +147,7 @@ def _resampled(values: Tensor, mask: Tensor, spacing: float, count: int) -> Tens
     places = _places(count, spacing, mask)
     near = places.round().long() + offsets
     weights = (1 - (near - places).abs() / width).clamp(min=0) * _exists(near, mask)
-    rows = torch.arange(len(values), device=mask.device)[:, None, None]
+    rows = torch.arange(values.shape[0], device=mask.device)[:, None, None]
     taken = values[rows, near.clamp(0, mask.shape[1] - 1)]
     return (taken * weights[..., None]).sum(2) / weights.sum(2, keepdim=True)
 

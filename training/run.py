@@ -20,6 +20,7 @@ from open_clap.weights.checkpoint import (
     read_state,
 )
 from open_clap.weights.folder import EMA_FOLDER
+from open_clap.weights.locate import open_pretrained
 from training import train
 from training.checkpoint.folder import RunFolder
 from training.checkpoint.identity import Identity, of_weights
@@ -80,6 +81,7 @@ def run_training(given: Settings, create_task: CreateTask, world: World) -> Endi
             monitor = run.restore(training)
             has_finished = _train(monitor, folder)
         if has_finished:
+            monitor.restore_best()
             _export(monitor.state, folder, monitor.base)
             return run.finish()
         world.stop.leave_marker()
@@ -141,9 +143,12 @@ def _restore_terms(task: Task, folder: RunFolder) -> None:
         return
     # A term may make its layers to fit the model.
     task.build_model()
-    read_state(saved[-1], verify=True)
+    # Under --early-stop-patience, the model need not be of the last step.
+    step = open_pretrained(folder.model).history.stages[-1].step
+    checkpoint = next((one for one in saved if int(one.name[-9:]) == step), saved[-1])
+    read_state(checkpoint, verify=True)
     if tensors := {name: one.detach() for name, one in task.term_tensors().items()}:
-        fill_from_checkpoint(tensors, saved[-1])
+        fill_from_checkpoint(tensors, checkpoint)
 
 
 def _require_own_model(earlier: Identity, now: Identity, folder: RunFolder) -> None:

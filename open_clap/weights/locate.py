@@ -33,7 +33,8 @@ TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt"),
 )
 OWN_FILES = (
-    *("training.json", "audio/config.json", "audio/preprocessor_config.json", "text/config.json"),
+    *("training.json", "history.json"),
+    *("audio/config.json", "audio/preprocessor_config.json", "text/config.json"),
     *(f"text/{name}" for name in TOKENIZER_FILES),
 )
 TRANSFORMERS_FILES = ("preprocessor_config.json", "processor_config.json", *TOKENIZER_FILES)

@@ -22,6 +22,7 @@ from open_clap.messages import printable
 from open_clap.scores import fad, is_too_small_for_fad, kad, median_distance
 from open_clap.search import SearchIndex
 from open_clap.weights import loading
+from open_clap.weights.history import attach, history_of, with_scores
 from open_clap.weights.loading import load
 from open_clap.weights.probe_folder import find_probe, load_probe
 from training.evaluation.reports.embedding_file import embedding_space, read_embeddings
@@ -147,14 +148,26 @@ def export(
     interpolate: float | None = None,
     start: str | None = None,
     trust_code: bool = False,
+    val_data: list[str] | None = None,
+    license: str | None = None,
+    drop_head: bool = False,
 ) -> dict[str, Any]:
     """Write a model in another format."""
-    if (interpolate is None) != (start is None):
+    if interpolate is not None and not start:
         raise InputError("--interpolate and --start go together")
+    if start and interpolate is None and not val_data:
+        raise InputError("--start has no effect without --interpolate or --val-data")
     require_new(folder := Path(output).expanduser())
     model = load(pretrained, ema=ema, trust_code=trust_code)
-    if start and interpolate is not None:
-        loading.interpolate(model, load(start, trust_code=trust_code), interpolate)
-    export_model(model, output, format, source=pretrained)
+    first = load(start, trust_code=trust_code) if start else None
+    if first and interpolate is not None:
+        loading.interpolate(model, first, interpolate)
+    if val_data:
+        from training.jobs.evaluate import evaluate_model
+
+        scores = evaluate_model(model, val_data, bootstrap=0)
+        start_scores = evaluate_model(first, val_data, bootstrap=0) if first else None
+        attach(model, with_scores(history_of(model), scores, start_scores))
+    export_model(model, output, format, pretrained, license=license, drop_head=drop_head)
     files = sorted(path.name for path in folder.iterdir())
     return {"output": output, "format": format, "files": files}

@@ -338,6 +338,7 @@ class FineTuningTask(ProbeTask):
         if self.settings.shortcuts.cache_frozen:
             raise InputError("--cache-frozen needs --lp-freeze")
         self.model = self.probe = self._add_head(starting_model(self.settings.start))
+        self.begin_history(self.probe.model)
         for name, parameter in self.probe.model.named_parameters():
             if not name.startswith(("audio_tower.", "audio_projection.")):
                 parameter.requires_grad_(False)
@@ -347,6 +348,7 @@ class FineTuningTask(ProbeTask):
 
     def export(self, model: Any, folder: Path, step: int) -> None:
         self._write_details(folder.parent, step)
+        self.end_history(model.model, folder, step)
         save_probe(model, folder, None)
 
     def optimizers(self, total_steps: int) -> Optimizers:
