@@ -43,6 +43,7 @@ def test_a_frozen_probe_with_effects_runs_once_for_each_view(
 ):
     common = f"--pretrained {model_folder} --train-data {table} --lp-freeze --gain-db 6"
     common += f" --val-data {table} --val-frequency 0 --epochs 6 --batch-size 12 --cache-frozen"
+    common += " --long-clips centre"
     with pytest.raises(InputError, match="audio effects differ"):
         run("linear_probe", f"{common} --output {tmp_path / 'refused'}")
     clips_run.clear()
