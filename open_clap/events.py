@@ -5,13 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from open_clap.errors import InputError
 
 FRAMES_PER_SECOND = 10
 """Of a frame head. Frame `n` lasts from `n / 10` to `(n + 1) / 10` seconds."""
-MEDIAN_FRAMES = 3
 THRESHOLD = 0.5
 
 
@@ -67,10 +65,10 @@ def active_frames(events: Iterable[Event], labels: Sequence[str], edges: np.ndar
 
 
 def smoothed(scores: np.ndarray) -> np.ndarray:
-    """Apply a median filter over time to (frames, labels). It removes flickers and keeps edges."""
-    reach = MEDIAN_FRAMES // 2
-    padded = np.pad(scores, ((reach, reach), (0, 0)), mode="edge")
-    return np.median(sliding_window_view(padded, MEDIAN_FRAMES, axis=0), axis=2)
+    """Take the median of every three of (frames, labels). That removes flickers and keeps edges."""
+    padded = np.pad(scores, ((1, 1), (0, 0)), mode="edge")
+    before, after = padded[:-2], padded[2:]
+    return np.clip(scores, np.minimum(before, after), np.maximum(before, after))
 
 
 def runs_of(active: np.ndarray) -> np.ndarray:

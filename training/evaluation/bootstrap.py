@@ -8,7 +8,7 @@ from torch import Tensor
 
 from training.data.seeding import Use, random_for
 
-COUNTS_AT_ONCE = 1 << 24
+COUNTS_AT_ONCE, FEWEST_AT_ONCE = 1 << 19, 16
 
 Statistic = Callable[[Tensor], Tensor]
 """From how often each clip was drawn, (clips, resamples), to a metric (resamples,)."""
@@ -30,7 +30,7 @@ def interval(values: Tensor) -> dict[str, float]:
 
 def resampled(statistics: Mapping[str, Statistic], clips: int, resamples: int) -> dict[str, Tensor]:
     """Compute each metric's (resamples,) values. The draws depend only on the number of clips."""
-    random, at_once = random_for(0, Use.BOOTSTRAP), max(1, COUNTS_AT_ONCE // clips)
+    random, at_once = random_for(0, Use.BOOTSTRAP), max(FEWEST_AT_ONCE, COUNTS_AT_ONCE // clips)
     values: dict[str, list[Tensor]] = {}
     for start in range(0, resamples, at_once):
         draws = (random.randint(clips, size=clips) for _ in range(min(at_once, resamples - start)))
@@ -53,18 +53,18 @@ def mean_average_precision(scores: Tensor, truth: Tensor) -> Statistic:
 
     It is the mean over the classes of which a clip was drawn.
     """
+    classes = []
+    for own, right in zip(scores.T, truth.T, strict=True):
+        if right.any():
+            # Only right clips' scores are thresholds; each clip joins at the first it reaches.
+            thresholds = (-own[right]).unique()
+            joins = torch.bucketize(-own, thresholds, out_int32=True)
+            classes.append((len(thresholds), joins, right.nonzero()[:, 0]))
 
-    def of_class(own: Tensor, right: Tensor, counts: Tensor) -> Tensor:
-        # Only the scores of right clips are thresholds; each clip joins at the first it reaches.
-        thresholds = (-own[right]).unique()
-        joins = torch.bucketize(-own, thresholds)
-        empty = counts.new_zeros(len(thresholds) + 1, counts.shape[1])
+    def of_class(thresholds: int, joins: Tensor, right: Tensor, counts: Tensor) -> Tensor:
+        empty = counts.new_zeros(thresholds + 1, counts.shape[1])
         hits = empty.index_add(0, joins[right], counts[right])
         precision = hits.cumsum(0) / empty.index_add(0, joins, counts).cumsum(0).clamp(min=1)
         return (hits * precision).sum(0) / hits.sum(0)
 
-    def statistic(counts: Tensor) -> Tensor:
-        pairs = zip(scores.T.contiguous(), truth.T, strict=True)
-        return torch.stack([of_class(*pair, counts) for pair in pairs if pair[1].any()]).nanmean(0)
-
-    return statistic
+    return lambda counts: torch.stack([of_class(*one, counts) for one in classes]).nanmean(0)

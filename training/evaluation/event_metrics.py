@@ -5,6 +5,7 @@ every threshold (Ebbers et al., 2022). The F1 scores are those of Mesaros et al.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -52,15 +53,17 @@ def detection_metrics(
     Args:
         threshold: for the two F1 scores, which count the frames above it.
     """
-    merged = [merge_events(one.events) for one in timelines]
+    by_label = [defaultdict[str, list[Event]](list) for _ in timelines]
+    for lists, timeline in zip(by_label, timelines, strict=True):
+        for event in merge_events(timeline.events):
+            lists[event.label].append(event)
     hours = sum(one.edges[-1] for one in timelines) / 3600
     by_class, curves = {}, []
     for column, name in enumerate(classes):
         tracks = []
-        for (edges, scores, _), events in zip(timelines, merged, strict=True):
-            own = [event for event in events if event.label == name]
-            active = active_frames(own, [name], edges)[:, 0]
-            truth = np.array([event[:2] for event in own], dtype=float).reshape(-1, 2)
+        for (edges, scores, _), lists in zip(timelines, by_label, strict=True):
+            active = active_frames(lists[name], [name], edges)[:, 0]
+            truth = np.array([event[:2] for event in lists[name]], dtype=float).reshape(-1, 2)
             tracks.append(_Track(edges, scores[:, column].astype(float), active, truth))
         if any(track.active.any() for track in tracks):
             curves.append(_detection_curve(tracks, hours))
@@ -117,25 +120,37 @@ def _event_counts(track: _Track, threshold: float) -> tuple[int, int, int]:
 
     detected, truth = _detections(track, threshold), track.truth
     collars = np.maximum(COLLAR_SECONDS, np.diff(truth) * [0, OFFSET_COLLAR_SHARE])
-    fits = ((abs(detected[:, None] - truth) - collars).round(DECIMALS) <= 0).all(2)
-    hits = (maximum_bipartite_matching(csr_array(fits)) >= 0).sum() if fits.any() else 0
+    # Only the detections that begin near an event can match it.
+    reach = truth[:, :1] + [-2 * COLLAR_SECONDS, 2 * COLLAR_SECONDS]
+    events, near = _pairs(*np.searchsorted(detected[:, 0], reach).T)
+    fits = ((abs(detected[near] - truth[events]) - collars[events]).round(DECIMALS) <= 0).all(1)
+    graph = csr_array((fits[fits], (near[fits], events[fits])), (len(detected), len(truth)))
+    hits = (maximum_bipartite_matching(graph) >= 0).sum() if fits.any() else 0
     return hits, len(detected), len(truth)
+
+
+def _pairs(firsts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pair each index `n` with every number from `firsts[n]` up to `ends[n]`, as two arrays."""
+    counts = ends - firsts
+    indices = np.repeat(np.arange(len(counts)), counts)
+    return indices, np.arange(len(indices)) + (ends - counts.cumsum())[indices]
 
 
 def _detection_curve(tracks: Sequence[_Track], hours: float) -> tuple[np.ndarray, np.ndarray]:
     """Return false alarms an hour, rising from 0, and the best share of events found at each."""
     changes = np.concatenate([part for track in tracks for part in _changes(track)])
-    counts = _totals(changes[:, 0], changes[:, 1:])[1]
-    alarms, found = np.concatenate([[[0, 0]], counts]).T
+    changes = changes[np.argsort(-changes[:, 0], kind="stable")]
+    is_last_of_score = np.diff(changes[:, 0], append=-np.inf) != 0
+    alarms, found = np.concatenate([[[0, 0]], changes[:, 1:].cumsum(0)[is_last_of_score]]).T
     order = np.argsort(alarms, kind="stable")
     events = sum(len(track.truth) for track in tracks)
+    order = order[alarms[order] / hours <= MOST_FALSE_ALARMS_AN_HOUR]
     return alarms[order] / hours, np.maximum.accumulate(found[order]) / events
 
 
 def _psds(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
     """Integrate the classes' mean share of events found, less its standard deviation."""
     rates = np.unique(np.concatenate([alarms for alarms, _ in curves]))
-    rates = rates[rates <= MOST_FALSE_ALARMS_AN_HOUR]
     shares = np.stack([found[np.searchsorted(at, rates, "right") - 1] for at, found in curves])
     widths = np.diff(rates, append=MOST_FALSE_ALARMS_AN_HOUR) / MOST_FALSE_ALARMS_AN_HOUR
     return float(np.maximum(shares.mean(0) - shares.std(0), 0) @ widths)
@@ -154,21 +169,32 @@ def _changes(track: _Track) -> Iterator[np.ndarray]:
         yield rows(track.scores[change != 0], change[change != 0], 0)
         return
     frames, born, joined = _all_detections(track.scores)
-    starts, ends = track.edges[frames].T
-
-    def overlaps(onset: float, offset: float) -> np.ndarray:
-        return np.maximum(np.minimum(ends, offset) - np.maximum(starts, onset), 0)
-
-    is_true = _is_enough(sum(overlaps(*event) for event in track.truth), ends - starts)
+    (onsets, offsets), spans = track.truth.T, track.edges[frames]
+    # The seconds of true events up to each onset and each offset, and so within any span.
+    so_far = np.diff(track.truth, prepend=track.truth[:, :1]).cumsum()
+    overlaps = np.diff(np.interp(spans, track.truth.ravel(), so_far))
+    is_true = _is_enough(overlaps, np.diff(spans))[:, 0]
     yield rows(born[~is_true], 1, 0)
     yield rows(joined[~is_true], -1, 0)
-    for onset, offset in track.truth:
-        counted = is_true & ((seconds := overlaps(onset, offset)) > 0)
-        scores, covered = _totals(
-            np.concatenate([born[counted], joined[counted]]),
-            np.concatenate([seconds[counted], -seconds[counted]]),
-        )
-        yield rows(scores, 0, np.diff(_is_enough(covered, offset - onset).astype(int), prepend=0))
+
+    # A true detection alone finds the events that lie within it.
+    born, joined, (starts, ends) = born[is_true], joined[is_true], spans[is_true].T
+    first, end = np.searchsorted(onsets, starts), np.searchsorted(offsets, ends, "right")
+    yield rows(born, 0, np.maximum(end - first, 0))
+    yield rows(joined, 0, -np.maximum(end - first, 0))
+
+    # It may share the event that holds its start, and another that holds its end, with others.
+    runs, events = np.tile(np.arange(len(starts)), 2), np.r_[first - 1, np.maximum(end, first)]
+    exists = (events >= 0) & (events < len(onsets))
+    runs, events = runs[exists], events[exists]
+    seconds = np.minimum(ends[runs], offsets[events]) - np.maximum(starts[runs], onsets[events])
+    runs, events, seconds = (one[seconds > 0] for one in (runs, events, seconds))
+    scores, events = np.r_[born[runs], joined[runs]], np.tile(events, 2)
+    # Each event's changes add up to 0, so one running sum serves them all.
+    order = np.lexsort((-scores, events))
+    covered = np.r_[seconds, -seconds][order].cumsum()
+    is_found = _is_enough(covered, (offsets - onsets)[events[order]]) & (covered.round(9) > 0)
+    yield rows(scores[order], 0, np.diff(is_found.astype(int), prepend=0))
 
 
 def _all_detections(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -191,13 +217,5 @@ def _all_detections(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndar
     return table[:, :2].astype(int), table[:, 2], table[:, 3]
 
 
-def _totals(scores: np.ndarray, changes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the distinct scores, falling, and the sum of all the changes down to each."""
-    order = np.argsort(-scores, kind="stable")
-    falling = scores[order]
-    is_last = np.append(falling[1:] != falling[:-1], True)[: len(scores)]
-    return falling[is_last], changes[order].cumsum(0)[is_last]
-
-
-def _is_enough(overlap: np.ndarray | float, seconds: np.ndarray | float) -> np.ndarray:
+def _is_enough(overlap: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     return np.round(overlap, DECIMALS) >= np.round(LEAST_OVERLAP * seconds, DECIMALS)

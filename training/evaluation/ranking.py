@@ -11,7 +11,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-SCORES_PER_BLOCK = 1 << 25
+SCORES_PER_BLOCK = 1 << 22
+# A GPU needs larger blocks to be busy.
+TIMES_MORE_ON_GPU = 8
 CUTOFF = 10
 
 
@@ -96,7 +98,7 @@ def rank(
     )
     distinct, places, copies = (one.to(queries.device) for one in (distinct, places, copies))
     figures: dict[str, Tensor] = {}
-    for rows in _blocks(answers, len(distinct)):
+    for rows in _blocks(answers, len(distinct), queries.is_cpu):
         right = places[torch.tensor([list(answers[row]) for row in rows])]
         with torch.autocast(queries.device.type, enabled=False):
             scores = queries[rows] @ distinct.T
@@ -118,18 +120,19 @@ def rank(
 def recalls(scores: Tensor, answers: Sequence[Sequence[int]], k: int) -> Tensor:
     """(queries,), the chance that an answer is among the first `k`, from (queries, candidates)."""
     found, copies = torch.empty(len(scores), dtype=torch.float64), torch.ones(scores.shape[1])
-    for rows in _blocks(answers, scores.shape[1]):
+    for rows in _blocks(answers, scores.shape[1], scores.is_cpu):
         right = torch.tensor([list(answers[row]) for row in rows])
         with torch.autocast(scores.device.type, enabled=False):
             found[rows] = _count(scores[rows], right, copies).recall(k)
     return found
 
 
-def _blocks(answers: Sequence[Sequence[int]], candidates: int) -> Iterator[list[int]]:
+def _blocks(answers: Sequence[Sequence[int]], candidates: int, on_cpu: bool) -> Iterator[list[int]]:
     """Group the queries that have equally many answers, so that none needs padding."""
+    most = SCORES_PER_BLOCK * (1 if on_cpu else TIMES_MORE_ON_GPU)
     by_count = sorted(range(len(answers)), key=lambda row: len(answers[row]))
     for count, group in groupby(by_count, key=lambda row: len(answers[row])):
-        rows, size = list(group), max(1, SCORES_PER_BLOCK // max(candidates, 16 * count**2))
+        rows, size = list(group), max(1, most // max(candidates, 16 * count**2))
         yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
 

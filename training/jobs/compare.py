@@ -208,8 +208,9 @@ def _groups(data: ValidationSet, settings: Settings, column: str | None) -> Tens
         )
         keys: list[Any] = [source.item(clip).columns[column].strip() or clip for clip in clips]
     elif source.has_files:
-        audio = [source.item(clip).audio for clip in clips]
-        keys = [(x.file, x.place) if isinstance(x, Excerpt) else id(x) for x in audio]
+        # Not the audio itself, which may be in memory.
+        audio = enumerate(source.item(clip).audio for clip in clips)
+        keys = [(hash(x.file), x.place) if isinstance(x, Excerpt) else n for n, x in audio]
     else:
         keys = [*clips]
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
