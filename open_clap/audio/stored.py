@@ -3,8 +3,9 @@
 import io
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, reduce
+from typing import IO
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from open_clap.io.formats import require_known_format
 FORMAT_VERSION = 1
 FRAMES_AT_ONCE = 4096
 HALF_EXPONENT = 0x7C00
+# Of a larger file, a crop reads just its own frames.
+WHOLE_BYTES = 1 << 21
 
 
 def describe_log_mels(config: FrontEndConfig) -> dict[str, object]:
@@ -47,12 +50,32 @@ def require_same_front_end(stored: str, config: FrontEndConfig, source: str) -> 
 
 
 def log_mel_of_chunks(chunks: Iterable[Tensor], log_mel: LogMel) -> Tensor:
-    """Turn a recording's chunks (samples,) into (frames, mels) in float16, a block at a time."""
+    """Turn a recording's chunks (samples,) into (frames, mels) in float16."""
+    return torch.cat([*_blocks(chunks, log_mel)])
+
+
+def save_log_mel(chunks: Iterable[Tensor], log_mel: LogMel, file: IO[bytes]) -> None:
+    """Write `log_mel_of_chunks` to an empty `.npy` file, holding just a block at a time."""
+
+    def write_header(frames: int) -> None:
+        # NumPy pads it, so that its size does not depend on the first axis.
+        header = {"descr": "<f2", "fortran_order": False, "shape": (frames, log_mel.config.mels)}
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(file, header)
+
+    write_header(frames := 0)
+    for block in _blocks(chunks, log_mel):
+        file.write(block.numpy().tobytes())
+        frames += len(block)
+    write_header(frames)
+
+
+def _blocks(chunks: Iterable[Tensor], log_mel: LogMel) -> Iterator[Tensor]:
     config = log_mel.config
     fft, hop = config.fft_samples, config.hop_samples
     size, stride = (FRAMES_AT_ONCE - 1) * hop + fft, FRAMES_AT_ONCE * hop
     held: list[Tensor] = []
-    blocks, length, waiting, before = [], 0, 0, fft // 2
+    done, length, waiting, before = 0, 0, 0, fft // 2
     for chunk in chunks:
         held.append(chunk)
         length, waiting = length + len(chunk), waiting + len(chunk)
@@ -60,32 +83,28 @@ def log_mel_of_chunks(chunks: Iterable[Tensor], log_mel: LogMel) -> Tensor:
         if waiting >= size + hop + fft:
             samples, before = F.pad(torch.cat(held)[None], (before, 0), "reflect")[0], 0
             while len(samples) >= size + hop + fft:
-                blocks.append(log_mel.of_padded(samples[:size]).half())
-                samples = samples[stride:]
+                yield log_mel.of_padded(samples[:size]).half()
+                samples, done = samples[stride:], done + FRAMES_AT_ONCE
             held, waiting = [samples], len(samples)
     # As in a batch, zeros follow a short clip.
     zeros = fft if length < config.clip_samples else 0
     rest = F.pad(F.pad(torch.cat(held)[None], (0, zeros)), (before, fft - fft // 2), "reflect")[0]
-    for start in range(0, config.frames(length) * hop - len(blocks) * stride, stride):
-        blocks.append(log_mel.of_padded(rest[start : start + size]).half())
-    return torch.cat(blocks)[: config.frames(length)]
+    for first in range(0, left := config.frames(length) - done, FRAMES_AT_ONCE):
+        yield log_mel.of_padded(rest[first * hop :][:size]).half()[: left - first]
 
 
-def read_log_mel(excerpt: Excerpt, config: FrontEndConfig | None) -> Tensor:
-    """Return (frames, mels). Without a config, the axes stay as they are stored."""
-    content = excerpt.content()
-    try:
-        array = _as_array(content)
-    except (OverflowError, ValueError) as error:
-        raise AudioError(f"{excerpt.name}: is not a NumPy array of numbers: {error}") from error
-    array = array[0] if array.ndim == 3 and len(array) == 1 else array
-    if array.ndim != 2 or not array.size or array.dtype.kind != "f":
-        raise AudioError(
-            f"{excerpt.name}: holds {array.dtype} {array.shape}, not floats (frames, mels)"
-        )
-    if config and config.mels not in array.shape:
-        raise AudioError(f"{excerpt.name}: {array.shape} has no axis of --mels {config.mels}")
-    array = array.T if config and array.shape[1] != config.mels else array
+def read_log_mel(
+    excerpt: Excerpt, config: FrontEndConfig | None, place: float | None = None
+) -> Tensor:
+    """Return (frames, mels). Without a config, the axes stay as they are stored.
+
+    Args:
+        place: if given, just the crop that `fit_log_mel` takes there is read.
+    """
+    frames, read = _open_log_mel(excerpt, config)
+    if config and place is not None and (spare := len(frames) - config.clip_frames) > 0:
+        frames = frames[int(place * (spare + 1)) :][: config.clip_frames]
+    array = read(frames)
     # Halves stay halves as far as the device. NumPy is slow with them, but not with their bits.
     array = array.astype(np.float16 if array.dtype == np.float16 else np.float32)
     if array.dtype == np.float16:
@@ -94,20 +113,53 @@ def read_log_mel(excerpt: Excerpt, config: FrontEndConfig | None) -> Tensor:
         finite = abs(array).max() <= np.finfo(np.float16).max
     if not finite:
         raise AudioError(f"{excerpt.name}: has non-finite values, or huge ones")
-    log_mel = torch.from_numpy(array)
+    return torch.from_numpy(array)
+
+
+def log_mel_seconds(excerpt: Excerpt, config: FrontEndConfig) -> float:
+    return len(_open_log_mel(excerpt, config)[0]) * config.hop_samples / config.sample_rate
+
+
+def _open_log_mel(
+    excerpt: Excerpt, config: FrontEndConfig | None
+) -> tuple[range, Callable[[range], np.ndarray]]:
+    """Return the numbers of an excerpt's frames, and a function that reads some of them."""
+    content, size = excerpt.some_bytes(0, WHOLE_BYTES), excerpt.size()
+    start = content.find(b"\n", 10) + 1
+    try:
+        shape, by_column, dtype = _header(content[:start])
+        if dtype.hasobject:
+            raise ValueError("it holds Python's objects")
+        if min(shape, default=0) < 0 or size < start + math.prod(shape) * dtype.itemsize:
+            raise ValueError("it is cut off")
+    except (OverflowError, ValueError) as error:
+        raise AudioError(f"{excerpt.name}: is not a NumPy array of numbers: {error}") from error
+    shape = shape[1:] if len(shape) == 3 and shape[0] == 1 else shape
+    if len(shape) != 2 or 0 in shape or dtype.kind != "f":
+        raise AudioError(f"{excerpt.name}: holds {dtype} {shape}, not floats (frames, mels)")
+    if config and config.mels not in shape:
+        raise AudioError(f"{excerpt.name}: {shape} has no axis of --mels {config.mels}")
+    if config and shape[1] != config.mels:
+        shape, by_column = shape[::-1], not by_column
+
+    def values(first: int, count: int) -> np.ndarray:
+        at, length = start + first * dtype.itemsize, count * dtype.itemsize
+        found = content[at : at + length] if size <= WHOLE_BYTES else excerpt.some_bytes(at, length)
+        return np.frombuffer(found, dtype)
+
+    def read(frames: range) -> np.ndarray:
+        if not by_column:
+            return values(frames.start * shape[1], len(frames) * shape[1]).reshape(-1, shape[1])
+        bands = (values(band * shape[0] + frames.start, len(frames)) for band in range(shape[1]))
+        return np.stack([*bands]).T
+
+    frames = range(shape[0])
     if config and not excerpt.is_whole:
         per_second = config.sample_rate / config.hop_samples
         end = None if excerpt.end is None else round(excerpt.end * per_second) + 1
-        if not len(log_mel := log_mel[round(excerpt.start * per_second) : end]):
+        if not (frames := frames[round(excerpt.start * per_second) : end]):
             raise AudioError(f"{excerpt.name}: has no frames")
-    return log_mel
-
-
-def _as_array(content: bytes) -> np.ndarray:
-    start = content.find(b"\n", 10) + 1
-    shape, by_column, dtype = _header(content[:start])
-    values = np.frombuffer(content, dtype, math.prod(shape), start)
-    return values.reshape(shape, order="F" if by_column else "C")
+    return frames, read
 
 
 @lru_cache(maxsize=4096)

@@ -111,7 +111,8 @@ class ClipReader:
             waveform = resample(*item.audio, self.front_end.sample_rate)
             return self._fit(Recording.in_memory(waveform), places)
         if item.suffix == LOG_MEL_SUFFIX:
-            read = partial(read_log_mel, item.audio, self.front_end)
+            place = None if self.front_end.data_truncating == "fusion" else places[0]
+            read = partial(read_log_mel, item.audio, self.front_end, place)
             return fit_log_mel(self.deadline.run(read, item.audio.name), self.front_end, places)
         decoded = self._decoded(item.audio)
         if decoded and (recording := decoded.recording(item.audio, self.front_end, places[0])):

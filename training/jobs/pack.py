@@ -23,7 +23,7 @@ from open_clap.audio.encode import encode_chunks, fits_flac, to_16_bits
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.frames import read_header
 from open_clap.audio.logmel import LogMel
-from open_clap.audio.stored import describe_log_mels, log_mel_of_chunks, read_log_mel
+from open_clap.audio.stored import describe_log_mels, read_log_mel, save_log_mel
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.io.atomic import naming_write_errors, partial_path, publish, write_text
@@ -84,7 +84,7 @@ class Members:
             return encode_chunks(chunks, LAION_RATE, file, as_flac=True)
         if self.form == "features":
             tensors = map(torch.from_numpy, _mono(audio, self.front_end.sample_rate))
-            np.save(file, log_mel_of_chunks(tensors, self._log_mel).numpy())
+            save_log_mel(tensors, self._log_mel, file)
             return LOG_MEL_SUFFIX
         if isinstance(audio, Samples):
             samples = audio.waveform[:, None]
