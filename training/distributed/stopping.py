@@ -2,9 +2,11 @@
 
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from math import inf
 from pathlib import Path
 from time import monotonic
@@ -36,7 +38,7 @@ class SavedAndInterrupted(KeyboardInterrupt):
 
 
 class _GaveUp(BaseException):
-    """Ends a wait for data. No reader's `except Exception` is to catch it."""
+    """Ends a wait for data, or long work. No reader's `except Exception` is to catch it."""
 
 
 class StopRequest:
@@ -51,6 +53,8 @@ class StopRequest:
         self._file, self._leads_node = Path(name) if name else None, leads_node
         self._requested = self._acting = self._interrupted = False
         self._waiting_since = inf
+        self.has_signal = False
+        """Set even while the main thread waits in a collective, where no handler can run."""
 
     def request(self) -> None:
         self._requested = True
@@ -70,20 +74,21 @@ class StopRequest:
     def handling_signals(self) -> Iterator[None]:
         """Take note of signals. A launcher may pass one on twice, so a repeat means no more."""
         # Only the main thread may set handlers.
-        numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._on_signal) for number in numbers}
-        done = threading.Event()
-        watcher = threading.Thread(target=self._wake_if_stalled, args=(done,), daemon=True)
-        if numbers:
-            watcher.start()
-        try:
+        if threading.current_thread() is not threading.main_thread():
             yield
-        finally:
-            done.set()
-            if numbers:
+            return
+        before = {number: signal.signal(number, self._on_signal) for number in SIGNALS}
+        done = threading.Event()
+        with _arriving_signals() as arrived:
+            watcher = threading.Thread(target=self._watch, args=(done, arrived), daemon=True)
+            watcher.start()
+            try:
+                yield
+            finally:
+                done.set()
                 watcher.join()
-            for number, handler in before.items():
-                signal.signal(number, handler)
+                for number, handler in before.items():
+                    signal.signal(number, handler)
 
     @contextmanager
     def acting_on_requests(self) -> Iterator[None]:
@@ -95,7 +100,7 @@ class StopRequest:
             self._acting = False
 
     def unless_stalled(self, wait: Callable[[], T]) -> T | None:
-        """Wait for data, but return None if none comes and the run has been asked to stop."""
+        """Wait for data or work, but return None if that takes long and the run is to stop."""
         with suppress(_GaveUp):
             self._waiting_since = monotonic()
             try:
@@ -118,9 +123,11 @@ class StopRequest:
     def _is_stalled(self) -> bool:
         return self._acting and monotonic() - self._waiting_since > STALLED_SECONDS
 
-    def _wake_if_stalled(self, done: threading.Event) -> None:
-        """Signal the main thread, since nothing else ends a blocking read."""
+    def _watch(self, done: threading.Event, arrived: socket.socket) -> None:
+        """Note signals, and signal a stalled main thread, as nothing else ends a blocking read."""
         while not done.wait(STALLED_SECONDS / 4):
+            with suppress(BlockingIOError):
+                self.has_signal |= any(number in SIGNALS for number in arrived.recv(4096))
             if self._is_stalled() and (self._requested or self._has_file()):
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
@@ -129,6 +136,27 @@ class StopRequest:
         with suppress(OSError):
             if self._file and self._leads_node:
                 self._file.write_text("saved\n")
+
+
+@contextmanager
+def _arriving_signals() -> Iterator[socket.socket]:
+    """Yield a socket that gets each signal's number at once, before Python runs its handler."""
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        reader.setblocking(False)
+        writer.setblocking(False)
+        _keep_from_children()
+        before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        try:
+            yield reader
+        finally:
+            signal.set_wakeup_fd(before)
+
+
+@cache
+def _keep_from_children() -> None:
+    """Keep a forked child from writing its own signals to that socket."""
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 def ignore_stop_signals() -> None:

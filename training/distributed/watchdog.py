@@ -79,6 +79,9 @@ class _Watchdog(threading.Thread):
                 before, moves = now, total
                 if still > self._timeout or total >= ALARM:
                     self._roll_call()
+                # A rank that is deep in long work would hear of it only at its next collective.
+                if self._ask(self._store.add, "stops", int(self._world.stop.has_signal)):
+                    self._world.stop.request()
 
     def _frame(self) -> Any:
         return sys._current_frames()[self._watched]

@@ -128,6 +128,14 @@ class World:
                 raise AssertionError("the ranks went on without a batch")
             yield batch
 
+    def unless_stopped(self, action: Callable[[], T]) -> T:
+        """Do as `run_on_all_ranks` does, but break long work off if the run is asked to stop."""
+        result: Any = None
+        with self.deferring_errors():
+            result = self.stop.unless_stalled(action)
+        self.sync_errors()
+        return result
+
     def run_on_all_ranks(self, action: Callable[[], T]) -> T:
         """Run `action`, which must not communicate. An error on any rank is raised on all."""
         try:
