@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 # ---- Paired differences between two models' outcomes on one set.
 
-ROUNDING = 1e-12
+ROUNDING, FEWEST_GROUPS = 1e-12, 20
 
 
 class ClassChange(NamedTuple):
@@ -73,7 +73,7 @@ def paired_test(
     """Draw the same groups of clips again for both models, and test whether their metrics differ.
 
     The p-value is the share of the resamples whose difference lies as far from the observed one
-    as that does from 0.
+    as that does from 0. With under 20 groups it is that of a t-test.
 
     Args:
         groups: (clips,), the number of each one's group.
@@ -100,7 +100,22 @@ def paired_test(
             **interval(drawn),
             "p_value": (1 + as_far) / (1 + resamples),
         }
+        if len(numbers) < FEWEST_GROUPS:
+            found[metric] |= _t_test(difference, drawn, len(numbers))
     return found
+
+
+def _t_test(difference: float, drawn: Tensor, groups: int) -> dict[str, float]:
+    """Test by Student's t, as the resamples of few groups spread too little by themselves."""
+    from scipy.stats import t
+
+    freedom = max(groups - 1, 1)
+    error = max(drawn.std(correction=0).item() * (groups / freedom) ** 0.5, ROUNDING)
+    reach = float(t.ppf(0.975, freedom)) * error * (error > ROUNDING)
+    p_value = 2 * float(t.sf(abs(difference) / error, freedom))
+    # Equal models have this chance that all the groups lean the same way.
+    least = max(2.0 ** (1 - groups), 1 / (1 + len(drawn)))
+    return {"low": difference - reach, "high": difference + reach, "p_value": max(p_value, least)}
 
 
 def class_changes(a: Outcome, b: Outcome) -> list[ClassChange]:
@@ -121,7 +136,7 @@ def class_changes(a: Outcome, b: Outcome) -> list[ClassChange]:
 
 # ---- Score several models on the same sets, and test each against the first.
 
-CLASSES_SHOWN, FEWEST_GROUPS = 5, 20
+CLASSES_SHOWN = 5
 
 Outcomes = dict[str, Outcome]
 
@@ -217,11 +232,6 @@ def _groups(data: ValidationSet, settings: Settings, column: str | None) -> Tens
     if len(numbers) < 2 and column:
         raise InputError(
             f"all clips of {data.name} have the same {column}, so none can be resampled"
-        )
-    if len(numbers) < FEWEST_GROUPS:
-        what = f"values of {column}" if column else "recordings"
-        log.warning(
-            "%s has just %d %s, so its p-values are too small", data.name, len(numbers), what
         )
     return torch.tensor([numbers[key] for key in keys] if len(numbers) > 1 else clips)
 

@@ -107,6 +107,17 @@ def test_the_p_value_is_near_a_paired_t_tests():
     assert (found["low"], found["high"]) == pytest.approx(expected.confidence_interval(), abs=0.005)
 
 
+@pytest.mark.parametrize("groups", [2, 5, 7, 12])
+def test_few_groups_get_a_paired_t_test(groups):
+    a, group_of = torch.randn(groups, 4).double(), torch.arange(groups).repeat_interleave(4)
+    b = a + 0.3 + torch.randn(groups, 1)
+    both = ({"m": mean_over_queries(x.flatten())} for x in (a, b))
+    found, expected = paired_test(*both, group_of, 4000)["m"], ttest_rel(b.mean(1), a.mean(1))
+    assert found["p_value"] == pytest.approx(max(expected.pvalue, 2 / 2**groups), abs=0.015)
+    low, high = expected.confidence_interval()
+    assert (found["low"], found["high"]) == pytest.approx((low, high), abs=0.02 * (high - low))
+
+
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
