@@ -1,8 +1,9 @@
 """Sound events, and how scores over time become them."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +36,35 @@ def merge_events(events: Iterable[Event]) -> list[Event]:
             latest[event.label] = len(merged)
             merged.append(event)
     return merged
+
+
+class EventArray(Sequence[Event]):
+    """A long recording's true events, in a form that is small and quick for `within` to search."""
+
+    def __init__(self, events: Sequence[Event]) -> None:
+        self.times = np.array([one[:2] for one in events], dtype=float).reshape(-1, 2)
+        self._labels = [sys.intern(one.label) for one in events]
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, index: Any) -> Any:
+        onset, offset = self.times[index].tolist()
+        return Event(onset, offset, self._labels[index])
+
+
+def within(events: Iterable[Event], start: float, seconds: float) -> list[Event]:
+    """Cut events to the `seconds` from `start` on, and count their times from there."""
+    if isinstance(events, EventArray):
+        onsets, offsets = events.times.T
+        events = [
+            events[at] for at in np.flatnonzero((onsets - start < seconds) & (offsets > start))
+        ]
+    moved = (
+        one._replace(onset=max(one.onset - start, 0), offset=min(one.offset - start, seconds))
+        for one in events
+    )
+    return [one for one in moved if one.onset < one.offset]
 
 
 def frame_edges(seconds: float) -> np.ndarray:

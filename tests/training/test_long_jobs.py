@@ -1,6 +1,7 @@
 """The shortcuts that keep large jobs small give what the plain way gives."""
 
 import io
+import time
 
 import numpy as np
 import pytest
@@ -11,10 +12,13 @@ from open_clap import Event, FrontEndConfig
 from open_clap.audio import stored
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.logmel import LogMel
-from open_clap.events import frame_edges, runs_of, smoothed
+from open_clap.events import EventArray, frame_edges, merge_events, runs_of, smoothed, within
+from tests.support.evaluations import run
 from tests.support.models import FRONT_END
+from tests.support.sounds import tone, write_wav
 from training.evaluation import bootstrap
 from training.evaluation.event_metrics import Timeline, detection_metrics
+from training.jobs import pack
 
 CONFIG = FrontEndConfig(**FRONT_END)
 
@@ -39,6 +43,14 @@ def test_psds_of_a_crowded_recording_is_that_of_trying_each_threshold():
     timeline = Timeline(edges, scores[:, None], [Event(*one, "dog") for one in truth.tolist()])
     assert 0.2 < np.mean(best) < 0.95
     assert detection_metrics([timeline], ["dog"], 0.5)[0]["psds1"] == pytest.approx(np.mean(best))
+
+
+def test_an_array_of_events_is_cut_as_a_list_is():
+    onsets, seconds = np.random.RandomState(0).uniform(0, [60, 3], (90, 2)).round(1).T.tolist()
+    events = merge_events(map(Event, onsets, np.add(onsets, seconds).tolist(), "abc" * 30))
+    assert [*(array := EventArray(events))] == events
+    for start in np.arange(0, 65, 0.3):
+        assert within(array, start, 1.5) == within(events, start, 1.5)
 
 
 @pytest.mark.parametrize("frames", [1, 2, 50])
@@ -76,3 +88,13 @@ def test_a_crop_of_stored_log_mels_is_read_alone(monkeypatch, tmp_path, layout, 
     np.save(tmp_path / "a.npy", layout(whole.numpy()))
     stretch = Excerpt.of(tmp_path / "a.npy").cut(100 * CONFIG.hop_samples / 16000, None)
     assert stored.read_log_mel(stretch, CONFIG, 0.3).equal(expected)
+
+
+def test_pack_waits_longer_for_a_longer_recording(monkeypatch, tmp_path):
+    real_save = pack.save_log_mel
+    monkeypatch.setattr(pack, "save_log_mel", lambda *given: (time.sleep(0.6), real_save(*given)))
+    monkeypatch.setattr(pack, "SECONDS_IN_A_TIMEOUT", 0.1)
+    write_wav(tmp_path / "a.wav", tone(440, 9, 8000), 8000)
+    (table := tmp_path / "t.csv").write_text("audio,caption\na.wav,A tone")
+    arguments = f"{table} --features --read-timeout 0.5 --output {tmp_path}/shards"
+    assert run("pack", arguments)["num_samples"] == 1

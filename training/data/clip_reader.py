@@ -14,12 +14,13 @@ from torch.nn import functional as F
 from open_clap.audio.decode import DECODER_VERSION, resample
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.fit import CENTRES, CROPS, Clip, Empty, fit_clip, stack_clips, view_samples
-from open_clap.audio.frames import Crop
+from open_clap.audio.frames import Crop, read_header
 from open_clap.audio.logmel import LogMel
 from open_clap.audio.recording import Recording
 from open_clap.audio.stored import (
     fit_log_mel,
     log_mel_of_chunks,
+    log_mel_seconds,
     pad_with_silence,
     read_log_mel,
     require_same_front_end,
@@ -104,6 +105,22 @@ class ClipReader:
         """A reader of plain waveforms: one crop of a long clip, and a short one as it is."""
         plain = replace(self.front_end, data_filling="pad", data_truncating="rand_trunc")
         return replace(self, front_end=plain, as_log_mels=False)
+
+    @cached_property
+    def uncached(self) -> Self:
+        """A reader for stretches that are cut at random, and so never come again."""
+        return replace(self, cache=None)
+
+    def seconds(self, item: Item) -> float:
+        """Return a clip's length. A file whose header does not say is decoded to find out."""
+        audio, rate = item.audio, self.front_end.sample_rate
+        if isinstance(audio, Samples):
+            return len(audio.waveform) / audio.rate
+        in_time = partial(self.deadline.run, name=audio.name)
+        if item.suffix == LOG_MEL_SUFFIX:
+            return in_time(partial(log_mel_seconds, audio, self.front_end))
+        stated = in_time(partial(read_header, audio)).seconds
+        return stated or in_time(partial(Recording.open, audio, rate)).length / rate
 
     def read(self, item: Item, places: Sequence[float] = CENTRES) -> Clip:
         """Fit a clip to the model, or raise an `AudioError` that names it. See `fit_clip`."""

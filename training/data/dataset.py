@@ -27,9 +27,11 @@ from training.data.augment.effects import Effects, with_gain_and_noise
 from training.data.augment.events import (
     Phrases,
     change_timed,
+    crop_at_event,
     fill_timed,
     frame_targets,
     read_timed,
+    require_most_in_time,
 )
 from training.data.augment.token_dropping import TokenDropping
 from training.data.batch import Batch
@@ -98,6 +100,10 @@ class TrainingSet:
     dropping: TokenDropping | None = None
     views: int | None = None
     """If given, each clip has just this many crops, which the epochs take in turn."""
+    follows_times: bool = True
+    """Whether times are checked, and say which labels a crop has where no loss term reads them."""
+    slowest: float = 1.0
+    """The lowest speed of the effects. A crop with times is so short that none of it is cut off."""
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -113,13 +119,17 @@ class TrainingSet:
 
     def captions(self, clip: int) -> Sequence[str]:
         which = bisect_right(self._starts, clip) - 1
-        return self.sources[which].annotations(clip - self._starts[which]).texts(self.prompts)
+        about = self.sources[which].annotations(clip - self._starts[which])
+        return replace(about, events=None).texts(self.prompts)
 
     def wanted(self, clip: int, view: int) -> Wanted:
         """Say how a view is cut from its file, unless it takes more than the seed to know that."""
         which, masks = bisect_right(self._starts, clip) - 1, self.spec_augment
         is_plain = not (self.augment.changes_level or masks.time_masks or masks.mel_masks)
-        audio = self.sources[which].excerpt(clip - self._starts[which]) if is_plain else None
+        source, index = self.sources[which], clip - self._starts[which]
+        audio = source.excerpt(index) if is_plain else None
+        if audio and source.annotations(index).events:
+            audio = None
         form = self.models[0].reader.as_log_mels, self.int16_audio
         return Wanted(audio, (self.seed, clip, view, bool(self.views), form))
 
@@ -321,10 +331,14 @@ class TrainingSet:
         view = slot.epoch % (self.views or 1)
         if self.views:
             places = random_for(self.seed, Use.VIEWS, clip, view).rand(CROPS).tolist()
-        if item.annotations.events is None:
-            audio, events = [_read(one, item, places, clip, view) for one in self.models], None
-        else:
+        whole, models, events = item.annotations, self.models, None
+        if whole.events is not None and (self.sources[which].has_events or not self.follows_times):
             item, audio, events = self._read_with_events(item, places[0])
+        else:
+            item, uncut = self._with_labels_heard(item, places[0]), item.audio
+            if item.audio is not uncut:
+                models = [one._replace(reader=one.reader.uncached) for one in models]
+            audio = [_read(one, item, places, clip, view) for one in models]
         about = item.annotations
         captions = about.texts(self.prompts)
         choice, swapped = random.randint(len(captions)), ""
@@ -337,14 +351,35 @@ class TrainingSet:
         stripes = (
             [] if is_stored else draw_stripes(self.spec_augment, frames, front_end.mels, random)
         )
-        said = captions[choice], choice
+        caption = captions[choice]
+        if whole.events and any("text" in one.stored for one in models):
+            choice = self.captions(clip).index(caption)
+        said = caption, choice
         return TrainingSample(which, clip, item, audio, places, *said, stripes, swapped, events)
+
+    def _with_labels_heard(self, item: Item, place: float) -> Item:
+        """Crop a clip whose labels have times, and keep those that are heard, without the times."""
+        about, reader = item.annotations, self.models[0].reader
+        labels, times = about.labels, about.events if self.follows_times else ()
+        # Under fusion the model hears all that a caption describes.
+        if times and not (about.captions and reader.front_end.data_truncating == "fusion"):
+            require_most_in_time(item, times, length := reader.seconds(item))
+            item = crop_at_event(item, times, length, self._crop_seconds, place)
+            labels = item.annotations.labels
+        return item._replace(annotations=Annotations(about.captions, labels))
+
+    @property
+    def _crop_seconds(self) -> float:
+        return self.slowest * self.models[0].reader.front_end.clip_seconds
 
     def _read_with_events(self, item: Item, place: float) -> tuple[Item, list[Clip], list[Event]]:
         """Crop a clip that has times. Return the crop as an item, as each model's clip, and the
         events in the first of those."""
         reader, *others = (one.reader for one in self.models)
-        samples, heard = read_timed(reader, item, place)
+        length = reader.seconds(item)
+        if self.follows_times:
+            require_most_in_time(item, item.annotations.events or (), length)
+        samples, heard = read_timed(reader, item, length, self._crop_seconds, place)
         clip, events = fill_timed(samples, heard, reader.front_end)
         audio = Samples(samples.numpy(), reader.front_end.sample_rate)
         crop = item._replace(

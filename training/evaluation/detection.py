@@ -1,17 +1,21 @@
 """Score a model's detection on a set with events. Recordings are heard whole, however long."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from open_clap.audio.decode import resample
 from open_clap.audio.recording import Recording, read_ahead
 from open_clap.detection import FrameScorer
 from open_clap.errors import AudioError
-from open_clap.events import smoothed
+from open_clap.events import smoothed, within
+from open_clap.inference import batched
+from open_clap.messages import bar
 from open_clap.model import CLAP
-from training.data.augment.events import within
+from training.data.augment.events import is_late
 from training.data.source import Item, Samples
 from training.evaluation import classification
 from training.evaluation.event_metrics import Timeline, detection_metrics
@@ -39,26 +43,39 @@ def detect_in_set(model: CLAP, data: ValidationSet) -> Outcome:
             except AudioError as error:
                 problems.append(str(error))
 
-    own: dict[int, Timeline] = {}
-    problems: list[str] = []
-    for turn in embedder.turns(len(timed), batch_size):
-        recordings = usable([timed[at] for at in turn], problems)
-        for clip, edges, scores in scorer.scores(recordings, columns):
-            events = [
-                event._replace(label=classes.names[number])
-                for event in within(data.annotations[clip].events or (), 0, edges[-1])
-                for number in classes.numbers([event.label])
-            ]
-            own[clip] = Timeline(edges, smoothed(scores), events)
-    gathered = embedder.world.gather_objects((own, problems))
+    def timeline(clip: int, edges: np.ndarray, scores: np.ndarray) -> Timeline:
+        events = [
+            event._replace(label=classes.names[number])
+            for event in within(data.annotations[clip].events or (), 0, edges[-1])
+            for number in classes.numbers([event.label])
+        ]
+        return Timeline(edges, smoothed(scores), events)
+
+    world, problems = embedder.world, list[str]()
+    turns = [*batched(timed, batch_size)][world.rank :: world.size]
+    # The work itself lies within `in_step`, so that a request to stop can break off a recording.
+    scored = (
+        (clip, timeline(clip, edges, scores))
+        for turn in bar(turns, "batch", None if world.is_main else False)
+        for clip, edges, scores in scorer.scores(usable(turn, problems), columns)
+    )
+    gathered = world.gather_objects((dict(embedder.in_step(scored)), problems))
     timelines = dict(sorted(pair for some, _ in gathered for pair in some.items()))
     problems = sorted(one for _, some in gathered for one in some)
 
     outcome = Outcome(data.counts(len(timelines), problems))
+    if late := sum(
+        is_late(event, one.edges[-1])
+        for clip, one in timelines.items()
+        for event in data.annotations[clip].events or ()
+    ):
+        outcome.metrics["num_events_beyond_end"] = late
     every_score = (torch.from_numpy(one.scores) for one in timelines.values())
     if timelines and can_be_ranked(data.name, *every_score):
         threshold = config.detection_threshold
-        metrics, by_class = detection_metrics([*timelines.values()], classes.names, threshold)
+        metrics, by_class = world.unless_stopped(
+            partial(detection_metrics, [*timelines.values()], classes.names, threshold)
+        )
         if by_class:
             count = sum(one["events"] for one in by_class.values())
             outcome.metrics |= {"num_events": count, **metrics, "threshold": threshold}
@@ -66,7 +83,11 @@ def detect_in_set(model: CLAP, data: ValidationSet) -> Outcome:
     return outcome
 
 
-def recording_of(item: Item, rate: int) -> Recording:
-    if isinstance(item.audio, Samples):
-        return Recording.in_memory(resample(*item.audio, rate))
-    return Recording.open(item.audio, rate)
+def recording_of(item: Item, rate: int, seconds: float | None = None) -> Recording:
+    """Open a clip. If just its first `seconds` are needed, no more of a file is decoded."""
+    audio = item.audio
+    if isinstance(audio, Samples):
+        return Recording.in_memory(resample(*audio, rate))
+    if seconds:
+        audio = replace(audio, end=min(audio.start + seconds, audio.end or np.inf))
+    return Recording.open(audio, rate)

@@ -30,6 +30,7 @@ from open_clap.io.atomic import naming_write_errors, partial_path, publish, writ
 from open_clap.io.cache import name_of, stamp_of_files
 from open_clap.io.folders import local_scratch
 from open_clap.messages import printable
+from training.data.augment.events import check_times
 from training.data.order import Clips, Shuffled
 from training.data.source import LOG_MEL_SUFFIX, Item, Needs, Samples, Source
 from training.data.sources.cache import IndexCache
@@ -126,6 +127,7 @@ PROBLEMS_FILE = "left_out.txt"
 LOCK_FILE = ".lock"
 # Of every member, so that the same clips give the same bytes: the year 2000.
 TIME = 946_684_800
+SECONDS_IN_A_TIMEOUT = 600
 
 
 def pack_source(
@@ -143,6 +145,7 @@ def pack_source(
     clips = catalog.open(spec, needs=Needs(events=True))
     clips = Exclusions.read(config.exclude, catalog).apply(clips, spec)
     members = _members(clips, form, config, front_end)
+    late = 0 if clips.has_log_mels else check_times(clips, front_end, config)
     plan = {
         "format_version": FORMAT_VERSION,
         "source": clips.fingerprint,
@@ -182,6 +185,7 @@ def pack_source(
         "num_samples": sum(sizes.values()),
         "num_bad": len(failed) + clips.omissions.dropped,
         "num_shards": len(sizes),
+        **({"num_events_beyond_end": late} if late else {}),
     }
 
 
@@ -278,6 +282,14 @@ class _Writer:
         labels = [*dict.fromkeys(label for row in rows for label in row.annotations.labels)]
         return item._replace(annotations=replace(item.annotations, labels=labels)), rows[0].cells
 
+    def _deadline_for(self, item: Item) -> Deadline:
+        """Give a long recording more time, since all of it is decoded."""
+        if isinstance(item.audio, Samples) or item.suffix == LOG_MEL_SUFFIX:
+            return self.deadline
+        seconds = self.deadline.run(partial(read_header, item.audio), item.file_name).seconds or 0
+        times = seconds / SECONDS_IN_A_TIMEOUT
+        return Deadline(times * self.deadline.seconds) if times > 1 else self.deadline
+
     def _fill(self, path: Path, places: range) -> list[str]:
         """Write the clips at these places of the pack. Say why any are left out."""
         from webdataset import TarWriter
@@ -287,7 +299,8 @@ class _Writer:
             for place in places:
                 item, cells = self._item(place)
                 try:
-                    files = self.deadline.run(partial(self.members.of, item, cells), item.file_name)
+                    read = partial(self.members.of, item, cells)
+                    files = self._deadline_for(item).run(read, item.file_name)
                 except AudioError as error:
                     problems.append(str(error))
                     continue

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from open_clap.errors import AudioError
-from open_clap.events import FRAMES_PER_SECOND, Event
+from open_clap.events import FRAMES_PER_SECOND, Event, within
 from open_clap.messages import printable
-from training.data.augment.events import within
 from training.evaluation.detection import recording_of
 from training.evaluation.outcome import Detected
 from training.evaluation.reports.details import clip_name
@@ -95,7 +94,7 @@ def timelines_of(data: ValidationSet, detected: Detected) -> list[dict[str, Any]
             "", edges, scores[:, columns], [detected.classes[at] for at in columns], events
         )
         with suppress(AudioError):
-            recording = recording_of(data.source.item(clip), MP3_RATE)
+            recording = recording_of(data.source.item(clip), MP3_RATE, SECONDS)
             (samples,) = recording.spans([(0, SECONDS * MP3_RATE)])
             picture = plot_timelines([panel], detected.threshold, inches=INCHES)
             shown.append(

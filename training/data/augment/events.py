@@ -1,49 +1,148 @@
 """A clip's events in training: kept in step with its audio, and turned into targets for frames."""
 
+import logging
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
+from operator import attrgetter
 
 import numpy as np
 from torch import Tensor
 
 from open_clap.audio.fit import Clip, filled
-from open_clap.audio.frames import read_header
-from open_clap.audio.recording import Recording
+from open_clap.audio.packets import warn_once
 from open_clap.config import FrontEndConfig
-from open_clap.errors import AudioError
-from open_clap.events import Event, active_frames, frame_edges, merge_events
+from open_clap.errors import AudioError, InputError
+from open_clap.events import Event, active_frames, frame_edges, merge_events, within
 from training.data.captions import spoken
 from training.data.clip_reader import ClipReader
-from training.data.source import LOG_MEL_SUFFIX, Item, Samples
+from training.data.source import CLIPS_SAMPLED, LOG_MEL_SUFFIX, Annotations, Item, Samples, Source
+from training.data.workers import Deadline
+from training.settings.data import DataConfig
+
+log = logging.getLogger(__name__)
+
+# ---- Find the events that lie beyond their recording's end, as times in milliseconds do.
+
+# An event may be cut off by the end. One that would last this many recordings is in another unit.
+MOST_LENGTHS = 10
+LATE_SHOWN, HOURS_SAMPLED = 5, 100
+
+
+def is_late(event: Event, length: float) -> bool:
+    return event.onset >= length or event.offset > MOST_LENGTHS * length
+
+
+def check_times(
+    source: Source, front_end: FrontEndConfig, config: DataConfig, sample: bool = False
+) -> int:
+    """Count and name the events beyond their recordings' ends, and refuse a table with many.
+
+    Args:
+        sample: whether, of a large corpus, just some thousands of clips are looked at.
+    """
+    source, reader = source.stored(), ClipReader(front_end, Deadline(config.read_timeout))
+    if not source.has_events or (column := source.column("events")) is None:
+        return 0
+    clips = np.flatnonzero(column.value_lengths().fill_null(0)).tolist()
+    late, total, hours = list[str](), 0, 0.0
+    for clip in clips[:: 1 + sample * len(clips) // CLIPS_SAMPLED]:
+        # A clip that cannot be read is reported by the job itself.
+        with suppress(AudioError):
+            length = reader.seconds(item := source.item(clip))
+            events = item.annotations.events or ()
+            late += [_told(item, one, length) for one in events if is_late(one, length)]
+            total, hours = total + len(events), hours + length / 3600
+        if sample and hours > HOURS_SAMPLED:
+            break
+    counts = f"{source.name}: {len(late)} of {total} events lie beyond the end of their recording"
+    shown = "".join(f"\n  {one}" for one in late[:LATE_SHOWN])
+    if len(late) > config.max_bad_fraction * total:
+        raise InputError(f"{counts}. Give times in seconds from the start of each clip:{shown}")
+    if late:
+        log.warning("%s, and only what lies before that counts:%s", counts, shown)
+    return len(late)
+
+
+def lacks_events(source: Source) -> bool:
+    """Whether a source's table says of every clip that nothing is heard in it."""
+    column = source.column("events")
+    return column is not None and not column.null_count and not len(column.flatten())
+
+
+def require_most_in_time(item: Item, events: Sequence[Event], length: float) -> None:
+    """Do for a clip that is drawn what `check_times` does, which cannot see all of a stream."""
+    if events and is_late(middle := events[(len(events) - 1) // 2], length):
+        raise AudioError(f"{_told(item, middle, length)}, so its times are not in seconds")
+    if events and is_late(events[-1], length):
+        warn_once(f"{_told(item, events[-1], length)}, and only what lies before that counts")
+
+
+def _told(item: Item, event: Event, length: float) -> str:
+    name = item.id if isinstance(item.audio, Samples) else item.audio.name
+    when = f"from {event.onset:g} to {event.offset:g} s"
+    return f"{name}: has {event.label!r} {when}, but ends at {length:g} s"
+
 
 # ---- Keep a training clip's events in step with its audio, through crops, filling and speed.
 
 
-def read_timed(reader: ClipReader, item: Item, place: float) -> tuple[Tensor, list[Event]]:
-    """Read a crop of at most a clip, unfilled, with the events in it. `place` is in [0, 1).
+def crop_at_event(
+    item: Item, events: Sequence[Event], length: float, seconds: float, place: float
+) -> Item:
+    """Cut a crop in which one of a clip's events sounds, and give it just the events within it.
+
+    Where events are far apart, most other crops would have no label.
+
+    Args:
+        events: by onset; the first must begin before `length`, the clip's.
+        seconds: of the crop. A shorter clip stays whole.
+        place: in [0, 1). It chooses the event, and where the crop lies around or within that.
+    """
+    number, place = divmod(place * bisect_left(events, length, key=attrgetter("onset")), 1)
+    onset, offset, *_ = events[int(number)]
+    first, last = sorted(
+        min(max(x, 0), max(length - seconds, 0)) for x in (onset, offset - seconds)
+    )
+    start = first + place * (last - first)
+    heard = Annotations.timed(
+        item.annotations.captions, within(events, start, min(seconds, length))
+    )
+    return (_cut(item, start, seconds) if length > seconds else item)._replace(annotations=heard)
+
+
+def read_timed(
+    reader: ClipReader, item: Item, length: float, seconds: float, place: float
+) -> tuple[Tensor, list[Event]]:
+    """Read a crop of at most `seconds` from a clip of `length`, unfilled, with the events in it.
 
     The crop is chosen before decoding, so that its start is known whatever the file's header says.
+    `place` is in [0, 1).
     """
-    config, audio, start = reader.front_end, item.audio, 0.0
+    rate, audio, start = reader.front_end.sample_rate, item.audio, 0.0
     if item.suffix == LOG_MEL_SUFFIX:
         raise AudioError(f"{item.id}: a clip with events needs its audio, and not log-mels")
     if isinstance(audio, Samples):
-        first = int(place * max(len(audio.waveform) - config.clip_seconds * audio.rate, 0))
-        start, audio = first / audio.rate, audio._replace(waveform=audio.waveform[first:])
-    elif (spare := _seconds(reader, item) - config.clip_seconds) > 0:
-        start = round(place * spare, 2)
-        end = min(audio.start + start + config.clip_seconds, audio.end or float("inf"))
-        # No other crop will be the same one.
-        audio, reader = (
-            replace(audio, start=audio.start + start, end=end),
-            replace(reader, cache=None),
-        )
-    samples = reader.unfilled.read(item._replace(audio=audio), [0]).in_floats().audio
-    events = item.annotations.events or ()
-    return samples, within(events, start, len(samples) / config.sample_rate)
+        first = int(place * max(len(audio.waveform) - seconds * audio.rate, 0))
+        start, item = first / audio.rate, _cut(item, first / audio.rate, length)
+    elif length > seconds:
+        start = round(place * (length - seconds), 2)
+        item, reader = _cut(item, start, seconds), reader.uncached
+    samples = reader.unfilled.read(item, [0]).in_floats().audio[: round(seconds * rate)]
+    return samples, within(item.annotations.events or (), start, len(samples) / rate)
+
+
+def _cut(item: Item, start: float, seconds: float) -> Item:
+    audio = item.audio
+    if isinstance(audio, Samples):
+        waveform = audio.waveform[round(start * audio.rate) :][: round(seconds * audio.rate)]
+        return item._replace(audio=audio._replace(waveform=waveform))
+    end = min(audio.start + start + seconds, audio.end or float("inf"))
+    return item._replace(audio=replace(audio, start=audio.start + start, end=end))
 
 
 def fill_timed(
@@ -70,24 +169,6 @@ def change_timed(
     ratio, changed = len(changed) / len(samples), changed[: config.clip_samples]
     stretched = (one._replace(onset=ratio * one.onset, offset=ratio * one.offset) for one in events)
     return fill_timed(changed, within(stretched, 0, len(changed) / config.sample_rate), config)
-
-
-def within(events: Iterable[Event], start: float, seconds: float) -> list[Event]:
-    """Cut events to the `seconds` from `start` on, and count their times from there."""
-    moved = (
-        one._replace(onset=max(one.onset - start, 0), offset=min(one.offset - start, seconds))
-        for one in events
-    )
-    return [one for one in moved if one.onset < one.offset]
-
-
-def _seconds(reader: ClipReader, item: Item) -> float:
-    """Return a file's length. One whose header does not say is decoded to find out."""
-    audio, rate = item.audio, reader.front_end.sample_rate
-    assert not isinstance(audio, Samples)
-    in_time = partial(reader.deadline.run, name=audio.name)
-    stated = in_time(partial(read_header, audio)).seconds
-    return stated or in_time(partial(Recording.open, audio, rate)).length / rate
 
 
 # ---- Choose the phrases that a clip's frames are scored against, and mark where each is heard.

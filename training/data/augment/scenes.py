@@ -11,7 +11,12 @@ from open_clap.audio.packets import warn_once
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.events import Event, merge_events
-from training.data.augment.events import read_timed
+from training.data.augment.events import (
+    crop_at_event,
+    lacks_events,
+    read_timed,
+    require_most_in_time,
+)
 from training.data.captions import as_phrase
 from training.data.clip_reader import ClipReader
 from training.data.seeding import Use, random_for
@@ -126,11 +131,14 @@ class Scenes(Source):
 
     has_events = True
 
-    def __init__(self, name: str, clips: Source, timeout: float) -> None:
+    def __init__(self, name: str, clips: Source, timeout: float, seeks: bool = True) -> None:
+        """If it `seeks`, a clip with times gives an event even where a random crop has none."""
         if clips.has_log_mels:
             raise InputError(f"scenes are mixed from audio, and {clips.name} holds log-mels")
         clips.require_index("scenes:")
-        self.name, self.clips, self._timeout = name, clips, timeout
+        if seeks and lacks_events(clips):
+            raise InputError(f"{clips.name} has no events to mix scenes from")
+        self.name, self.clips, self._timeout, self._seeks = name, clips, timeout, seeks
         self.fingerprint = f"scenes:{clips.fingerprint}"
         self.omissions, self.has_files = clips.omissions, clips.has_files
 
@@ -157,10 +165,10 @@ class Scenes(Source):
         return self.clips.column(name)
 
     def without(self, unwanted: Callable[[Item], bool], suspects: Suspects) -> Source:
-        return Scenes(self.name, self.clips.without(unwanted, suspects), self._timeout)
+        return Scenes(self.name, self.clips.without(unwanted, suspects), self._timeout, self._seeks)
 
     def share(self, proportion: float, seed: int) -> Source:
-        return Scenes(self.name, self.clips.share(proportion, seed), self._timeout)
+        return Scenes(self.name, self.clips.share(proportion, seed), self._timeout, self._seeks)
 
     @cached_property
     def _reader(self) -> ClipReader:
@@ -201,7 +209,13 @@ class Scenes(Source):
             ]
             stretches = loud_stretches(samples, rate)
             return Sound(samples, stretches, labels) if stretches else None
-        crop, events = read_timed(reader, item, random.rand())
+        length, seconds = reader.seconds(item), reader.front_end.clip_seconds
+        crop, events = read_timed(reader, item, length, seconds, place := random.rand())
+        if self._seeks and about.events:
+            require_most_in_time(item, about.events, length)
+            if not events:
+                item = crop_at_event(item, about.events, length, seconds, place)
+                crop, events = read_timed(reader.uncached, item, seconds, seconds, 0)
         if not events:
             return None
         onset, offset, *_ = events[random.randint(len(events))]
