@@ -65,7 +65,7 @@ def detect_in_set(model: CLAP, data: ValidationSet) -> Outcome:
 
     outcome = Outcome(data.counts(len(timelines), problems))
     if late := sum(
-        is_late(event, one.edges[-1])
+        is_late(event, one.edges[-1].item())
         for clip, one in timelines.items()
         for event in data.annotations[clip].events or ()
     ):
