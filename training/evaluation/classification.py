@@ -73,7 +73,7 @@ class Classification:
     def first_places(self) -> Tensor:
         """(clips, classes), the chance that each class comes first; those that tie share it."""
         first = (self.scores == self.scores.amax(1, keepdim=True)).double()
-        return first / first.sum(1, keepdim=True)
+        return first.div_(first.sum(1, keepdim=True))
 
     def confusion(self) -> Tensor:
         """(classes, classes): of each true class's clips, how many get each class first.
@@ -137,4 +137,4 @@ def class_cosines(audio: Tensor, means: Tensor) -> Tensor:
     (clips, rows), (classes, columns) = (
         x.double().unique(dim=0, return_inverse=True) for x in (audio, means)
     )
-    return (clips @ classes.T)[rows][:, columns]
+    return (clips @ classes.T)[rows[:, None], columns]

@@ -11,9 +11,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-SCORES_PER_BLOCK = 1 << 22
+SCORES_PER_BLOCK = 1 << 21
 # A GPU needs larger blocks to be busy.
-TIMES_MORE_ON_GPU = 8
+TIMES_MORE_ON_GPU = 16
 CUTOFF = 10
 
 
@@ -127,12 +127,16 @@ def recalls(scores: Tensor, answers: Sequence[Sequence[int]], k: int) -> Tensor:
     return found
 
 
+def block_size(candidates: int, on_cpu: bool) -> int:
+    """Say how many queries to score at once."""
+    return max(1, SCORES_PER_BLOCK * (1 if on_cpu else TIMES_MORE_ON_GPU) // candidates)
+
+
 def _blocks(answers: Sequence[Sequence[int]], candidates: int, on_cpu: bool) -> Iterator[list[int]]:
     """Group the queries that have equally many answers, so that none needs padding."""
-    most = SCORES_PER_BLOCK * (1 if on_cpu else TIMES_MORE_ON_GPU)
     by_count = sorted(range(len(answers)), key=lambda row: len(answers[row]))
     for count, group in groupby(by_count, key=lambda row: len(answers[row])):
-        rows, size = list(group), max(1, most // max(candidates, 16 * count**2))
+        rows, size = list(group), block_size(max(candidates, 16 * count**2), on_cpu)
         yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
 

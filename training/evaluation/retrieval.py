@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from training.evaluation.bootstrap import Statistic, intervals, mean_over_queries
-from training.evaluation.ranking import rank
+from training.evaluation.ranking import block_size, rank
 from training.losses.cross_entropy import cross_entropies
 
 DIRECTIONS = ("text_to_audio", "audio_to_text")
@@ -65,9 +65,17 @@ def _loss(audio: Tensor, text: Tensor, clip_of: Tensor, captions_of: list[list[i
 
     A clip's j-th caption competes with every other clip's j-th, counting round where it has fewer.
     """
-    total = cross_entropies(text, audio, clip_of).double().sum()
+    size = block_size(len(audio), audio.is_cpu)
+
+    def summed(queries: Tensor, candidates: Tensor, targets: Tensor) -> float:
+        blocks = zip(queries.split(size), targets.split(size), strict=True)
+        # Nothing is kept from a block, or the heap would fragment and grow.
+        losses = (cross_entropies(some, candidates, right) for some, right in blocks)
+        return sum(one.double().sum().item() for one in losses)
+
+    total = summed(text, audio, clip_of)
     for slot in range(max(map(len, captions_of))):
         clips = [clip for clip, some in enumerate(captions_of) if slot < len(some)]
         rivals = text[[some[slot % len(some)] for some in captions_of]]
-        total += cross_entropies(audio[clips], rivals, clip_of.new_tensor(clips)).double().sum()
-    return total.item() / (2 * len(text))
+        total += summed(audio[clips], rivals, clip_of.new_tensor(clips))
+    return total / (2 * len(text))
