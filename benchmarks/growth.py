@@ -100,6 +100,10 @@ CASES: dict[str, tuple[tuple[int, int], Callable[[int], str]]] = {
         (300, 3000),
         lambda n: f"compare --pretrained model model --val-data {clips(n)}",
     ),
+    "compare, pairs": (
+        (300, 3000),
+        lambda n: f"compare --pretrained model model --val-data {clips(n)} --label-column=",
+    ),
     "retrieval, clips": ((1000, 10000), lambda n: f"retrieval {SCORE} {clips(n)}"),
     "retrieval, captions": ((20, 200), lambda n: f"retrieval {SCORE} {clips(100, captions=n)}"),
     "zero-shot, clips": ((1000, 10000), lambda n: f"zero_shot {SCORE} {clips(n, classes=50)}"),
