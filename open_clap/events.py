@@ -1,17 +1,16 @@
 """Sound events, and how scores over time become them."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from open_clap.errors import InputError
 
 FRAMES_PER_SECOND = 10
 """Of a frame head. Frame `n` lasts from `n / 10` to `(n + 1) / 10` seconds."""
-MEDIAN_FRAMES = 3
 THRESHOLD = 0.5
 
 
@@ -37,6 +36,35 @@ def merge_events(events: Iterable[Event]) -> list[Event]:
             latest[event.label] = len(merged)
             merged.append(event)
     return merged
+
+
+class EventArray(Sequence[Event]):
+    """A long recording's true events, in a form that is small and quick for `within` to search."""
+
+    def __init__(self, events: Sequence[Event]) -> None:
+        self.times = np.array([one[:2] for one in events], dtype=float).reshape(-1, 2)
+        self._labels = [sys.intern(one.label) for one in events]
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, index: Any) -> Any:
+        onset, offset = self.times[index].tolist()
+        return Event(onset, offset, self._labels[index])
+
+
+def within(events: Iterable[Event], start: float, seconds: float) -> list[Event]:
+    """Cut events to the `seconds` from `start` on, and count their times from there."""
+    if isinstance(events, EventArray):
+        onsets, offsets = events.times.T
+        events = [
+            events[at] for at in np.flatnonzero((onsets - start < seconds) & (offsets > start))
+        ]
+    moved = (
+        one._replace(onset=max(one.onset - start, 0), offset=min(one.offset - start, seconds))
+        for one in events
+    )
+    return [one for one in moved if one.onset < one.offset]
 
 
 def frame_edges(seconds: float) -> np.ndarray:
@@ -67,10 +95,10 @@ def active_frames(events: Iterable[Event], labels: Sequence[str], edges: np.ndar
 
 
 def smoothed(scores: np.ndarray) -> np.ndarray:
-    """Apply a median filter over time to (frames, labels). It removes flickers and keeps edges."""
-    reach = MEDIAN_FRAMES // 2
-    padded = np.pad(scores, ((reach, reach), (0, 0)), mode="edge")
-    return np.median(sliding_window_view(padded, MEDIAN_FRAMES, axis=0), axis=2)
+    """Take the median of every three of (frames, labels). That removes flickers and keeps edges."""
+    padded = np.pad(scores, ((1, 1), (0, 0)), mode="edge")
+    before, after = padded[:-2], padded[2:]
+    return np.clip(scores, np.minimum(before, after), np.maximum(before, after))
 
 
 def runs_of(active: np.ndarray) -> np.ndarray:
