@@ -141,6 +141,7 @@ class Data:
         streaming: bool = True,
         shrink_to: int | None = None,
         reads: Collection[str] = (),
+        words: bool = True,
     ) -> None:
         """Open and check the sources. The settings must be resolved.
 
@@ -150,10 +151,11 @@ class Data:
             streaming: whether remote training shards are streamed, and not downloaded.
             shrink_to: lets a batch that outnumbers the clips shrink, to a multiple of this.
             reads: `frames` and `swapped`, if the loss terms need those of each batch.
+            words: whether labels go into prompts. If not, they may be numbers.
         """
         config, loop = settings.data, settings.loop
         self._settings, self._world, self._shrink_to = settings, world, shrink_to
-        self.catalog = catalog = Catalog.create(config, datasets)
+        self.catalog = catalog = replace(Catalog.create(config, datasets), words=words)
         if not (specs := training_specs(config)):
             raise InputError("nothing to train on: give --train-data, or try --config demo")
 
@@ -166,6 +168,7 @@ class Data:
             whole = catalog.open(spec, config.train_where, streaming, needs)
             require_few_bad(whole.name, len(whole), whole.omissions, config)
             source = exclusions.apply(whole, spec, specs)
+            catalog.require_training_rows(source, spec)
             if config.exclude and not source.is_streamed:
                 self._notes.append(
                     f"{spec.name}: --exclude dropped {len(whole) - len(source)} clips"

@@ -4,8 +4,9 @@ import hashlib
 import logging
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 from unicodedata import normalize
 
@@ -17,7 +18,8 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.config import fill_prompts
 from open_clap.errors import AudioError, InputError
 from open_clap.events import Event, merge_events
-from training.data.captions import tell_order
+from open_clap.messages import printable
+from training.data.captions import spoken, tell_order
 from training.data.seeding import Use, random_for
 from training.settings.data import DataConfig
 
@@ -29,6 +31,9 @@ LOG_MEL_SUFFIX = ".npy"
 Suspects = Callable[["Source"], Sequence[int]]
 PROBLEMS_SHOWN = 20
 CLIPS_SAMPLED = 5000
+# So many absent files say nothing about a small table.
+ABSENT_BY_CHANCE = 2
+LABELS_SHOWN, COLUMNS_SHOWN, CHARACTERS_SHOWN = 5, 12, 100
 
 
 @dataclass(frozen=True)
@@ -97,13 +102,29 @@ class Needs(NamedTuple):
     """Whether times are read. If not, an event gives just its label."""
     columns: tuple[str, ...] = ()
     """Those that each `Item` is to carry."""
+    words: bool = True
+    """Whether labels go into prompts. If not, they may be numbers."""
+    everything: bool = False
+    """Whether it only describes each clip, so that several splits and absent files do no harm."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source was understood, for a person to check."""
+
+    columns: dict[str, str] = field(default_factory=dict)
+    """What each column that was used became."""
+    unused: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    from_youtube: bool = False
+    """Whether its clips are cut from videos, some of which are always gone."""
 
 
 class Omissions(NamedTuple):
     """What a source left out on opening. Each is a sentence that names its row, file or shard."""
 
     absent: Sequence[str] = ()
-    """Holes, which corpora from YouTube always have."""
+    """The rows whose files are not there."""
     bad: Sequence[str] = ()
     lost: int = 0
     """The rows and clips that `bad` stands for: a shard that is cut off loses many."""
@@ -128,6 +149,7 @@ class Source(ABC):
     fingerprint: str
     """Changes when the clips or their texts do, but not when they are moved."""
     omissions = Omissions()
+    reading = Reading()
     is_streamed = False
     is_indexed = False
     """Whether an index lists its files on disk."""
@@ -211,7 +233,7 @@ class Subset(Source):
 
     def __init__(self, whole: Source, rows: NDArray[np.int64]) -> None:
         self.whole, self.rows = whole, rows
-        self.name, self.omissions = whole.name, whole.omissions
+        self.name, self.omissions, self.reading = whole.name, whole.omissions, whole.reading
         self.has_files, self.is_indexed = whole.has_files, whole.is_indexed
         self.has_events = whole.has_events
         self.has_log_mels, self.front_ends = whole.has_log_mels, whole.front_ends
@@ -280,7 +302,50 @@ def split_suffix(name: str) -> tuple[str, str]:
     return stem, dot + suffix.lower()
 
 
+def count_labels(source: Source) -> Counter[str]:
+    """Count how often each label is given in a source's clip table, if it has one."""
+    if (labels := source.column("labels")) is None:
+        return Counter()
+    counts = labels.flatten().value_counts()
+    return Counter(dict(zip(*(part.to_pylist() for part in counts.flatten()), strict=True)))
+
+
+def similar_labels(labels: Iterable[str]) -> list[list[str]]:
+    """Group the labels that are several classes, and differ just in case, width or punctuation."""
+    groups: dict[str, dict[str, str]] = {}
+    for label in labels:
+        plain = " ".join(re.findall(r"[^\W_]+|[#+]", normalize("NFKC", label).casefold()))
+        groups.setdefault(plain, {})[spoken(label)] = label
+    return [sorted(group.values()) for plain, group in groups.items() if plain and len(group) > 1]
+
+
+def describe_reading(source: Source, brief: bool = False) -> list[str]:
+    """Say which column became what, which were not used, and what the labels are."""
+    reading, labels = source.reading, count_labels(source)
+
+    def some(texts: Sequence[str], most: int) -> str:
+        return ", ".join([*texts[:most], *["..."] * (len(texts) > most)])
+
+    roles: dict[str, list[str]] = {}
+    for column, role in reading.columns.items():
+        roles.setdefault(role, []).append(repr(column))
+    lines = [f"{role} from {some(names, COLUMNS_SHOWN)}" for role, names in roles.items()]
+    lines += reading.notes
+    if unused := [*map(repr, reading.unused)]:
+        lines.append(f"not used: {some(unused, COLUMNS_SHOWN if brief else len(unused))}")
+    most = LABELS_SHOWN if brief else 2 * LABELS_SHOWN
+    commonest = [f"{name[:CHARACTERS_SHOWN]!r} ({n})" for name, n in labels.most_common(most + 1)]
+    if labels:
+        lines.append(f"{len(labels)} label{'s' * (len(labels) > 1)}: {some(commonest, most)}")
+    if similar := [" and ".join(map(repr, group)) for group in similar_labels(labels)]:
+        lines.append(f"separate classes: {some(similar, most if brief else len(similar))}")
+    return [*map(printable, lines)]
+
+
 def warn_of_omissions(source: Source) -> None:
+    """Log in brief how a source was read, and what it left out."""
+    if lines := describe_reading(source.stored(), brief=True):
+        log.info("%s: %s", source.name, "; ".join(lines))
     absent, bad, lost = source.omissions
     if absent:
         log.warning(f"{source.name}: left out {len(absent)} rows with no file, such as {absent[0]}")
@@ -294,6 +359,22 @@ def require_few_bad(name: str, usable: int, omissions: Omissions, config: DataCo
         raise InputError(
             f"{lost} of the {lost + usable} clips in {name} are bad, more than "
             f"--max-bad-fraction {config.max_bad_fraction}:{listed(bad)}"
+        )
+
+
+def require_few_absent(source: Source, rows: int, config: DataConfig) -> None:
+    """Hold `--max-bad-fraction` for a table with so many usable `rows`, and some absent files."""
+    omissions = source.omissions
+    if not omissions.absent or source.reading.from_youtube or config.reading.allow_missing:
+        return
+    # Unlike the reads of a run so far, these are all there is: a small table can be judged too.
+    dropped, total = omissions.dropped, rows + omissions.dropped
+    is_judged = omissions.missing > ABSENT_BY_CHANCE and dropped > config.max_bad_fraction * total
+    if is_judged or config.too_many_bad(dropped, total):
+        raise InputError(
+            f"{len(omissions.absent)} of the {total} rows of {source.name} have no file "
+            f"({omissions.absent[0]}), and --max-bad-fraction is {config.max_bad_fraction}; "
+            "--audio-root says where they are, and --allow-missing goes on without them"
         )
 
 

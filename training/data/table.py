@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -26,6 +26,7 @@ from training.data.source import (
     Annotations,
     Item,
     Omissions,
+    Reading,
     Source,
     SourceRow,
     cell_text,
@@ -61,6 +62,8 @@ class ClipRow(NamedTuple):
     """How stored log-mels were made, as JSON."""
     events: Sequence[tuple[float, float, str]] | None = None
     """Onset, offset and label. None if it gives no times."""
+    channel: int | None = None
+    """The only one that is heard, from 0."""
     cells: Mapping[str, Any] | None = None
     """In the user's other columns."""
 
@@ -81,13 +84,14 @@ class ClipTable:
     omitted: Sequence[Omitted]
     fingerprint: str
     """Of the clips and their texts, and of each column that a job asked for."""
+    reading: Reading = field(default_factory=Reading)
     path: Path | None = None
     """Where it is mapped from."""
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         if self.path:
             return read_table, (self.path,)
-        return ClipTable, (self.arrow, self.omitted, self.fingerprint)
+        return ClipTable, (self.arrow, self.omitted, self.fingerprint, self.reading)
 
     def __len__(self) -> int:
         return self.arrow.num_rows
@@ -97,9 +101,9 @@ class ClipTable:
 
     def row(self, clip: int) -> ClipRow:
         """Read a clip, but for its cells."""
-        name, file, *rest, events = [column[clip].as_py() for column in self._own_columns]
+        name, file, *rest, events, channel = [column[clip].as_py() for column in self._own_columns]
         events = events and [tuple(one.values()) for one in events]
-        return ClipRow(name, os.fsdecode(file), *rest, events)  # type: ignore[call-arg]
+        return ClipRow(name, os.fsdecode(file), *rest, events, channel)  # type: ignore[call-arg]
 
     def cells(self, clip: int, column: str) -> list[Any]:
         return self.arrow[USERS + column][clip].as_py()
@@ -108,6 +112,13 @@ class ClipTable:
     def columns(self) -> list[str]:
         """The names of the user's."""
         return [name[len(USERS) :] for name in self.arrow.column_names if name.startswith(USERS)]
+
+    @property
+    def source_rows(self) -> int:
+        """The number of rows that its clips were made from."""
+        if "rows" not in self.arrow.column_names:
+            return len(self)
+        return sum(len(chunk.values) for chunk in self.arrow["rows"].chunks)
 
     @cached_property
     def _own_columns(self) -> list[Any]:
@@ -123,8 +134,9 @@ class ClipTable:
     def write(self, path: Path) -> None:
         import pyarrow as pa
 
-        about = json.dumps({"fingerprint": self.fingerprint, "omitted": self.omitted})
-        table = self.arrow.replace_schema_metadata({"about": about})
+        about = {"fingerprint": self.fingerprint, "omitted": self.omitted}
+        text = json.dumps({**about, "reading": asdict(self.reading)})
+        table = self.arrow.replace_schema_metadata({"about": text})
         with pa.ipc.new_file(str(path), table.schema) as writer:
             writer.write_table(table)
 
@@ -136,13 +148,15 @@ def read_table(path: Path, mapped: bool = True) -> ClipTable:
         table = pa.ipc.open_file(file).read_all()
     about = json.loads(table.schema.metadata[b"about"])
     omitted = [Omitted(*one) for one in about["omitted"]]
-    return ClipTable(table, omitted, about["fingerprint"], path if mapped else None)
+    reading = Reading(**about["reading"])
+    return ClipTable(table, omitted, about["fingerprint"], reading, path if mapped else None)
 
 
 def build_table(
     found: Iterable[tuple],
     columns: Sequence[str] = (),
     count: Callable[[int], object] | None = None,
+    merge: bool = True,
 ) -> ClipTable:
     """Build a table. Rows with the same audio become one clip, at the place of the first.
 
@@ -150,6 +164,7 @@ def build_table(
         found: each an `Omitted`, or a `ClipRow`'s fields. A plain tuple is much quicker to make.
         columns: those of the user's that the fingerprint is to cover.
         count: is told how many more are done.
+        merge: if not, each row stays a clip of its own.
     """
     digests = {column: hashlib.sha256() for column in (None, *columns)}
     batches, omitted, rest = [], list[Omitted](), iter(found)
@@ -164,7 +179,7 @@ def build_table(
             for column, digest in digests.items():
                 digest.update(_identities(rows, column).encode(errors="replace"))
             batches.append(_as_arrow(rows))
-    table = _merged(_concatenated(batches))
+    table = _merged(_concatenated(batches)) if merge else _concatenated(batches)
     fingerprint = "".join(_hashed(digest.hexdigest()) for digest in digests.values())
     reasons = [Omitted(valid_unicode(reason), lost) for reason, lost in omitted]
     return ClipTable(table, reasons, fingerprint)
@@ -188,6 +203,8 @@ class TableSource(Source):
 
         self.name, self.table, arrow = name, table, table.arrow
         self.fingerprint, self.omissions = table.fingerprint, table.omissions()
+        unused = [name for name in table.columns if name not in table.reading.columns]
+        self.reading = replace(table.reading, unused=unused)
         self._columns = {column: column.strip().lower() for column in columns}
         if not len(table):
             reasons = [*self.omissions.bad, *self.omissions.absent, "it is empty"]
@@ -246,7 +263,8 @@ def annotations_of(row: ClipRow) -> Annotations:
 def excerpt_of(row: ClipRow) -> Excerpt:
     name = f"{row.file}: {row.member}" if row.member else row.file
     place = None if row.offset is None else (row.offset, row.size)
-    return Excerpt(file=row.file, name=name, place=place).cut(row.start, row.end)
+    whole = Excerpt(file=row.file, name=name, place=place)
+    return whole.cut(row.start, row.end).on_channel(row.channel)
 
 
 def as_text(cell: Any) -> str | None:
@@ -265,12 +283,14 @@ def _identities(rows: Sequence[Any], column: str | None) -> str:
     A run's `run.json` has the hash of this, so the spelling must stay.
     """
     nul, lines = "\0", []
-    for _, file, size, _, member, start, end, captions, labels, _, events, cells in rows:
+    for _, file, size, _, member, start, end, captions, labels, _, events, channel, cells in rows:
         if column is not None:
             labels = [cell_text(cells and cells.get(column.strip().lower()))]
         elif events is not None:
             labels = [f"{on!r}\x1f{off!r}\x1f{name}" for on, off, name in events] or ["\x1f\x1f"]
         name, texts = member or file.rpartition("/")[2], nul.join([*captions, "", *labels])
+        if channel is not None:
+            name += f"\x1f{channel}"
         lines.append(f"{name}\0{size}\0{start!r}\0{end!r}\0{texts}\n")
     return "".join(lines)
 
@@ -285,7 +305,9 @@ def _as_arrow(rows: Sequence[Any]) -> Any:
     text, seconds, texts = pa.large_string(), pa.float64(), pa.large_list(pa.large_string())
     events = pa.large_list(pa.struct({"onset": seconds, "offset": seconds, "label": text}))
     kinds = [text, pa.large_binary(), pa.int64(), pa.int64(), text, seconds, seconds]
-    schema = dict(zip(ClipRow._fields, [*kinds, texts, texts, text, events], strict=False))
+    schema = dict(
+        zip(ClipRow._fields, [*kinds, texts, texts, text, events, pa.int16()], strict=False)
+    )
     values = zip(*rows, strict=True) if rows else [()] * len(ClipRow._fields)
     columns: dict[str, Any] = dict(zip(ClipRow._fields, values, strict=True))
     # A name's suffix is that of its end, and ends repeat.
@@ -303,6 +325,8 @@ def _as_arrow(rows: Sequence[Any]) -> Any:
         if not "".join(columns[name]).isascii():
             columns[name] = [*map(escaped, columns[name])]
     cells = columns.pop("cells")
+    if columns["channel"].count(None) == len(rows):
+        columns["channel"] = pa.nulls(len(rows), schema["channel"])
     table = pa.table(columns, pa.schema(schema))
     for name in dict.fromkeys(chain.from_iterable(filter(None, cells))):
         own = _typed([row.get(name) if row else None for row in cells])
@@ -371,7 +395,10 @@ def _merged(table: Any) -> Any:
 
     if not len(table) or _all_distinct(table):
         return table
-    keys = [table[name] for name in ("file", "offset", "start", "end")]
+    names = ["file", "offset", "start", "end"]
+    keys = [
+        table[name] for name in names + ["channel"] * (table["channel"].null_count < len(table))
+    ]
     codes = [pc.dictionary_encode(key.combine_chunks(), "encode").indices for key in keys]
     # The sort is stable, so each clip's rows keep their order, and its first row leads.
     order = np.lexsort(numbers := np.stack(codes))

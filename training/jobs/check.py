@@ -1,10 +1,13 @@
 """Decode every clip of a source, and sum it up in words and in figures."""
 
 import hashlib
+import math
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,14 +16,27 @@ from tqdm import tqdm
 
 from open_clap.audio.decode import mix_down, require_in_range, stream_channels
 from open_clap.audio.stored import read_log_mel
-from open_clap.errors import AudioError
+from open_clap.errors import AudioError, InputError
 from open_clap.messages import printable
-from training.data.source import LOG_MEL_SUFFIX, Annotations, Item, Samples, Source
+from training.data.source import (
+    CHARACTERS_SHOWN,
+    LABELS_SHOWN,
+    LOG_MEL_SUFFIX,
+    Annotations,
+    Item,
+    Samples,
+    Source,
+    count_labels,
+    describe_reading,
+    require_few_absent,
+    similar_labels,
+)
 from training.data.sources.cache import IndexCache
 from training.data.sources.catalog import Catalog
 from training.data.sources.laion_layout import validation_specs
 from training.data.sources.selection import Exclusions
 from training.data.sources.spec import Spec
+from training.data.table import TableSource
 from training.data.workers import Deadline, in_workers
 from training.settings.data import DataConfig, usable_cores
 
@@ -86,10 +102,14 @@ def _finding(item: Item, name: str) -> Finding:
 
 # ---- Sum up a source: in words for its owner, and in figures for scripts.
 
+CLIPS_SHOWN = TEXTS_SHOWN = 3
+
 
 def check_source(text: str, config: DataConfig) -> dict[str, object]:
     workers = config.workers_or(usable_cores())
-    catalog = Catalog(config, IndexCache.create(config, workers, refresh=True))
+    # Absent files are listed, however many there are.
+    lenient = replace(config, max_bad_fraction=math.nextafter(1, 0))
+    catalog = Catalog(lenient, IndexCache.create(config, workers, refresh=True))
     source = catalog.open(spec := Spec.parse(text), config.train_where)
     source = Exclusions.read(config.exclude, catalog).apply(source, spec)
     others = [catalog.open(spec, config.val_where) for spec in validation_specs(config)]
@@ -105,7 +125,48 @@ def check_source(text: str, config: DataConfig) -> dict[str, object]:
     width = max(map(len, figures))
     for key, value in figures.items():
         _say(f"{key:<{width}}  {_in_words(value)}")
+    for one, prefix in [(source, ""), *((other, f"{other.name}/") for other in others)]:
+        figures |= {prefix + key: value for key, value in _show_reading(one, config).items()}
+    try:
+        catalog.require_training_rows(source, spec)
+        rows = source.table.source_rows if isinstance(source, TableSource) else len(source)
+        require_few_absent(source, rows, replace(config, reading=spec.reading(config.reading)))
+    except InputError as error:
+        _say(f"Training would stop, since {error}")
     return figures
+
+
+def _show_reading(source: Source, config: DataConfig) -> dict[str, object]:
+    """Say how a source was read, and show some clips as a model gets them."""
+    stored = source.stored()
+    _say(f"How {source.name} was read:")
+    for line in describe_reading(stored):
+        _say(f"  {line}")
+    # Spread over the source, which is often sorted.
+    places = sorted({(len(source) - 1) * n // (CLIPS_SHOWN - 1) for n in range(CLIPS_SHOWN)})
+    for index in places if len(source) else ():
+        with suppress(AudioError):
+            item = source.item(index)
+            name = item.id if isinstance(item.audio, Samples) else item.audio.name
+            texts, events = item.annotations.texts(config.prompt), item.annotations.events
+            _say(f"  clip {index}: {name}")
+            _say(f"    {_some(repr(text[:CHARACTERS_SHOWN]) for text in texts)}")
+            if events:
+                _say(
+                    f"    {_some(f'{one.label} {one.onset:g}-{one.offset:g} s' for one in events)}"
+                )
+    labels = count_labels(stored)
+    return {
+        "columns": stored.reading.columns,
+        "unused_columns": [*stored.reading.unused],
+        "commonest_labels": dict(labels.most_common(2 * LABELS_SHOWN)),
+        "similar_labels": similar_labels(labels),
+    }
+
+
+def _some(texts: Iterable[str]) -> str:
+    rest = max(len(listed := [*texts]) - TEXTS_SHOWN, 0)
+    return ", ".join([*listed[:TEXTS_SHOWN], *[f"and {rest} more"] * bool(rest)])
 
 
 class Tally:

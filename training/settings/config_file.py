@@ -213,7 +213,11 @@ OWN_TO_A_RUN = (
 )
 
 # What held before these settings were added.
-FORMER_DEFAULTS: dict[str, Any] = {"max_warmup_share": None, "long_clips": "centre"}
+FORMER_DEFAULTS: dict[str, Any] = {
+    "max_warmup_share": None,
+    "long_clips": "centre",
+    "literal_reading": True,
+}
 
 Layer = Mapping[str, Any]
 

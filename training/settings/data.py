@@ -28,24 +28,31 @@ class ReadingConfig:
     caption_column: tuple[str, ...] = ()
     """The columns with captions."""
     label_column: tuple[str, ...] = ()
-    """The columns with labels."""
+    """The columns with labels, or a column of 0 and 1 for each class. In a folder, folder is each
+    clip's subfolder."""
     label_separator: str | None = None
     """What lies between the labels in a cell; by default a comma in a column named labels."""
     label_names: str | None = None
     """A table that names a table's labels or shards' classes, with columns such as id and name."""
     start_column: str | None = None
     """The column that says where a clip starts within its file, in seconds; by default start, or
-    NeMo's offset."""
+    the like. '' keeps each file whole."""
     end_column: str | None = None
-    """The column that says where it ends; by default end."""
+    """The column that says where it ends; by default end, or the like."""
     duration_column: str | None = None
     """The column that says how long a clip with a start and no end is; by default duration."""
+    channel_column: str | None = None
+    """The column that says which of its file's channels a clip is, counted from 0; by default
+    channel. '' mixes them."""
     sheet: str | None = None
     """The sheet of an Excel workbook, if several hold such a table."""
     run_commands: bool = False
     """Run the shell commands that a Kaldi or lhotse manifest gives in place of files."""
     allow_missing: bool = False
-    """Use a table even if most of its files are absent. Results count them in num_missing."""
+    """Use a table however many of its files are absent. Results count them in num_missing."""
+    literal_reading: bool = False
+    """Read a source by the flags and the plainest names alone. Nothing is inferred from what else
+    it holds, or refused for it: splits, absent files, other columns and other tables."""
     train_num_samples: int | None = None
     """Clips in a streamed source, in place of its sizes.json."""
 
@@ -111,7 +118,8 @@ class DataConfig:
     """What evaluation hears of a clip that is longer than --clip-seconds: the mean of windows that
     cover it, as every other command does, or one window at its centre."""
     max_bad_fraction: float = 0.1
-    """Stop once more than this share of the training clips are unusable."""
+    """Stop once more than this share of the training clips are unusable, or of a table's files
+    absent."""
     read_timeout: float = 60.0
     """Seconds to wait for one clip, or for the next bytes of a stream."""
     index_folder: str | None = None

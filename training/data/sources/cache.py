@@ -23,7 +23,7 @@ from training.settings.data import DataConfig
 MIN_CLIPS_KEPT = 50_000
 MAX_FOLDERS_WATCHED, FILES_SAMPLED = 20_000, 1000
 # Raise this when the same files come to be read as other clips, or the table's columns change.
-READERS_VERSION = 3
+READERS_VERSION = 4
 
 Watch = Callable[[str | Path], None]
 """Names a file or folder whose change makes the table stale. Call it before reading that."""

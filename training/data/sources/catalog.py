@@ -1,10 +1,11 @@
 """Find out what kind of source a location is, and open it."""
 
-import glob
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,16 +13,13 @@ import numpy as np
 
 from open_clap.errors import InputError
 from open_clap.io.connections import can_list, list_files
-from open_clap.io.folders import walk
-from open_clap.io.formats import parse_json
-from open_clap.io.urls import file_name, folder_of, is_folder, within
-from training.data.source import Needs, Source, Subset
+from open_clap.io.urls import file_name, folder_of, is_folder, redacted, within
+from training.data.source import Needs, Source, Subset, require_few_absent
 from training.data.sources.cache import IndexCache
 from training.data.sources.columns import Condition, require_column
-from training.data.sources.folder import index_folder, warn_of_splits
+from training.data.sources.evidence import find_splits, require_training_rows, require_words
+from training.data.sources.folder import METADATA_FILES, SPLIT_COLUMN, Folder
 from training.data.sources.formats.rows import TABLE_SUFFIXES, table_suffix
-from training.data.sources.formats.text import open_text
-from training.data.sources.formats.toolkits import KALDI_AUDIO, is_label_file
 from training.data.sources.remote import Stream, download_shards, expand_remote
 from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
@@ -31,12 +29,6 @@ from training.data.sources.tables import TableFiles, read_label_names
 from training.data.table import TableSource
 from training.settings.data import DataConfig, usable_cores
 
-# What Hugging Face and Kaldi call the table in a folder of audio.
-METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", KALDI_AUDIO)
-# Of Hugging Face's `save_to_disk`: the list of a data set's files, and that of several's splits.
-SAVED_FILES, SAVED_SPLITS = "state.json", "dataset_dict.json"
-TEXTS_LOOKED_AT = 100
-
 
 @dataclass(frozen=True)
 class Catalog:
@@ -44,6 +36,8 @@ class Catalog:
     cache: IndexCache
     datasets: Mapping[str, Any] = field(default_factory=dict)
     """The objects that `python:` locations stand for."""
+    words: bool = True
+    """False for a job that puts no label into a prompt, whatever each of its sources needs."""
 
     @classmethod
     def create(cls, config: DataConfig, datasets: Mapping[str, Any] | None = None) -> Self:
@@ -61,19 +55,37 @@ class Catalog:
         Only for `training` are remote shards streamed, and augmented captions chosen.
         """
         needs = needs or Needs()
+        needs = needs._replace(words=needs.words and self.words)
         if clips := spec.clips_of_scenes:
             # Only now, as this imports torch.
             from training.data.augment.scenes import Scenes
 
-            source = self.open(clips, where, needs=Needs(events=True, columns=needs.columns))
+            source = self.open(clips, where, needs=needs._replace(texts=True, events=True))
             return Scenes(spec.name, source, self.config.read_timeout)
-        if table := self.table(spec, where, needs):
-            return TableSource(spec.name, table.index(self.cache), needs.columns)
         conditions = [Condition.parse(text) for text in (*where, *spec.values("where"))]
-        reading = spec.reading(self.config.reading)
+        reading, selected = spec.reading(self.config.reading), {one.column for one in conditions}
+        is_checked = needs.texts and needs.audio and not reading.literal_reading
+        is_one_set = is_checked and not needs.everything
+        folders = cache(lambda path: Folder(path, reading, needs))
+
+        def require_one_split(paths: Iterable[Path | str]) -> None:
+            if is_one_set and SPLIT_COLUMN not in selected:
+                _require_one_split(spec, [*map(str, paths)])
+
+        if table := self._table(spec, where, needs, folders):
+            require_one_split(table.files)
+            source = TableSource(spec.name, table.index(self.cache), needs.columns)
+            if is_checked:
+                require_words(spec.name, source.table, reading, numbers=not needs.words)
+            if is_one_set:
+                config = replace(self.config, reading=reading)
+                require_few_absent(source, source.table.source_rows, config)
+            if is_checked and not conditions and spec.is_path and os.path.isdir(spec.location):  # noqa: PTH112
+                folders(expand(spec.location)[0]).compare(source, table.files)
+            return source
         names = read_label_names(self.cache.local(path)) if (path := reading.label_names) else {}
         selection = self.config.text_augment_selection if training else None
-        choice = TextChoice(selection, names, reading, needs)
+        choice = TextChoice(selection, names, reading, needs._replace(words=True, everything=False))
         if spec.is_in_python:
             return self._dataset(spec, choice, conditions, training)
         if spec.location in SYNTHETIC or (spec.is_remote and training):
@@ -82,31 +94,76 @@ class Catalog:
             if spec.location in SYNTHETIC:
                 return Synthetic(spec.name, SYNTHETIC[spec.location])
             choice = choice._replace(needs=Needs())
-            return Stream(spec.name, spec.location, reading.train_num_samples, choice, self.config)
+            stream = Stream(
+                spec.name, spec.location, reading.train_num_samples, choice, self.config
+            )
+            require_one_split(redacted(url).partition("?")[0] for url in stream._shards)
+            return stream
         if spec.is_remote:
             shards = download_shards(spec.location, self.cache)
         else:
             shards = shards_in(spec.location, any_suffix=self.config.dataset_type == "webdataset")
+        require_one_split(shards)
         if shards:
             found = index_shards(shards, choice, self.cache)
         else:
-            found = index_folder(Path(spec.location).expanduser(), choice, self.cache)
+            folder = folders(Path(spec.location).expanduser().absolute())
+            if is_one_set and SPLIT_COLUMN not in selected:
+                folder.require_one_split()
+            found = folder.index(choice, self.cache)
         source = TableSource(spec.name, found, needs.columns)
         if spec.values("caption-column") and not len(source.column("captions").flatten()):
             raise InputError(f"no .json file of {spec.name} has {reading.caption_column[0]!r}")
+        if is_checked:
+            # WebDataset's classes are numbers by convention.
+            require_words(spec.name, found, reading, numbers=bool(shards) or not needs.words)
         return _selected(source, conditions) if conditions else source
 
     def table(
         self, spec: Spec, where: Sequence[str] = (), needs: Needs | None = None
     ) -> TableFiles | None:
         """The table at a location, if that is what it holds."""
+        reading, wanted = spec.reading(self.config.reading), needs or Needs()
+        return self._table(spec, where, wanted, lambda path: Folder(path, reading, wanted))
+
+    def require_training_rows(self, source: Source, spec: Spec) -> None:
+        """Refuse to train on held-out rows, unless the user chose among the splits.
+
+        To select by a column that also selects the validation rows is to make splits of one's own.
+        """
+        config = self.config
+        held_out = (text for one in config.val_data for text in Spec.parse(one).values("where"))
+        own, others = (
+            {Condition.parse(text).column for text in texts}
+            for texts in (
+                (*config.train_where, *spec.values("where")),
+                (*config.val_where, *held_out),
+            )
+        )
+        if len(source) and not (own & others or spec.reading(config.reading).literal_reading):
+            require_training_rows(source.stored(), own)
+
+    def _table(
+        self, spec: Spec, where: Sequence[str], needs: Needs, folders: Callable[[Path], Folder]
+    ) -> TableFiles | None:
         files: dict[Path, Path | str] = {}
-        if spec.is_path:
-            files = {path: path.parent for path in self._tables(spec)}
-        elif spec.is_remote:
+        found_in, kind = None, self.config.dataset_type
+        if spec.is_remote:
             files = {self.cache.download(url): folder_of(url) for url in self._remote_tables(spec)}
+        elif (
+            spec.is_path
+            and kind != "webdataset"
+            and (kind == "csv" or not shards_in(spec.location))
+        ):
+            paths = expand(spec.location)
+            files = {path: path.parent for path in paths}
+            if all(path.is_dir() for path in paths):
+                found = [folders(path).tables for path in paths]
+                if all(found) or len(paths) == 1:
+                    files = {file: home for some in found for file, home in some.items()}
+                    found_in = paths[0] if len(paths) == 1 and folders(paths[0]).is_deep else None
         reading, conditions = spec.reading(self.config.reading), (*where, *spec.values("where"))
-        return TableFiles(files, reading, conditions, needs or Needs()) if files else None
+        return TableFiles(files, reading, conditions, needs, found_in) if files else None
 
     def _dataset(
         self, spec: Spec, choice: TextChoice, conditions: Sequence[Condition], training: bool
@@ -118,15 +175,6 @@ class Catalog:
 
         dataset = self.datasets[spec.location]
         return open_dataset(spec.name, dataset, choice, conditions, training)
-
-    def _tables(self, spec: Spec) -> list[Path]:
-        paths, kind = expand(spec.location), self.config.dataset_type
-        if kind == "webdataset" or (kind != "csv" and shards_in(spec.location)):
-            return []
-        if not all(path.is_dir() for path in paths):
-            return paths
-        found = [_tables_in(folder) for folder in paths]
-        return [path for some in found for path in some] if all(found) or len(paths) == 1 else paths
 
     def _remote_tables(self, spec: Spec) -> list[str]:
         location, kind, timeout = spec.location, self.config.dataset_type, self.cache.timeout
@@ -143,7 +191,6 @@ class Catalog:
             if not any(name.endswith(SHARD_SUFFIXES) for name in urls):
                 metadata = [urls[name] for name in METADATA_FILES[:-1] if name in urls]
                 parts = [name for name in urls if name.endswith((".parquet", ".arrow"))]
-                warn_of_splits(location, (name.partition("-")[0] for name in parts))
                 return metadata[:1] or [urls[name] for name in parts]
         return []
 
@@ -169,41 +216,26 @@ def _selected(source: TableSource, conditions: Sequence[Condition]) -> Source:
     return Subset(source, kept)
 
 
-def _tables_in(folder: Path) -> list[Path]:
-    """List the tables that stand for a folder; none if its clips speak for themselves."""
-    if (folder / SAVED_SPLITS).is_file():
-        splits = " or ".join(str(path.parent) for path in sorted(folder.glob(f"*/{SAVED_FILES}")))
-        raise InputError(f"{folder} holds splits: name one, as in {splits}")
-    if (state := folder / SAVED_FILES).is_file() and any(folder.glob("*.arrow")):
-        try:
-            return [
-                folder / one["filename"] for one in parse_json(state.read_bytes())["_data_files"]
-            ]
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"{state} does not list the data set's files") from error
-    if metadata := [folder / name for name in METADATA_FILES if (folder / name).is_file()]:
-        return metadata[:1]
-    if _has_label_files(folder):
-        texts = (Path(parent, name) for parent, names in walk(folder) for name in names)
-        return [path for path in texts if path.suffix.lower() == ".txt" and _is_labels(path)]
-    parquet = sorted(glob.glob("*.parquet", root_dir=folder))  # noqa: PTH207
-    warn_of_splits(folder, (name.removesuffix(".parquet").partition("-")[0] for name in parquet))
-    return [folder / name for name in parquet]
+def _require_one_split(spec: Spec, paths: Sequence[str]) -> None:
+    """Refuse tables or shards of several splits, unless the location's braces spell them out."""
+    # Each download lies in a folder of its own.
+    are_copies = spec.is_remote and all(path.startswith("/") for path in paths)
+    splits = find_splits(map(file_name, paths) if are_copies else paths)
+    spelt = "".join(re.findall(r"\{.*?\}", spec.location)).lower()
+    if all(word in spelt for word in splits.values()):
+        return
+    firsts = {word: place for place, word in reversed(splits.items())}
+    choices = [
+        place if place not in paths and not are_copies else _pattern(place)
+        for _, place in sorted(firsts.items())
+    ]
+    raise InputError(
+        f"{redacted(spec.location)} holds splits: name one, as in {' or '.join(choices)}"
+    )
 
 
-def _has_label_files(folder: Path) -> bool:
-    """Whether the text files right in a folder are Audacity's or Raven's, and not captions."""
-    for path in islice(folder.glob("[!.]*.txt"), TEXTS_LOOKED_AT):
-        with suppress(InputError):
-            if is_label_file(_first_line(path)):
-                return True
-    return False
-
-
-def _is_labels(path: Path) -> bool:
-    return not (line := _first_line(path)) or is_label_file(line)
-
-
-def _first_line(path: Path) -> str:
-    with open_text(path) as file:
-        return next(filter(str.strip, file), "")
+def _pattern(path: str) -> str:
+    """Spell `data/train-0-of-4.parquet` as `'data/train-*.parquet'`."""
+    folder, slash, name = path.rpartition("/")
+    wild = re.sub(r"\d[^.]*", "*", name)
+    return path if wild == name else f"'{folder}{slash}{wild}'"

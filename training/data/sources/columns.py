@@ -1,17 +1,29 @@
 """Give columns their meaning: the audio, its stretch, texts and events, and which rows are used."""
 
+import ast
 import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from functools import cached_property
+from itertools import compress
+from typing import Any, Literal, NamedTuple, Self
 
 from open_clap.errors import AudioError, InputError, flag
 from open_clap.events import FRAMES_PER_SECOND
 from open_clap.io.formats import parse_json
 from training.data.source import Needs, cell_text, cell_texts, split_suffix, tidy_texts
-from training.data.sources.formats.cells import Row, number_in, seconds_in, unlisted
+from training.data.sources.formats.cells import (
+    MISSING,
+    Row,
+    channel_in,
+    flag_in,
+    number_in,
+    plain,
+    seconds_in,
+    unlisted,
+)
 from training.settings.data import ReadingConfig
 
 # ---- The conditions that select a table's rows, such as `fold=1,2` and `clap_score>0.2`.
@@ -37,7 +49,7 @@ class Condition:
             except ValueError as error:
                 raise InputError(f"cannot select rows by {text!r}: {error}") from None
         elif parts := re.fullmatch(r"(.+?)(!?=)=?(.*)", text):
-            values = frozenset(map(_plain, parts[3].split(",")))
+            values = frozenset(map(plain, parts[3].split(",")))
             return cls(parts[1].strip().lower(), parts[2], values)
         raise InputError(
             f"select rows by COLUMN=A,B, COLUMN!=A,B or COLUMN>NUMBER (or >=, <, <=), got {text!r}"
@@ -51,15 +63,7 @@ class Condition:
         return self.values.isdisjoint(self.values_in(row)) == (self.sign == "!=")
 
     def values_in(self, row: Row) -> list[str]:
-        return [*map(_plain, cell_texts(unlisted(row.get(self.column))) or [""])]
-
-
-def _plain(value: str) -> str:
-    """Spell a cell in the one way that conditions compare.
-
-    pandas writes the fold 1 as `1.0` once its column has a gap, and Excel `True` as `TRUE`.
-    """
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", value.strip().casefold())
+        return [*map(plain, cell_texts(unlisted(row.get(self.column))) or [""])]
 
 
 # ---- Give columns their meaning: the audio, its stretch, the captions, the labels and the events.
@@ -73,6 +77,12 @@ YOUTUBE_ID = ("youtube_id", "ytid")
 # Of AudioSet's strong labels: the video's id, and the clip's start in milliseconds.
 SEGMENT_ID = "segment_id"
 ID = ("id", "fname", *YOUTUBE_ID)
+# For a table that has none of the names above.
+OTHER_AUDIO = (
+    r"(audio|sound|wav|recording)[ _]?(file[ _]?(name|path)?|path|url)",
+    r"file[ _](name|path)",
+)
+OTHER_ID = (SEGMENT_ID, r"(audio|clip|file|recording|sound|video)[ _]?id")
 CAPTION = (r"captions?([ _]?\d+)?", "text")
 LABEL = ("label", "labels")
 EVENT_LABEL = "event_label"
@@ -81,17 +91,25 @@ LABEL_WITHOUT_CAPTIONS = ("category", "class", "positive_labels", "tags", "tag",
 SEVERAL_LABELS = ("labels", "positive_labels", "tags")
 # Where in a video a clip was cut from: part of its file's name, not a place within that file.
 YOUTUBE_START = ("start_time", "start_s", "start_seconds")
-# Tables differ on whether such a column is a place within the file, so the user must say.
-UNCLEAR_START = r"(start|begin)[ _]?(time|s|secs?|seconds)|begin|onset|offset"
 EVENT_TIMES = (("onset", "offset"), ("start_time_seconds", "end_time_seconds"))
 PHRASES = "phrases"
+# The keys of a region's onset, offset and labels.
+REGION = (
+    ("start", "start_time", "onset", "begin"),
+    ("end", "end_time", "offset", "stop"),
+    ("labels", "label", "event_label", "choices"),
+)
 WAVCAPS_PLACEHOLDER = "wav_path"
 TIMES = ("start", "end", "duration")
 SLOT = r"\{([^{}]+)\}"
 
 Events = list[tuple[float, float, str]]
-Meaning = tuple[float, float | None, list[str], list[str], Events | None, dict[str, Any] | None]
-"""A row's start, end, captions, labels, events and other cells."""
+Region = tuple[Any, Any, str]
+"""The cells of an event's onset and offset, and its label."""
+Meaning = tuple[
+    float, float | None, list[str], list[str], Events | None, int | None, dict[str, Any] | None
+]
+"""A row's start, end, captions, labels, events, channel and other cells."""
 
 
 class Names(NamedTuple):
@@ -109,12 +127,21 @@ class TableLayout:
     captions: Sequence[str]
     labels: Sequence[str]
     label_separator: str | None
+    label_form: Literal["text", "flags", "vector", "regions"] = "text"
+    """What a label's cell holds: names or ids; whether the column's class is heard; that for each
+    class in turn; or JSON with labels and their times."""
+    classes: Sequence[str] = ()
+    """For flags, each column's name as the user spelt it."""
+    presence: tuple[str, bool] | None = None
+    """The column that says whether a row's label is heard, and the flag by which it says so."""
     start: str | None = None
     end: str | None = None
     duration: str | None = None
     """With a start, it gives the end."""
-    ignored_start: str | None = None
-    """A column that looks like a start, but is not taken for one."""
+    units: Mapping[str, float] = field(default_factory=dict)
+    """The seconds in a unit of each column of times that has another."""
+    channel: str | None = None
+    first_channel: int = 0
     event_times: Sequence[str] = ()
     """The columns that say when a row's labels begin and end to be heard."""
     has_phrases: bool = False
@@ -125,11 +152,16 @@ class TableLayout:
 
     def read(self, row: Row, label_names: Mapping[str, str]) -> Meaning | None:
         """Read all of a row but its audio. Return None for one that is of no use to this job."""
-        labels, events = self.labels_of(row) if self.labels else [], None
-        if label_names:
-            labels = [name_label(label, label_names) for label in labels]
-        captions = self.captions_of(row)
-        if not (self.event_times or self.has_phrases):
+        captions, labels, events = self.captions_of(row), [], None
+        if self.labels:
+            if self.presence and not self._is_present(row, *self.presence):
+                return None
+            labels = self.labels_of(row)
+            if not (labels or captions) and self.label_form in ("flags", "vector"):
+                return None
+            if label_names:
+                labels = [name_label(label, label_names) for label in labels]
+        if not self.has_events:
             captions, labels = tidy_texts(captions, labels, self.needs.texts)
         elif found := tidy_with_events(
             captions, labels, lambda: self.events_of(row, labels), self.needs
@@ -141,7 +173,39 @@ class TableLayout:
         cells = (
             {name: _unless_a_file(row.get(name)) for name in self.others} if self.others else None
         )
-        return start, end, captions, labels, events, cells
+        channel = channel_in(row.get(self.channel), self.first_channel) if self.channel else None
+        return start, end, captions, labels, events, channel, cells
+
+    @cached_property
+    def has_events(self) -> bool:
+        return bool(self.event_times) or self.has_phrases or self.label_form == "regions"
+
+    @property
+    def is_already_cut(self) -> bool:
+        """Whether it is a published table whose times say where its files were cut from."""
+        return self.audio == "slice_file_name" or self.id in YOUTUBE_ID
+
+    def roles(self) -> dict[str, str]:
+        """Say what each column that is used becomes."""
+        forms = {"flags": "0/1 labels", "vector": "0/1 labels", "regions": "events"}
+        columns: dict[str, Sequence[str | None]] = {
+            "audio": [self.audio, *re.findall(SLOT, (self.template or "").lower())],
+            "id": [self.id],
+            "start": [self.start],
+            "end": [self.end],
+            "duration": [None if self.end else self.duration],
+            "channel": [self.channel],
+            "onset": self.event_times[:1],
+            "offset": self.event_times[1:],
+            "phrases": [PHRASES] * self.has_phrases,
+            "captions": self.captions,
+            forms.get(self.label_form, "labels"): self.labels,
+            "presence": [self.presence and self.presence[0]],
+        }
+        roles: dict[str, str] = {}
+        for role, names in columns.items():
+            roles |= {name: role for name in names if name and name not in roles}
+        return roles
 
     def names(self, row: Row) -> Names:
         if self.template:
@@ -172,6 +236,14 @@ class TableLayout:
         return captions
 
     def labels_of(self, row: Row) -> list[str]:
+        if self.label_form == "flags":
+            heard = (_flag(row.get(column), column) for column in self.labels)
+            return [*compress(self.classes, heard)]
+        if self.label_form == "vector":
+            cells = vector_in(row.get(column := self.labels[0]))
+            return [str(place) for place, cell in enumerate(cells) if _flag(cell, column)]
+        if self.label_form == "regions":
+            return [label for column in self.labels for *_, label in regions_in(row.get(column))]
         labels: list[str] = []
         for column in self.labels:
             cell = unlisted(row.get(column), numbers=True)
@@ -180,11 +252,19 @@ class TableLayout:
             labels += cell.split(separator) if several else cell_texts(cell)
         return labels
 
-    def events_of(self, row: Row, labels: Sequence[str]) -> list[tuple[Any, Any, str]] | None:
+    def events_of(self, row: Row, labels: Sequence[str]) -> list[Region] | None:
         """Return a row's events as cells of onset, offset and label; None if it gives no times."""
         if self.has_phrases:
             return _phrases(row.get(PHRASES))
+        if self.label_form == "regions":
+            regions = [one for column in self.labels for one in regions_in(row.get(column))]
+            is_blank = not any(row.get(column) not in (None, "") for column in self.labels)
+            if is_blank or any(onset is None for onset, *_ in regions):
+                return None
+            return [(*one[:2], label) for one, label in zip(regions, labels, strict=True)]
         onset, offset = (cell_text(row.get(column)).strip() for column in self.event_times)
+        if self.units and onset and offset:
+            onset, offset = (f"{self.seconds(row, column):.9f}" for column in self.event_times)
         labels = [label for label in labels if label.strip()]
         if not labels and (onset or offset):
             raise AudioError("has times, and no label")
@@ -194,16 +274,28 @@ class TableLayout:
 
     def stretch(self, row: Row) -> tuple[float, float | None]:
         """Where the clip starts and ends within its file, in seconds."""
-        start = seconds_in(row.get(self.start)) if self.start else None
-        end = seconds_in(row.get(self.end)) if self.end else None
+        if self.units:
+            start, end = self.seconds(row, self.start), self.seconds(row, self.end)
+        else:
+            start = seconds_in(row.get(self.start)) if self.start else None
+            end = seconds_in(row.get(self.end)) if self.end else None
         # A row with no start at all is a whole file, whose duration may be rounded.
         if end is None and self.duration and self.start in row:
             # To NeMo, a duration of 0 is the rest of the file.
-            duration = seconds_in(row.get(self.duration))
+            duration = self.seconds(row, self.duration)
             end = round((start or 0) + duration, 9) if duration else None
         if end is not None and end <= (start or 0):
             raise AudioError(f"ends at {end:g} s, not after its start at {start or 0:g} s")
         return start or 0.0, end
+
+    def seconds(self, row: Row, column: str | None) -> float | None:
+        time = seconds_in(row.get(column)) if column else None
+        return round(time * self.units[column], 9) if time and column in self.units else time
+
+    def _is_present(self, row: Row, column: str, wanted: bool) -> bool:
+        """A blank says nothing against a row. A word such as `uncertain` does."""
+        text = cell_text(row.get(column)).strip()
+        return not text or flag_in(text) == wanted
 
 
 def find_layout(
@@ -216,7 +308,7 @@ def find_layout(
     needs, layout = needs or Needs(), None
     if needs.events and EVENT_LABEL in columns and not config.label_column:
         layout = _find(columns, replace(config, label_column=(EVENT_LABEL,)), needs)
-    if not (layout and (layout.event_times or layout.has_phrases)):
+    if not (layout and layout.has_events):
         layout = _find(columns, config, needs)
     asked = [name.strip().lower() for name in needs.columns]
     for name in asked:
@@ -300,9 +392,12 @@ def _find(columns: Sequence[str], config: ReadingConfig, needs: Needs) -> TableL
         captions=captions,
         labels=pick("label_column", LABEL if captions else (*LABEL, *LABEL_WITHOUT_CAPTIONS)),
         label_separator=config.label_separator,
+        channel=one("channel_column", ()),
     )
     if not (layout.audio or layout.template or layout.id):
-        layout = replace(layout, id=one("id_column", [SEGMENT_ID]))
+        layout = replace(layout, id=one("id_column", OTHER_ID))
+    if needs.audio and not (layout.audio or layout.template or layout.id):
+        layout = replace(layout, audio=one("audio_column", OTHER_AUDIO))
     has_phrases = PHRASES in columns
     lacking = []
     if needs.audio and not (layout.audio or layout.template or layout.id):
@@ -315,22 +410,18 @@ def _find(columns: Sequence[str], config: ReadingConfig, needs: Needs) -> TableL
     cutting = (config.start_column or "").strip().lower()
     times = next((pair for pair in EVENT_TIMES if {*pair} <= {*columns} and pair[0] != cutting), ())
     layout = replace(layout, event_times=times if layout.labels else (), has_phrases=has_phrases)
-    # UrbanSound8K's say where its slices were cut from.
-    already_cut = layout.audio == "slice_file_name" or layout.id in YOUTUBE_ID
-    if already_cut:
+    if layout.is_already_cut:
         start, end, duration = (one(f"{time}_column", ()) for time in TIMES)
         return replace(layout, start=start, end=end, duration=duration)
     # NeMo's offset is a start; beside an onset, it is an end.
     is_nemo = "onset" not in columns and ("duration" in columns or layout.audio == "audio_filepath")
     start = one("start_column", ["start", "offset"] if is_nemo else ["start"])
     takes_end = start and config.end_column != ""
-    unclear = [name for name in columns if re.fullmatch(UNCLEAR_START, name)]
     return replace(
         layout,
         start=start,
         end=one("end_column", ["end"]),
         duration=one("duration_column", ["duration"] if takes_end else ()),
-        ignored_start=unclear[0] if unclear and not start and config.start_column is None else None,
     )
 
 
@@ -341,7 +432,47 @@ def require_column(name: str, columns: Sequence[str], wanted_by: str) -> None:
         raise InputError(f"has more than one column named {name}")
 
 
-def _phrases(cell: Any) -> list[tuple[Any, Any, str]] | None:
+def _flag(cell: Any, column: str) -> bool:
+    text = cell_text(cell)
+    if (found := flag_in(text)) is None and plain(text) not in (*MISSING, "nan"):
+        raise AudioError(f"has {text[:50]!r} under {column}, which is not 0 or 1")
+    return bool(found)
+
+
+def vector_in(cell: Any) -> list[str]:
+    """Split a cell such as `[0. 1. 0.]` or `0,1,0` into its parts."""
+    parts = (
+        re.split(r"[\s,;|]+", cell.strip(" []()")) if isinstance(cell, str) else cell_texts(cell)
+    )
+    return [part.removesuffix(".") for part in parts if part]
+
+
+def regions_in(cell: Any) -> list[Region]:
+    """Read a cell such as Label Studio's. A choice for the whole clip has no times."""
+
+    def regions(one: Mapping[str, Any]) -> Iterable[Region]:
+        onset, offset, labels = (next((one[k] for k in keys if k in one), None) for keys in REGION)
+        # Beside a label with no times, any other key might have been one.
+        if labels is None or (len(one) > 1 and None in (onset, offset)):
+            raise ValueError(one)
+        return ((onset, offset, label) for label in cell_texts(labels) if label.strip())
+
+    try:
+        if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+            # pandas writes Python's spelling of a list.
+            cell = parse_json(cell) if re.match(r'[\s\[{]*["\]]', cell) else ast.literal_eval(cell)
+        listed = cell if isinstance(cell, list) else [cell] if cell else []
+        return [
+            region
+            for one in listed
+            for region in regions({"label": one} if isinstance(one, str) else one)
+        ]
+    except (AttributeError, MemoryError, SyntaxError, TypeError, ValueError) as error:
+        example = '[{"start": 0.5, "end": 2.0, "labels": ["rain"]}]'
+        raise AudioError(f"has labels that are not like {example}") from error
+
+
+def _phrases(cell: Any) -> list[Region] | None:
     if cell is None or cell == "":
         return None
     try:
@@ -357,7 +488,8 @@ def _phrases(cell: Any) -> list[tuple[Any, Any, str]] | None:
 
 
 def _listed(columns: Sequence[str]) -> str:
-    return f"its columns are {', '.join(map(repr, columns))[:400]}"
+    own = (repr(name) for name in columns if not name.startswith("\0"))
+    return f"its columns are {', '.join(own)[:400]}"
 
 
 def _youtube_names(video: str, row: Row) -> list[str]:

@@ -24,11 +24,14 @@ from torch.utils.data import IterableDataset
 from open_clap.audio.arrays import as_mono
 from open_clap.audio.encode import encode_losslessly
 from open_clap.audio.excerpt import AUDIO_SUFFIXES, Excerpt
+from open_clap.audio.frames import Header
 from open_clap.errors import AudioError, InputError
 from open_clap.io.folders import local_scratch
-from training.data.source import Item, Samples, Source, cell_text
+from training.data.source import Item, Reading, Samples, Source, cell_text
 from training.data.sources.cache import counted
 from training.data.sources.columns import Condition, TableLayout, find_layout, require_column
+from training.data.sources.evidence import require_same_clips
+from training.data.sources.inference import ROWS_SAMPLED, Sample, header_of
 from training.data.sources.sidecars import SIDECAR_SUFFIXES, TextChoice, describe
 from training.data.sources.spec import IN_PYTHON, id_in
 from training.data.table import (
@@ -114,6 +117,7 @@ class _Rows:
     ) -> None:
         self.name, self.columns = name, choice.needs.columns
         self._choice, self._conditions = choice, conditions
+        self._selected = {one.column for one in conditions}
         self._layouts: dict[tuple[str, ...], TableLayout] = {}
         self._class_names = {}
         # Hugging Face's are known by their features. Our decoder is to get their audio's bytes.
@@ -135,7 +139,7 @@ class _Rows:
                 f"each row of {self.name} must be a dict with audio, sample_rate, and a caption or "
                 f"a label, got a {type(given).__name__}"
             )
-        row = {str(key).lower(): self._plain(key, value) for key, value in given.items()}
+        row = self._as_row(given)
         key, choice = cell_text(row.get("__key__")), self._choice
         name = f"{self.name}, row {key or number}"
         try:
@@ -149,7 +153,7 @@ class _Rows:
             if not found:
                 return None
             audio, file_name = _audio(cell, row, name)
-            audio = _cut(audio, found.start, found.end)
+            audio = _cut(audio, found)
         except AudioError as error:
             raise AudioError(f"{name}: {error}") from error
         clip = found.id or id_in(file_name) or str(number)
@@ -160,18 +164,28 @@ class _Rows:
 
     def _as_in_a_table(self, row: Mapping[str, Any], key: str) -> tuple[Any, ClipRow | None]:
         """Return a row's cell of audio, and all else that it says."""
-        layout, root = self._layout(tuple(row)), self._choice.reading.audio_root
+        layout = self._layout(tuple(row))
         self._refuse_one_hot(row, layout)
         if not (meaning := layout.read(row, self._choice.class_names)):
             return None, None
-        start, end, captions, labels, events, cells = meaning
-        cell = layout.names(row).options[0] if layout.template else row.get(layout.audio or "")
-        if cells and not isinstance(cell, str):
+        start, end, captions, labels, events, channel, cells = meaning
+        if cells and not (layout.template or isinstance(row.get(layout.audio or ""), str)):
             cells.pop(layout.audio or "", None)
-        if root and isinstance(cell, str | PathLike):
-            cell = Path(root, cell).expanduser()
+        cell = self._audio_cell(layout, row)
         name = key or id_in(layout.id_of(row))
-        return cell, ClipRow(name, "", 0, None, "", start, end, captions, labels, "", events, cells)
+        clip = ClipRow(name, "", 0, None, "", start, end, captions, labels, "", events, channel)
+        return cell, clip._replace(cells=cells)
+
+    def _audio_cell(self, layout: TableLayout, row: Mapping[str, Any]) -> Any:
+        cell = layout.names(row).options[0] if layout.template else row.get(layout.audio or "")
+        root = self._choice.reading.audio_root
+        return Path(root, cell).expanduser() if root and isinstance(cell, str | PathLike) else cell
+
+    def _header(self, layout: TableLayout, row: Mapping[str, Any]) -> Header:
+        audio = _audio(self._audio_cell(layout, row), row, self.name)[0]
+        if isinstance(audio, Excerpt):
+            return header_of(audio)
+        return Header(audio.rate, 1, len(audio.waveform) / audio.rate, True)
 
     def _is_selected(self, row: Mapping[str, Any], name: str) -> bool:
         try:
@@ -204,9 +218,34 @@ class _Rows:
     def _layout(self, keys: tuple[str, ...]) -> TableLayout:
         if keys in self._layouts:
             return self._layouts[keys]
+        reading = self._choice.reading
+        with self._naming():
+            layout = find_layout(keys, reading, self._choice.needs)
+            # A list or a data frame is a table, whose rows cost nothing to look at.
+            if isinstance(self.dataset, list | tuple) and not reading.literal_reading:
+                given = (one for one in self.dataset[:ROWS_SAMPLED] if isinstance(one, Mapping))
+                rows = (row for row in map(self._as_row, given) if tuple(row) == keys)
+                sample = Sample(rows, reading, self._selected, partial(self._header, layout))
+                changes = sample.complete(layout)
+                layout = replace(layout, **{} if changes.get("label_form") == "vector" else changes)
+        return self._layouts.setdefault(keys, layout)
+
+    def described(self, table: ClipTable) -> ClipTable:
+        """Test the table of these rows as a file's is tested, and add how they were read."""
+        reading, layouts = self._choice.reading, self._layouts.values()
+        with self._naming():
+            for layout in () if reading.literal_reading else islice(layouts, 1):
+                require_same_clips(table, layout, reading, self._selected)
+        roles = {name: role for layout in layouts for name, role in layout.roles().items()}
+        return replace(table, reading=Reading(roles))
+
+    def _as_row(self, given: Mapping[Any, Any]) -> dict[str, Any]:
+        return {str(key).lower(): self._plain(key, value) for key, value in given.items()}
+
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
         try:
-            layout = find_layout(keys, self._choice.reading, self._choice.needs)
-            return self._layouts.setdefault(keys, layout)
+            yield
         except InputError as error:
             raise InputError(f"the data set {self.name} {error}") from error
 
@@ -248,7 +287,7 @@ class DatasetTable(TableSource):
     is_indexed = False
 
     def __init__(self, rows: _Rows, table: ClipTable, audio: Callable[[int], Audio]) -> None:
-        super().__init__(rows.name, table, rows.columns)
+        super().__init__(rows.name, rows.described(table), rows.columns)
         self._audio = audio
         self.spool: Any = None
 
@@ -326,7 +365,11 @@ def _copied(audio: Audio, spool: Any, name: str) -> tuple[bytes, Excerpt]:
     else:
         content = audio.content()
     kept = Excerpt(file=spool.name, name=name, place=(spool.tell(), len(content)))
-    kept = kept.cut(audio.start, audio.end) if isinstance(audio, Excerpt) else kept
+    kept = (
+        kept.cut(audio.start, audio.end).on_channel(audio.channel)
+        if isinstance(audio, Excerpt)
+        else kept
+    )
     try:
         spool.write(content)
         spool.flush()
@@ -336,9 +379,12 @@ def _copied(audio: Audio, spool: Any, name: str) -> tuple[bytes, Excerpt]:
     return content, kept
 
 
-def _cut(audio: Audio, start: float, end: float | None) -> Audio:
+def _cut(audio: Audio, row: ClipRow) -> Audio:
+    start, end = row.start, row.end
     if isinstance(audio, Excerpt):
-        return audio.cut(start, end)
+        return audio.cut(start, end).on_channel(row.channel)
+    if row.channel is not None:
+        raise InputError("--channel-column needs files: give each row the samples of its channel")
     stop = None if end is None else round(end * audio.rate)
     if not len(waveform := audio.waveform[round(start * audio.rate) : stop]):
         raise AudioError(f"has no samples from {start:g} s on")
@@ -384,7 +430,7 @@ def _sound(row: ClipRow, audio: Audio) -> bytes:
         content = audio.waveform.tobytes()
     else:
         content = audio.file if isinstance(audio.file, bytes) else ascii(audio.file).encode()
-    return hashlib.sha256(content).digest() + repr((row.start, row.end)).encode()
+    return hashlib.sha256(content).digest() + repr((row.start, row.end, row.channel)).encode()
 
 
 def _asked_for(row: ClipRow, columns: Sequence[str]) -> dict[str, str]:
@@ -394,6 +440,7 @@ def _asked_for(row: ClipRow, columns: Sequence[str]) -> dict[str, str]:
 def _identity(row: ClipRow, columns: Sequence[str]) -> bytes:
     """Spell what training depends on. A run's `run.json` has the hash of this."""
     times = [[row.start, row.end, row.events]] * any([row.start, row.end, row.events])
+    times += [[row.channel]] * (row.channel is not None)
     return json.dumps([[*row.captions], [*row.labels], _asked_for(row, columns), *times]).encode()
 
 

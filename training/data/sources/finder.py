@@ -1,14 +1,17 @@
 """Find the audio that a row names, holds itself, or has a command make."""
 
 import hashlib
+import operator
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any
 from unicodedata import normalize
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -26,7 +29,13 @@ from training.data.sources.formats.toolkits import Command
 from training.data.sources.remote import download_shards
 from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
-from training.data.sources.spec import CLIP_SUFFIXES, id_in, shards_in, without_clip_suffix
+from training.data.sources.spec import (
+    CLIP_SUFFIXES,
+    RARER_SUFFIXES,
+    id_in,
+    shards_in,
+    without_clip_suffix,
+)
 from training.data.table import ClipRow
 
 # ---- Find the audio that a row names: by its path, or by its id among files or in shards.
@@ -35,6 +44,8 @@ SHARDS_REMEMBERED = 256
 IN_SHARD = "#"
 """Joins a shard's path and a member's name."""
 ABSOLUTE = r"[/\\]|[A-Za-z]:[/\\]"
+# How Label Studio names a file that it serves. It puts a code before the name of an upload.
+LABEL_STUDIO = r"/data/(?:local-files/\?d=|upload/\d+/)((?:[0-9a-f]{8}-)?(.+))"
 AUDIO_ALONE = TextChoice(needs=Needs(texts=False))
 
 
@@ -61,9 +72,14 @@ class Finder:
             return found[0]
         return self._on_disk(name) or next(filter(None, map(self._on_disk, _spellings(name))), None)
 
-    def by_id(self, name: str) -> ClipRow | None:
-        """Find a file by its id. Of several, take the one whose path ends most like the name."""
+    def by_id(self, name: str, fits: Callable[[str], bool] | None = None) -> ClipRow | None:
+        """Find a file by its id. Of several, take the one whose path ends most like the name.
+
+        Args:
+            fits: says whether a file with that id may be the one.
+        """
         found = self._entries.get(normalize("NFC", id_in(name)), [])
+        found = [one for one in found if not fits or one.member or fits(one.file)]
         tail = "/" + name.strip().replace("\\", "/").removeprefix("./")
         stem = normalize("NFC", without_clip_suffix(tail))
         if is_foreign := bool(re.match(ABSOLUTE, name.strip())):
@@ -74,6 +90,7 @@ class Finder:
             found = [e for e in found if e.member or self._stem(e).endswith(stem)]
         found = [one for one in found if f"/{one.member or one.file}".endswith(tail)] or found
         found = [one for one in found if tail.endswith(split_suffix(one.file)[1])] or found
+        found = [one for one in found if split_suffix(one.file)[1] not in RARER_SUFFIXES] or found
         if len(found) > 1:
             first, second = (f"{one.file} {one.member}".strip() for one in found[:2])
             raise AudioError(f"{name} could be {first} or {second}: narrow --audio-root")
@@ -163,7 +180,55 @@ def _spellings(name: str) -> Iterator[str]:
         normalize("NFC", tidy),
         normalize("NFD", tidy),
     ]
+    if served := re.fullmatch(LABEL_STUDIO, tidy):
+        others += [unquote(served[1]), unquote(served[2])]
     yield from (other for other in dict.fromkeys(others) if other != name)
+
+
+class Origins:
+    """Tells apart the recordings that label files name alike, by the folders that they came from.
+
+    `labels/north/1.txt` is about `audio/north/1.wav`, and never about `audio/south/1.wav` if other
+    labels come from a folder named `south`.
+    """
+
+    def __init__(self, origins: Iterable[str], root: Path | str | None) -> None:
+        """Each origin is a recording's path as a table gives it, or else a label file's own."""
+        folders = {_folders(origin) for origin in origins}
+        self._tails = {some[:depth] for some in folders for depth in range(len(some) + 1)}
+        self._root, ends = root, _folders(f"{root}/")
+        self._is_narrowed = any(some[-len(ends) :] == ends for some in folders)
+
+    def find(self, finder: Finder, name: str, origin: str) -> ClipRow | None:
+        if self._is_recording(origin) and not self._is_outside(origin):
+            return finder.by_path(origin)
+        own = _folders(origin)
+
+        def fits(file: str) -> bool:
+            folders = _folders(file)
+            shared = len([*takewhile(bool, map(operator.eq, folders, own))])
+            return shared == len(folders) or folders[: shared + 1] not in self._tails
+
+        def is_close(file: str) -> bool:
+            return fits(file) and _folders(file)[:1] == own[:1]
+
+        return finder.by_id(name, is_close) or finder.by_id(name, fits)
+
+    def is_passed_over(self, origin: str) -> bool:
+        """Whether `--audio-root` picks other recordings of the table, so this one is not absent."""
+        return self._is_narrowed and self._is_recording(origin) and self._is_outside(origin)
+
+    def _is_recording(self, origin: str) -> bool:
+        is_audio = origin.startswith("/") and split_suffix(origin)[1] in CLIP_SUFFIXES
+        return is_audio and os.path.isfile(origin)  # noqa: PTH113
+
+    def _is_outside(self, origin: str) -> bool:
+        return bool(self._root) and not origin.startswith(f"{self._root}/")
+
+
+def _folders(path: str) -> tuple[str, ...]:
+    """List the folders of a file's path, the nearest first."""
+    return tuple(re.split(r"[/\\]+", path)[-2::-1])
 
 
 # ---- Audio that a table holds itself, or has a command make.

@@ -1,15 +1,29 @@
-"""A folder of clips: beside their captions, in a subfolder for each label, or both."""
+"""A folder of clips: beside their captions, in a subfolder for each label, or with tables."""
 
-import logging
+import math
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
+from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError, InputError
 from open_clap.io.cache import stamp_of_files
 from open_clap.io.folders import walk
-from training.data.source import tidy_texts
+from open_clap.io.formats import parse_json
+from training.data.source import Needs, Reading, cell_texts, split_suffix, tidy_texts
 from training.data.sources.cache import IndexCache, Watch, counted
+from training.data.sources.columns import TableLayout, name_label
+from training.data.sources.evidence import find_splits
+from training.data.sources.formats.cells import SCORE, Row
+from training.data.sources.formats.rows import TABLE_SUFFIXES, open_rows, table_suffix
+from training.data.sources.formats.text import open_text
+from training.data.sources.formats.toolkits import KALDI_AUDIO, is_label_file
+from training.data.sources.inference import ROWS_SAMPLED, header_of
 from training.data.sources.sidecars import (
     MAX_SIDECAR_BYTES,
     SIDECAR_SUFFIXES,
@@ -18,100 +32,422 @@ from training.data.sources.sidecars import (
     describe,
     key_and_suffix,
 )
-from training.data.sources.spec import id_in
-from training.data.table import ClipRow, ClipTable, Omitted, build_table
+from training.data.sources.spec import CLIP_SUFFIXES, RARER_SUFFIXES, id_in
+from training.data.sources.tables import TableFiles
+from training.data.table import ClipRow, ClipTable, Omitted, TableSource, build_table
+from training.settings.data import ReadingConfig
 
-log = logging.getLogger(__name__)
-
+# What Hugging Face and Kaldi call the table in a folder of audio.
+METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", KALDI_AUDIO)
+# Of Hugging Face's `save_to_disk`: the list of a data set's files, and that of several's splits.
+SAVED_FILES, SAVED_SPLITS = "state.json", "dataset_dict.json"
+FOLDER_COLUMN, SPLIT_COLUMN = "folder", "split"
 SPLIT = r"(?i)train(ing)?|test(ing)?|val(id|idation)?|dev(elopment)?|eval(uation)?"
+PART = r"(?i)(fold|part|shard|batch|chunk|split|dis[ck]|cd|vol(ume)?)[ _-]?\d+"
 WRAPPERS = ("audio", "clips", "data", "sounds", "wav", "wavs")
+# These name the clips, and say nothing of what is heard.
+CREDITS = (
+    r"(?i)readme|licen[cs]e|attribution|credit|copyright|checksum|md5|sha\d|\.(m3u8?|log|html|py)$"
+)
+# A caption may begin like a label track that has spaces for its tabs.
+SPACED = r" *[\d.,]+ +[\d.,]"
+FILES_LOOKED_AT, SUFFIX_TRIED, BYTES_SNIFFED = 100, 5, 512
 
 Found = tuple[str, dict[str, str]]
 """A clip's path, and those of its sidecars by suffix."""
 
 
-def index_folder(root: Path, choice: TextChoice, cache: IndexCache) -> ClipTable:
-    root = root.absolute()
+class Folder:
+    """Finds what describes a folder's clips. Its files are listed once, and only if need be."""
 
-    clips = list(counted(_find_clips(root), root, "files"))
+    def __init__(self, root: Path, config: ReadingConfig, needs: Needs) -> None:
+        self._root, self._config, self._needs = root, config, needs
+        self._by_subfolder = FOLDER_COLUMN in map(str.lower, config.label_column)
+        self._infers = needs.texts and not (config.literal_reading or self._by_subfolder)
+        self.is_deep = False
+        """Whether its `tables` were found by a search through all of it."""
 
-    def build(_: Watch) -> ClipTable:
+    @cached_property
+    def tables(self) -> dict[Path, Path]:
+        """The tables that stand for it, each with the folder that its paths start from.
+
+        There are none if its clips speak for themselves.
+        """
+        root = self._root
+        if (root / SAVED_SPLITS).is_file():
+            splits = " or ".join(str(one.parent) for one in sorted(root.glob(f"*/{SAVED_FILES}")))
+            raise InputError(f"{root} holds splits: name one, as in {splits}")
+        if (state := root / SAVED_FILES).is_file() and any(root.glob("*.arrow")):
+            try:
+                listed = parse_json(state.read_bytes())["_data_files"]
+                return {root / one["filename"]: root for one in listed}
+            except (LookupError, TypeError, ValueError) as error:
+                raise InputError(f"{state} does not list the data set's files") from error
+        if self._by_subfolder:
+            return {}
+        if metadata := [root / name for name in METADATA_FILES if (root / name).is_file()]:
+            return {metadata[0]: root}
+        top = map(_first_line, islice(root.glob("[!.]*.txt"), FILES_LOOKED_AT))
+        if any(is_label_file(line) and not re.match(SPACED, line) for line in top):
+            return self._label_files()
+        if parquet := sorted(root.glob("[!.]*.parquet")):
+            return dict.fromkeys(parquet, root)
+        if self._infers and self._has_label_files():
+            return self._label_files()
+        tables = [path for path, is_table in self._unread.items() if is_table]
+        # Of several formats in one folder, the first.
+        parts = {
+            one.parent: one for name in METADATA_FILES[::-1] for one in tables if one.name == name
+        }
+        says_nothing = len({re.sub(r"\d+", "", label) for label in self._labels} - {""}) < 2
+        if not parts and not (len(tables) == 1 and says_nothing):
+            return {}
+        self.is_deep = True
+        return {path: path.parent for path in sorted(parts.values()) or tables}
+
+    def compare(self, source: TableSource, tables: Sequence[Path]) -> None:
+        """Count the clips that its `tables` leave out, and refuse theirs of several splits."""
+        files = {*map(os.fsdecode, source.files())}
+        folders = {file.rpartition("/")[0] for file in files if file.startswith(f"{self._root}/")}
+        splits = find_splits(folders) if not self._needs.everything else {}
+        if splits and SPLIT_COLUMN not in source.table.columns:
+            raise InputError(
+                f"{self._root} holds splits, such as {min(splits)} and {max(splits)}: give the "
+                f"table {tables[0]}, and --exclude the folders to leave out"
+            )
+        if tables[0].name in METADATA_FILES and not self.is_deep:
+            for other in (one for name in METADATA_FILES for one in self._root.glob(f"*/{name}")):
+                if not any(f"{folder}/".startswith(f"{other.parent}/") for folder in folders):
+                    raise InputError(
+                        f"{self._root} has both {tables[0].name} and {other}: give those to use"
+                    )
+        elif (self.is_deep or tables[0].suffix.lower() == ".txt") and not self._config.audio_root:
+            files = {*map(os.path.normpath, files)}
+            left = [path for path, _ in self._listing[0] if path not in files]
+            notes = [f"read from {tables[0]}" + f" and {len(tables) - 1} more" * (len(tables) > 1)]
+            notes += [f"{len(left)} audio files give no clip, such as {path}" for path in left[:1]]
+            source.reading = replace(source.reading, notes=[*notes, *source.reading.notes])
+            homes = tuple(f"{table.parent}/" for table in tables)
+            if tables[0].name in METADATA_FILES and (
+                odd := [p for p in left if not p.startswith(homes)]
+            ):
+                raise InputError(
+                    f"{odd[0]} has no {tables[0].name} above it, as other clips in {self._root} "
+                    f"have: add one, or give the tables, as in '{self._root}/**/{tables[0].name}'"
+                )
+
+    def require_one_split(self) -> None:
+        if not self._splits:
+            return
+        words = sorted({*self._splits.values()})
+        advice = f"select with ::where={SPLIT_COLUMN}={'train' if 'train' in words else words[0]}"
+        if len(self._splits) == len(words):
+            advice = f"name one, as in {' or '.join(sorted(self._splits))}, or {advice}"
+        raise InputError(f"{self._root} holds splits ({', '.join(words)}): {advice}")
+
+    def index(self, choice: TextChoice, cache: IndexCache) -> ClipTable:
+        """Convert the clips, with their sidecars and their subfolders' names."""
+        root, (clips, _) = self._root, self._listing
         if not clips:
             raise InputError(
                 f"{root} has no audio, .npy, .tar or .parquet files; shards and tables are not "
                 "looked for in subfolders"
             )
-        captioned = any(sidecars for _, sidecars in clips)
-        # Folders that are splits do no harm to a job that reads no labels.
-        is_unlabelled = choice.needs.texts and not captioned
-        labels = _labels(root, [path for path, _ in clips], not is_unlabelled)
-        if is_unlabelled and not any(labels):
+        captioned = any(sidecars for _, sidecars in clips) and not self._by_subfolder
+        labels = self._labels
+        if self._needs.texts:
+            self._require_described(captioned)
+        if captioned and (len(set(labels)) < 2 or not all(labels)):
+            labels = [""] * len(clips)
+        notes = ["texts from the .txt and .json files beside the clips"] * captioned
+        reading = Reading({FOLDER_COLUMN: "labels"} if any(labels) else {}, notes=notes)
+
+        def build(_: Watch) -> ClipTable:
+            pairs = counted(zip(clips, labels, strict=True), root, "clips", len(clips))
+            rows = (self._row(clip, label, captioned, choice) for clip, label in pairs)
+            return replace(build_table(filter(None, rows), choice.needs.columns), reading=reading)
+
+        # Editing a file leaves its folder's time alone, so each must be looked at.
+        files = (file for path, sidecars in clips for file in (path, *sidecars.values()))
+        return cache.index(["folder", root, choice, stamp_of_files(files)], build)
+
+    def _require_described(self, captioned: bool) -> None:
+        root, labels = self._root, self._labels
+        advice = f"; --label-column {FOLDER_COLUMN} takes the subfolders for labels" * any(labels)
+        if unread := sorted(self._unread, key=lambda path: not self._unread[path]):
+            path, remedy = unread[0], "put each clip's captions in a .txt file beside it"
+            if self._unread[path] or table_suffix(path.name) in TABLE_SUFFIXES:
+                remedy = f"give a table, as {path}::audio-root={root}"
+            raise InputError(
+                f"{path} seems to describe the clips in {root}, and would not be read: "
+                f"{remedy}{advice}"
+            )
+        if captioned or (self._by_subfolder and any(labels)):
+            return
+        if not any(labels):
             raise InputError(
                 f"the clips in {root} have no captions or labels: put a .txt or .json file beside "
                 "each, sort them into a subfolder for each label, or give a table"
             )
         # Such a lone subfolder is `audio/` or the like, and no label.
-        if is_unlabelled and len(set(labels)) == 1 and (tables := sorted(root.glob("*.csv"))):
+        if len(set(labels)) == 1 and (tables := sorted(root.glob("*.csv"))):
             raise InputError(f"the clips in {root} have no captions: give a table, as {tables[0]}")
-        if captioned and (len(set(labels)) < 2 or not all(labels)):
-            labels = [""] * len(clips)
-        pairs = counted(zip(clips, labels, strict=True), root, "clips", len(clips))
-        rows = (_row(clip, label, captioned, choice) for clip, label in pairs)
-        return build_table(filter(None, rows), choice.needs.columns)
+        if self._infers and all(re.fullmatch(PART, label) for label in {*labels} - {""}):
+            raise InputError(
+                f"the clips in {root} have no captions, and {max(labels)} is no label: give a "
+                f"table{advice}"
+            )
 
-    # Editing a file leaves its folder's time alone, so each must be looked at.
-    files = (file for path, sidecars in clips for file in (path, *sidecars.values()))
-    return cache.index(["folder", root, choice, stamp_of_files(files)], build)
+    def _row(
+        self, clip: Found, label: str, captioned: bool, choice: TextChoice
+    ) -> ClipRow | Omitted | None:
+        path, sidecars = clip
+        try:
+            label = (
+                name_label(label, choice.class_names)
+                if self._infers and label.isdecimal()
+                else label
+            )
+            labels = tidy_texts([], [label], needed=choice.needs.texts and not captioned)[1]
+            row = ClipRow(id_in(path), path, Path(path).stat().st_size, labels=labels)
+            found = {suffix: _read(file) for suffix, file in sidecars.items()} if captioned else {}
+            described = describe(row, found, choice) if captioned else row
+        except AudioError as error:
+            return Omitted(f"{path}: {error}")
+        except OSError as error:
+            return Omitted(f"{error.filename}: {error.strerror}")
+        if described and self._splits:
+            words = (self._splits.get(str(one)) for one in Path(path).parents)
+            cells = {**(described.cells or {}), SPLIT_COLUMN: next(filter(None, words), "")}
+            return described._replace(cells=cells)
+        return described
+
+    @cached_property
+    def _listing(self) -> tuple[list[Found], list[str]]:
+        """The clips with their sidecars, and all other files."""
+        clips: list[Found] = []
+        others: list[str] = []
+        is_literal = self._config.literal_reading
+        for folder, names in counted(walk(self._root), self._root, "folders"):
+            by_key: dict[str, dict[str, str]] = {}
+            for name in names:
+                key, suffix = key_and_suffix(name)
+                files = by_key.setdefault(key, {})
+                if not suffix or (is_literal and suffix in RARER_SUFFIXES):
+                    others.append(f"{folder}/{name}")
+                else:
+                    files[suffix] = f"{folder}/{name}"
+            for files in by_key.values():
+                sidecars = {one: files[one] for one in SIDECAR_SUFFIXES if one in files}
+                suffixes = clip_suffixes(files)
+                clips += ((files[suffix], sidecars) for suffix in suffixes)
+                others += () if suffixes else sidecars.values()
+        return (clips, others) if is_literal else _with_other_audio(clips, others)
+
+    @cached_property
+    def _splits(self) -> dict[str, str]:
+        if self._config.literal_reading or self._by_subfolder:
+            return {}
+        folders = {path.rpartition("/")[0] for path, _ in self._listing[0]}
+        words = {Path(place).name: word for place, word in find_splits(folders).items()}
+        # A class may have clips in just one of the splits.
+        places = (place for one in folders if words for place in (Path(one), *Path(one).parents))
+        within = (place for place in places if place.name in words and self._root in place.parents)
+        return {str(place): words[place.name] for place in within}
+
+    @cached_property
+    def _labels(self) -> list[str]:
+        """Each clip's first subfolder that is neither a split nor just a wrapper."""
+        root, clips = self._root, self._listing[0]
+        names_of = {}
+        for folder in {path.rpartition("/")[0]: None for path, _ in clips}:
+            places = [Path(folder), *Path(folder).parents][
+                : len(Path(folder).parts) - len(root.parts)
+            ]
+            names_of[folder] = [one.name for one in places[::-1] if str(one) not in self._splits]
+        folders, depth = [*names_of.values()], 0
+        skips_parts = self._infers and not any(sidecars for _, sidecars in clips)
+        while folders:
+            names = sorted({"".join(parts[depth : depth + 1]) for parts in folders})
+            are_splits = all(re.fullmatch(SPLIT, name) for name in names) and not self._by_subfolder
+            is_wrapper = are_splits or (len(names) == 1 and names[0] in (root.name, *WRAPPERS))
+            is_wrapper |= skips_parts and all(re.fullmatch(PART, name) for name in names)
+            if not (are_splits and len(names) > 1) and (
+                not is_wrapper or len(folders[0]) <= depth + 1
+            ):
+                break
+            depth += 1
+        return ["".join(names_of[path.rpartition("/")[0]][depth : depth + 1]) for path, _ in clips]
+
+    # ---- Label tracks, tables and other annotations, at any depth.
+
+    def _has_label_files(self) -> bool:
+        """Whether more of its text files are Audacity's or Raven's than are captions."""
+        clips, others = self._listing
+        beside = [sidecars[".txt"] for _, sidecars in clips if ".txt" in sidecars]
+        apart = [path for path in others if path.lower().endswith(".txt")]
+        lines = [line for path in _spread(beside) if (line := _first_line(Path(path)))]
+        tracks = sum(map(is_label_file, lines))
+        if lines:
+            return 2 * tracks > len(lines)
+        return any(is_label_file(_first_line(Path(path))) for path in _spread(apart))
+
+    def _label_files(self) -> dict[Path, Path]:
+        """List them, each with the nearest folder above it that has audio. An empty one counts."""
+        texts = (Path(parent, name) for parent, names in walk(self._root) for name in names)
+        found = [one for one in texts if one.suffix.lower() == ".txt" and _is_labels(one)]
+        if self._config.literal_reading:
+            return {path: path.parent for path in found}
+        folders = {Path(path.rpartition("/")[0]) for path, _ in self._listing[0]}
+        homes = {above for one in folders for above in (one, *one.parents)}
+        return {
+            path: next((one for one in path.parents if one in homes), path.parent) for path in found
+        }
+
+    @cached_property
+    def _unread(self) -> dict[Path, bool]:
+        """The files that say more of the clips than their subfolders do; is each a usable table?"""
+        if not self._infers:
+            return {}
+        clips, others = self._listing
+        if 2 * sum(bool(sidecars) for _, sidecars in clips) >= len(clips) or not others:
+            return {}
+        labels: dict[str, set[str]] = {}
+        for (path, _), label in zip(clips, self._labels, strict=True):
+            for name in (path.rpartition("/")[2], id_in(path)):
+                labels.setdefault(name, set()).add(_plain(label))
+        runs = tuple(path.removesuffix("run.json") for path in others if path.endswith("/run.json"))
+        kinds: dict[str, list[str]] = {}
+        for path in others:
+            name = path.rpartition("/")[2]
+            if not (re.search(CREDITS, name) or path.startswith(runs)):
+                kinds.setdefault(name if name in METADATA_FILES else table_suffix(name), []).append(
+                    path
+                )
+        paths = (
+            Path(path)
+            for kind, some in kinds.items()
+            for path in (some if kind in METADATA_FILES else _spread(some))
+        )
+        verdicts = {path: self._describes(path, labels) for path in paths if path.is_file()}
+        return {path: is_table for path, is_table in verdicts.items() if is_table is not None}
+
+    def _describes(self, path: Path, labels: dict[str, set[str]]) -> bool | None:
+        """Say if a file describes clips as a usable table, or otherwise; None if it does not.
+
+        Args:
+            labels: by each clip's id and file name, those that its subfolders give.
+        """
+        suffix = table_suffix(path.name)
+        if suffix not in TABLE_SUFFIXES and not _is_text(path):
+            return None
+        with suppress(InputError):
+            rows = TableFiles({path: path.parent}, self._config, (), Needs()).first_rows()
+            if said := [*filter(None, (_said_of(*one, labels) for one in rows))]:
+                is_ours = SCORE in rows[0][1]
+                return None if is_ours or {*said} == {"same"} else True
+            if path.name in METADATA_FILES:
+                return True
+        if path.name.partition(".")[0] in labels or id_in(path.stem) in labels:
+            return False
+        for cells in _lines(path):
+            words = {word for cell in cells for word in (cell, *cell.split())}
+            # A number would be found in any table.
+            names = {re.split(r"[/\\]", word)[-1] for word in words if not word.isdecimal()}
+            own = {label for name in names & labels.keys() for label in labels[name]}
+            is_a_list = len(cells) == 1 and re.split(r"[/\\]", cells[0])[-1] in labels
+            if own and not is_a_list and own.isdisjoint(map(_plain, {*cells, *words})):
+                return False
+        return None
 
 
-def _find_clips(root: Path) -> Iterator[Found]:
-    for folder, names in walk(root):
-        by_key: dict[str, dict[str, str]] = {}
-        for name in names:
-            key, suffix = key_and_suffix(name)
-            by_key.setdefault(key, {})[suffix] = f"{folder}/{name}"
-        for files in by_key.values():
-            sidecars = {suffix: files[suffix] for suffix in SIDECAR_SUFFIXES if suffix in files}
-            yield from ((files[suffix], sidecars) for suffix in clip_suffixes(files))
+def _said_of(layout: TableLayout, row: Row, labels: dict[str, set[str]]) -> str:
+    """Say whether a row gives a clip the `same` label as its subfolder, or `more`; else nothing."""
+    known = (labels.get(id_in(name)) for name in layout.names(row).options)
+    if not (own := next(filter(None, known), None)):
+        return ""
+    given = {*map(_plain, layout.labels_of(row))}
+    # A table may number the classes that the subfolders name.
+    are_numbered = "".join(given).isdecimal() and min(own).isalpha() and min(own) not in WRAPPERS
+    return "same" if (own & given or are_numbered) and not layout.captions else "more"
 
 
-def _labels(root: Path, paths: list[str], captioned: bool) -> list[str]:
-    """Label each clip by its first subfolder that is neither a split nor just a wrapper."""
-    folders = [path[len(str(root)) :].lstrip("/").split("/")[:-1] for path in paths]
-    depth = 0
-    while True:
-        labels = ["".join(parts[depth : depth + 1]) for parts in folders]
-        names = sorted({*labels})
-        are_splits = all(re.fullmatch(SPLIT, name) for name in names)
-        if are_splits and len(names) > 1:
-            splits = [str(root.joinpath(*folders[0][:depth], name)) for name in names]
-            if not captioned:
-                raise InputError(f"{root} holds splits: name one, as in {' or '.join(splits)}")
-            warn_of_splits(root, names)
-        else:
-            is_wrapper = names[0] in (root.name, *WRAPPERS) or are_splits
-            if len(names) > 1 or not is_wrapper or len(folders[0]) <= depth + 1:
-                return labels
-        depth += 1
+def _with_other_audio(clips: list[Found], others: list[str]) -> tuple[list[Found], list[str]]:
+    """Move to the clips the files of any other suffix that decode, unless they are copies."""
+    by_suffix: dict[str, list[str]] = {}
+    stems = {split_suffix(path)[0] for path, _ in clips} if others else set()
+    for path in others:
+        stem, suffix = split_suffix(path)
+        is_copy = stem in stems or split_suffix(stem)[1] in CLIP_SUFFIXES
+        if suffix not in (*SIDECAR_SUFFIXES, *TABLE_SUFFIXES) and not is_copy:
+            by_suffix.setdefault(suffix, []).append(path)
+    found: list[str] = []
+    for suffix, paths in by_suffix.items():
+        if any(map(_decodes, _spread(paths, SUFFIX_TRIED))):
+            found += paths if suffix else filter(_decodes, paths)
+    rest = dict.fromkeys(others)
+    for path in found:
+        stem = split_suffix(path)[0]
+        names = {
+            one: name + one
+            for one in SIDECAR_SUFFIXES
+            for name in (path, stem)
+            if name + one in rest
+        }
+        clips.append((path, names))
+        for name in (path, *names.values()):
+            rest.pop(name, None)
+    return clips, [*rest]
 
 
-def warn_of_splits(folder: Path | str, names: Iterable[str]) -> None:
-    if len(splits := sorted({name for name in names if re.fullmatch(SPLIT, name)})) > 1:
-        log.warning("%s holds the splits %s, and all are used as one", folder, ", ".join(splits))
+def _decodes(path: str) -> bool:
+    # A playlist is text.
+    if not Path(path).is_file() or _is_text(Path(path)):
+        return False
+    header = header_of(Excerpt.of(path))
+    return bool(header.rate and header.channels)
 
 
-def _row(clip: Found, label: str, captioned: bool, choice: TextChoice) -> ClipRow | Omitted | None:
-    path, sidecars = clip
-    try:
-        labels = tidy_texts([], [label], needed=choice.needs.texts and not captioned)[1]
-        row = ClipRow(id_in(path), path, Path(path).stat().st_size, labels=labels)
-        if not captioned:
-            return row
-        return describe(row, {suffix: _read(file) for suffix, file in sidecars.items()}, choice)
-    except AudioError as error:
-        return Omitted(f"{path}: {error}")
-    except OSError as error:
-        return Omitted(f"{error.filename}: {error.strerror}")
+def _spread(paths: Sequence[str], count: int = FILES_LOOKED_AT) -> Sequence[str]:
+    return paths[:: math.ceil(len(paths) / count) or 1]
+
+
+def _plain(label: str) -> str:
+    return re.sub(r"[\W_]+", "", label.casefold())
+
+
+def _is_text(path: Path) -> bool:
+    with suppress(InputError, OSError), open_text(path) as file:
+        return "\0" not in file.read(BYTES_SNIFFED)
+    return False
+
+
+def _lines(path: Path) -> Iterator[list[str]]:
+    """Yield the cells of a file's first rows, whatever its columns are."""
+    with suppress(InputError):
+        if table_suffix(path.name) in {*TABLE_SUFFIXES} - {".csv", ".tsv"}:
+            with open_rows(path, any) as (_, rows, _):
+                for _, row in islice(rows, ROWS_SAMPLED):
+                    cells = [text for cell in row.values() for text in cell_texts(cell)]
+                    # JSON may have each clip's name as a key.
+                    yield from ([key, str(cell)] for key, cell in row.items() if "." in key)
+                    yield cells
+            return
+        with open_text(path) as file:
+            for line in islice(file, ROWS_SAMPLED):
+                yield [cell.strip() for cell in re.split(r'[,;\t|"<>]', line) if cell.strip()]
+
+
+def _is_labels(path: Path) -> bool:
+    with open_text(path) as file:
+        line = next(filter(str.strip, file), "")
+    return not line or is_label_file(line)
+
+
+def _first_line(path: Path) -> str:
+    with suppress(InputError), open_text(path) as file:
+        return next(filter(str.strip, file), "")
+    return ""
 
 
 def _read(path: str) -> bytes:

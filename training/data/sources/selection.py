@@ -136,6 +136,8 @@ def _same_audio(one: Item, other: Item) -> bool:
     first, second = one.audio, other.audio
     if not isinstance(first, Excerpt) or not isinstance(second, Excerpt):
         return one.id == other.id
+    if None not in (first.channel, second.channel) and first.channel != second.channel:
+        return False
     if max(first.start, second.start) >= min(first.end or np.inf, second.end or np.inf):
         return False
     try:

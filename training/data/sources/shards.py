@@ -32,7 +32,7 @@ from training.data.sources.sidecars import (
     describe,
     key_and_suffix,
 )
-from training.data.sources.spec import CLIP_SUFFIXES, id_in, shards_in
+from training.data.sources.spec import CLIP_SUFFIXES, RARER_SUFFIXES, id_in, shards_in
 from training.data.table import ClipRow, ClipTable, Omitted, build_table, joined
 from training.data.workers import in_workers
 
@@ -73,6 +73,7 @@ class Member(NamedTuple):
     offset: int
     size: int
     content: bytes | None
+    is_link: bool = False
 
     @property
     def id(self) -> str:
@@ -121,19 +122,28 @@ def members(file: IO[bytes], streamed: bool) -> Iterator[Member]:
 
 def _stored(file: IO[bytes], streamed: bool) -> Iterator[Member]:
     mode: Any = "r|*" if streamed else "r:"
+    earlier: dict[str, tarfile.TarInfo] = {}
     with tarfile.open(fileobj=file, mode=mode, tarinfo=_StrictHeader) as archive:
         while (header := archive.next()) is not None:
-            key, suffix = key_and_suffix(header.name)
-            suffix = suffix or OTHER_SIDECARS.get(split_suffix(header.name)[1], "")
-            if not header.isreg() or not suffix or is_hidden(header.name.rpartition("/")[2]):
+            name, is_link = header.name, header.islnk() or header.issym()
+            # A file's second name is stored as a link to its first. One that cannot be followed, as
+            # in a stream, is an empty file, which is named as bad.
+            if is_link:
+                folder = Path(name).parent if header.issym() else ""
+                header = earlier.get(os.path.normpath(Path(folder, header.linkname)), header)
+            if header.isreg() and not streamed:
+                earlier[os.path.normpath(name)] = header
+            key, suffix = key_and_suffix(name)
+            suffix = suffix or OTHER_SIDECARS.get(split_suffix(name)[1], "")
+            if not (header.isreg() or is_link) or not suffix or is_hidden(name.rpartition("/")[2]):
                 continue
             content, is_sidecar = None, suffix not in CLIP_SUFFIXES
-            if streamed or is_sidecar:
+            if header.isreg() and (streamed or is_sidecar):
                 limit = MAX_SIDECAR_BYTES + 1 if is_sidecar else header.size
                 data = archive.extractfile(header)
                 assert data
                 content = data.read(min(limit, header.size))
-            yield Member(header.name, key, suffix, header.offset_data, header.size, content)
+            yield Member(name, key, suffix, header.offset_data, header.size, content, is_link)
 
 
 def _is_clip(member: Member) -> bool:
@@ -243,7 +253,8 @@ def _index_shard(plan: tuple[Path, int | None], choice: TextChoice, cache: Index
             watch(plain := _unpacked(shard, cache))
         except DamageError as error:
             return build_table([Omitted(str(error), stated or 1)])
-        return build_table(_entries(shard, plain, stated, choice), choice.needs.columns)
+        rows = _entries(shard, plain, stated, choice)
+        return build_table(rows, choice.needs.columns, merge=False)
 
     # Kept one by one too, so that an interrupted start and a new shard cost little.
     return cache.index(["shard", plan, choice], build, least_kept=0, mapped=False)
@@ -275,7 +286,7 @@ def _unpacked_path(shard: Path, cache: IndexCache) -> Path:
 def _entries(
     shard: Path, plain: Path, stated: int | None, choice: TextChoice
 ) -> Iterator[ClipRow | Omitted]:
-    samples, damage = _samples(plain)
+    samples, damage = _samples(plain, choice.reading.literal_reading)
     usable = 0
     for sample in samples:
         try:
@@ -291,7 +302,7 @@ def _entries(
         yield Omitted(f"{shard}: is cut off or damaged after {usable}{of} clips ({damage})", lost)
 
 
-def _samples(shard: Path) -> tuple[list[Sample], str | None]:
+def _samples(shard: Path, literal: bool) -> tuple[list[Sample], str | None]:
     """Pair the members in whatever order they come. Also return why the shard ends early."""
     samples: list[Sample] = []
     latest: dict[str, Sample] = {}
@@ -299,6 +310,8 @@ def _samples(shard: Path) -> tuple[list[Sample], str | None]:
         size = shard.stat().st_size
         with shard.open("rb") as file:
             for member in members(file, streamed=False):
+                if literal and (member.is_link or member.suffix in RARER_SUFFIXES):
+                    continue
                 if member.offset + member.size > size:
                     raise tarfile.ReadError(f"{member.name} is incomplete")
                 if member.key not in latest or member.suffix in latest[member.key]:

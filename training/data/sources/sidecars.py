@@ -8,7 +8,7 @@ from open_clap.errors import AudioError
 from open_clap.io.formats import parse_json
 from training.data.source import LOG_MEL_SUFFIX, Needs, split_suffix
 from training.data.sources.columns import name_label, tidy_with_events
-from training.data.sources.spec import CLIP_SUFFIXES, without_clip_suffix
+from training.data.sources.spec import CLIP_SUFFIXES, RARER_SUFFIXES, without_clip_suffix
 from training.data.table import ClipRow
 from training.settings.data import ReadingConfig
 
@@ -47,6 +47,7 @@ def key_and_suffix(name: str) -> tuple[str, str]:
 def clip_suffixes(suffixes: Iterable[str]) -> list[str]:
     """Pick the suffixes under one key that are clips. Beside audio, an array is something else."""
     found = [suffix for suffix in suffixes if suffix in CLIP_SUFFIXES]
+    found = [suffix for suffix in found if suffix not in RARER_SUFFIXES] or found
     return [suffix for suffix in found if suffix != LOG_MEL_SUFFIX] or found
 
 

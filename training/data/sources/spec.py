@@ -166,6 +166,10 @@ def _absolute(path: str) -> str:
 # ---- Local paths: patterns, what a file's name says, and whether it has changed.
 
 CLIP_SUFFIXES = {*AUDIO_SUFFIXES, LOG_MEL_SUFFIX}
+RARER_SUFFIXES = {
+    *(".3gp", ".ac3", ".avi", ".bwf", ".m4b", ".m4v", ".mkv", ".mov", ".rf64", ".sph", ".wave")
+}
+"""Beside another clip of the same name, such a file is what that one was made from."""
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 

@@ -1,47 +1,65 @@
 """Convert a user's table into a clip table: read its rows, and find each one's audio."""
 
-import logging
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from open_clap.audio.excerpt import Excerpt
+from open_clap.audio.frames import Header
 from open_clap.errors import AudioError, InputError
 from open_clap.io.cache import stamp
+from open_clap.io.formats import parse_json
 from open_clap.io.urls import redacted
-from training.data.source import Needs, cell_text
+from training.data.source import Needs, Reading, cell_text
 from training.data.sources.cache import IndexCache, Watch, counted
 from training.data.sources.columns import (
-    EVENT_LABEL,
     SEGMENT_ID,
     TIMES,
+    YOUTUBE_ID,
     Condition,
     Names,
     TableLayout,
     find_layout,
     require_column,
 )
-from training.data.sources.finder import EmbeddedAudio, Finder
-from training.data.sources.formats.cells import PROBLEM, Row
-from training.data.sources.formats.rows import files_of, open_rows
-from training.data.sources.formats.toolkits import KALDI_AUDIO, LHOTSE, Command
+from training.data.sources.evidence import (
+    AUDIOSET_ID,
+    are_flags,
+    captions_of,
+    labels_of,
+    require_same_clips,
+)
+from training.data.sources.finder import EmbeddedAudio, Finder, Origins
+from training.data.sources.formats.cells import CHANNEL, ORIGIN, PROBLEM, SCORE, Row, plain
+from training.data.sources.formats.rows import TABLE_SUFFIXES, files_of, open_rows, table_suffix
+from training.data.sources.formats.text import open_text
+from training.data.sources.formats.toolkits import KALDI_AUDIO, LHOTSE, MADE_FROM, Command
+from training.data.sources.inference import ROWS_SAMPLED, Durations, Sample, as_flags, header_of
 from training.data.sources.spec import id_in, local_or_remote
-from training.data.table import ClipRow, ClipTable, Omitted, build_table
+from training.data.table import ClipRow, ClipTable, Omitted, build_table, excerpt_of
 from training.settings.data import ReadingConfig
-
-log = logging.getLogger(__name__)
 
 # Stretches of one recording, and its captions, are rarely further apart than this many names.
 NAMES_REMEMBERED = 1 << 16
 ROWS_THAT_FIND_THE_ROOT = 100
 VALUES_SHOWN = 20
 AUDIOSET_FILES = ("class_labels_indices.csv", "ontology.json")
-STRONG_NAMES, AUDIOSET_ID = "mid_to_display_name.tsv", r"\s*/[gmt]/\w+"
-IDS = ("mid", "id", "index", "label")
-NAMES = ("display_name", "name")
+STRONG_NAMES = "mid_to_display_name.tsv"
+IDS = r"mid|id|index|label|target|code|(class|label|category)[ _]?(id|index|idx|code)"
+NAMES = ("display_name", "name", r"(class|label|common)[ _]?name", "class|category|species|label")
+# A file beside a table that may name its labels' ids.
+NAMES_FILE, MAX_NAMES_BYTES = "class|label|name|ontolog|vocab|categor|taxon|map", 1 << 24
+# A column of 0 and 1 with such a name does not say what is heard.
+NO_CLASS = r"(labels?|class|category|tags?|target|y|truth|present|presence)([ _]?(id|idx|index))?"
+YOUTUBE_FILE = r"[/ ]Y[\w-]{11}(_[\d.]+)*(\.\w+)? is absent$"
 # Asking a server about more clips than this at every start would take too long.
 MIN_REMOTE_CLIPS_KEPT = 1000
 
@@ -55,27 +73,43 @@ class TableFiles:
         config: ReadingConfig,
         where: Sequence[str],
         needs: Needs,
+        found_in: Path | None = None,
     ) -> None:
-        """Nothing is read yet. Each of the `files` comes with its folder, which may be a URL."""
+        """Nothing is read yet. Each of the `files` comes with its folder, which may be a URL.
+
+        Args:
+            found_in: the folder that they stand for, anywhere in which their audio may lie.
+        """
         self._homes, self.files, self._config, self._where = files, [*files], config, where
         self._conditions, self._needs = [Condition.parse(text) for text in where], needs
         self._root = local_or_remote(config.audio_root) if config.audio_root else None
+        self._found_in, self._selected = found_in, {one.column for one in self._conditions}
+        self._header = lru_cache(ROWS_SAMPLED)(header_of)
+        self._layout: TableLayout | None = None
+        """Of the last build's first file, as its rows completed it."""
+        self._reading = Reading()
 
     def index(self, cache: IndexCache) -> ClipTable:
         roots = [self._root or home for home in self._homes.values()]
         inputs = [path for file in self.files for path in files_of(file)]
-        key = "table", inputs, roots, self._config, [*self._where], self._needs
+        key = "table", inputs, roots, self._config, [*self._where], self._needs, self._found_in
         copies = cache.entry(key, [*map(stamp, inputs)]) / "clips.audio"
 
         def build(watch: Watch) -> ClipTable:
             for path in inputs:
                 watch(path)
-            table = self._build(cache, watch, copies, by_id=False)
+            read = partial(self._build, cache, watch, copies)
+            table = read(by_id := False)
             # The paths may be those of another machine, or name the members of shards.
-            if not len(table) and self._root:
-                joined = self._build(cache, watch, copies, by_id=True)
+            if not len(table) and (self._root or self._found_in):
+                joined = read(by_id := True)
                 table = joined if len(joined) or joined.omissions().bad else table
             self._require_most_present(table)
+            if (layout := self._layout) and len(table):
+                if self._is_one_class(layout, table):
+                    table = read(by_id, as_flags(layout, self._config))
+                with _naming(self.files[0]):
+                    require_same_clips(table, layout, self._config, self._selected)
             return table
 
         is_remote = any(isinstance(root, str) for root in roots)
@@ -102,20 +136,36 @@ class TableFiles:
         rows = (row for file in self.files for *_, row in self._rows(file, condition.column))
         return {value for row in rows for value in condition.values_in(row)}
 
-    def _build(self, cache: IndexCache, watch: Watch, copies: Path, by_id: bool) -> ClipTable:
+    def first_rows(self) -> list[tuple[TableLayout, Row]]:
+        return [(one[0], one[-1]) for one in islice(self._rows(self.files[0]), ROWS_SAMPLED)]
+
+    def _build(
+        self,
+        cache: IndexCache,
+        watch: Watch,
+        copies: Path,
+        by_id: bool,
+        changes: Mapping[str, Any] | None = None,
+    ) -> ClipTable:
+        """Read all rows, with any `changes` to the layout that the first ones give."""
+        self._layout, self._reading = None, Reading()
         with ExitStack() as stack:
             embedded = EmbeddedAudio(copies, stack, self._config.run_commands, cache.timeout)
             # Label tracks are a table for each recording, and share their folder.
             finder = lru_cache(None)(lambda root: Finder(root, cache, watch))
             found = chain.from_iterable(
-                self._entries(file, cache, watch, embedded, finder, by_id) for file in self.files
+                self._entries(file, cache, watch, embedded, finder, by_id, {**(changes or {})})
+                for file in self.files
             )
             count = stack.enter_context(counted(None, self.files[0], "rows")).update
             table = build_table(found, self._needs.columns, count)
         if embedded.used:
             watch(copies)
             cache.entries.note_added(copies.stat().st_size)
-        return table
+        absent = [one.reason for one in table.omitted if not one.lost]
+        if absent and all(re.search(YOUTUBE_FILE, reason) for reason in absent):
+            self._reading = replace(self._reading, from_youtube=True)
+        return replace(table, reading=self._reading)
 
     def _entries(
         self,
@@ -125,41 +175,62 @@ class TableFiles:
         embedded: EmbeddedAudio,
         finder: Callable[[Path | str], Finder],
         by_id: bool,
+        changes: dict[str, Any],
     ) -> Iterator[tuple]:
         """Yield each row for `build_table`. This loop is what the index of a large table costs."""
-        rows = self._rows(file)
+        rows, config = self._rows(file), self._config
         if not (first := list(islice(rows, ROWS_THAT_FIND_THE_ROOT))):
             return
-        layout = first[0][0]
-        root = self._root or _root_of(file, self._homes[file], layout, [row for *_, row in first])
-        find = _finding(finder(root), layout, by_id)
-        label_names = self._label_names(file, layout, first[0][-1], root, cache, watch)
-        audio_column = layout.audio or ""
+        given, top = first[0][0], first[0][-1]
+        audio_column = given.audio or ""
+        root = self._root or _root_of(file, self._homes[file], given, [row for *_, row in first])
+        root = self._root or (by_id and self._found_in) or root
+        origins = self._origins if ORIGIN in top and not config.literal_reading else None
+        find = _finding(finder(root), given, by_id, origins)
+        # Rows that hold their audio are too large to keep more of.
+        if isinstance(top.get(audio_column, ""), str):
+            first += islice(rows, ROWS_SAMPLED - len(first))
+        sample = [row for *_, row in first]
+        # What `training.score` wrote says exactly what it scored.
+        is_inferred = not config.literal_reading and SCORE not in top
+        if is_inferred:
+            header = partial(self._header_in, audio_column, find)
+            with _naming(file):
+                changes = Sample(sample, config, self._selected, header).complete(given) | changes
+        elif not config.literal_reading and "channel" in top and config.channel_column is None:
+            changes |= {"channel": "channel"}
+        layout = replace(given, **changes)
+        names_file, label_names = self._label_names(file, layout, sample, root, cache, watch)
         has_audio = self._needs.audio or layout.audio or layout.template or self._root
-        says_events = EVENT_LABEL in layout.labels or (self._needs.events and layout.event_times)
-        if layout.ignored_start and not (by_id or says_events):
-            log.warning(
-                f"{file} has the column {layout.ignored_start}, but each clip is a whole file. If "
-                "they are stretches, give --start-column and --end-column; else --start-column ''"
-            )
-        for layout, unit, number, row in chain(first, rows):
+        length_column = _length_column(layout, config) if is_inferred else None
+        durations = Durations(self._header)
+        self._note(layout, top, names_file, length_column)
+        self._layout = self._layout or (layout if is_inferred else None)
+        for latest, unit, number, row in chain(first, rows):
+            if latest is not given:
+                given, layout = latest, replace(latest, **changes)
             try:
                 if PROBLEM in row:
                     raise AudioError(row[PROBLEM])
                 if not (meaning := layout.read(row, label_names)):
                     continue
-                start, end, captions, labels, events, cells = meaning
+                start, end, captions, labels, events, channel, cells = meaning
                 cell, audio = row.get(audio_column), None
                 if not has_audio:
                     audio = ClipRow(str(number), str(file), 0, number, file.name)
                 elif not isinstance(cell, str):
                     audio = embedded.add(cell, f"{file}, {unit} {number}")
                 if not (audio := audio or find(row)):
-                    name = redacted(min(layout.names(row).options, key=len).strip())
-                    yield Omitted(f"{file}, {unit} {number}: {name} is absent", lost=0)
+                    if not (origins and origins.is_passed_over(row[ORIGIN])):
+                        name = redacted(min(layout.names(row).options, key=len).strip())
+                        yield Omitted(f"{file}, {unit} {number}: {name} is absent", lost=0)
                     continue
-                name, path, size, offset, member, _, _, _, _, front_end, _, _ = audio
+                name, path, size, offset, member, _, _, _, _, front_end, _, _, _ = audio
                 name = (layout.id and id_in(layout.id_of(row))) or name
+                if length_column and end is None and not start:
+                    end = durations.end_of(audio, layout, row, length_column)
+                if channel == 0 and self._header(excerpt_of(audio)).channels == 1:
+                    channel = None
                 yield (
                     name,
                     path,
@@ -172,27 +243,69 @@ class TableFiles:
                     labels,
                     front_end,
                     events,
+                    channel,
                     cells,
                 )
             except AudioError as error:
                 yield Omitted(f"{file}, {unit} {number}: {error}")
 
+    def _header_in(
+        self, column: str, find: Callable[[Row], ClipRow | None], row: Row
+    ) -> Header | None:
+        """Read the header of a row's audio, if that is there and takes no command to make."""
+        cell = row.get(column)
+        if isinstance(cell, dict) and cell.get("array") is not None:
+            with suppress(ArithmeticError, TypeError, ValueError):
+                rate, samples = float(cell["sampling_rate"]), max(np.shape(cell["array"]))
+                return Header(int(rate), 1, samples / rate, True)
+        if isinstance(content := cell.get("bytes") if isinstance(cell, dict) else cell, bytes):
+            return header_of(Excerpt.of(content))
+        audio = None if isinstance(cell, Command) else find(row)
+        return audio and self._header(excerpt_of(audio))
+
+    @cached_property
+    def _origins(self) -> Origins:
+        rows = (row for file in self.files for *_, row in self._rows(file))
+        return Origins({row[ORIGIN] for row in rows if ORIGIN in row}, self._root)
+
+    def _note(
+        self, layout: TableLayout, row: Row, names_file: Path | None, length_column: str | None
+    ) -> None:
+        """Add to the `Reading` how one of the files is read."""
+        roles = {name: role for name, role in layout.roles().items() if name != CHANNEL}
+        for added, own in row.get(MADE_FROM, {}).items():
+            roles |= dict.fromkeys(own, roles[added]) if added in roles else {}
+        notes = [f"names of labels from {names_file.name}"] if names_file else []
+        notes += [f"{name!r} in units of {unit:g} s" for name, unit in layout.units.items()]
+        notes += ["channels counted from 1"] * layout.first_channel
+        if layout.presence or layout.label_form in ("flags", "vector"):
+            notes.append("rows with no label that is heard are left out")
+        roles |= {length_column: "duration"} if length_column else {}
+        earlier = self._reading
+        self._reading = Reading(
+            earlier.columns | roles,
+            notes=[*dict.fromkeys([*earlier.notes, *notes])],
+            from_youtube=layout.id in (*YOUTUBE_ID, SEGMENT_ID),
+        )
+
+    def _is_one_class(self, layout: TableLayout, table: ClipTable) -> bool:
+        """Whether the one column of labels has only 0 and 1, and so its name is the label."""
+        if len(layout.labels) != 1 or layout.label_form != "text" or not self._needs.words:
+            return False
+        is_class = not re.fullmatch(NO_CLASS, layout.labels[0])
+        return is_class and are_flags(labels_of(table)) and not captions_of(table)
+
     def _rows(self, file: Path, *needed: str) -> Iterator[tuple[TableLayout, str, int, Row]]:
         """Yield each selected row, after the layout, what its number counts, and that number."""
         config, conditions = self._config, self._conditions
-        with open_rows(file, self._is_header, config.columns, config.sheet) as (
-            columns,
-            rows,
-            unit,
-        ):
+        how = config.columns, config.sheet, config.literal_reading
+        with open_rows(file, self._is_header, *how) as (columns, rows, unit):
             if not columns:
                 raise InputError(f"the table {file} is empty")
-            try:
+            with _naming(file):
                 layout = find_layout(columns, config, self._needs)
                 for name in (*needed, *(condition.column for condition in self._conditions)):
                     require_column(name, columns, "selecting rows")
-            except InputError as error:
-                raise InputError(f"{file} {error}") from error
             selected, seen, width = False, set[str](), len(columns)
             for number, row in rows:
                 # In JSON, the first stretch may come after thousands of whole files.
@@ -221,22 +334,42 @@ class TableFiles:
         self,
         file: Path,
         layout: TableLayout,
-        row: Row,
+        rows: Sequence[Row],
         root: Path | str,
         cache: IndexCache,
         watch: Watch,
-    ) -> dict[str, str]:
-        has_ids = any(re.match(AUDIOSET_ID, label) for label in layout.labels_of(row))
-        if self._config.label_names:
-            path = cache.local(self._config.label_names)
-        elif "positive_labels" in layout.labels:
-            path = find_audioset_names(file, Path(root))
-        elif layout.id == SEGMENT_ID and has_ids:
-            path = find_audioset_names(file, Path(root), (STRONG_NAMES, *AUDIOSET_FILES))
-        else:
-            return {}
-        watch(path)
-        return read_label_names(path)
+    ) -> tuple[Path | None, dict[str, str]]:
+        """Find the file that names the labels, if they are ids, and read it."""
+        if given := self._config.label_names:
+            watch(path := cache.local(given))
+            return path, read_label_names(path)
+        labels: set[str] = set()
+        for row in rows:
+            with suppress(AudioError):
+                labels |= {label.strip() for label in layout.labels_of(row)} - {""}
+        are_audiosets = any(re.match(AUDIOSET_ID, label) for label in labels)
+        known = (STRONG_NAMES, *AUDIOSET_FILES) if layout.id == SEGMENT_ID else AUDIOSET_FILES
+        folders = [file.parent, Path(root), *filter(None, [self._found_in])]
+        if "positive_labels" in layout.labels or (layout.id == SEGMENT_ID and are_audiosets):
+            watch(path := find_audioset_names(file, Path(root), known))
+            return path, read_label_names(path)
+        are_ids = all(re.fullmatch(r"\S*\d\S*", label) for label in labels) and not layout.captions
+        is_plain = self._config.literal_reading or ORIGIN in rows[0] or layout.label_form == "flags"
+        if is_plain or not labels or not (are_audiosets or are_ids):
+            return None, {}
+        found = {}
+        for path in _names_files(dict.fromkeys(folders), self.files):
+            with suppress(InputError):
+                watch(path)
+                if {*labels} <= (names := read_label_names(path)).keys():
+                    found[tuple(names[label] for label in sorted(labels))] = path, names
+        found.pop(tuple(sorted(labels)), None)
+        if len(found) > 1:
+            one, other = [path for path, _ in found.values()][:2]
+            raise InputError(
+                f"{one} and {other} both name the labels of {file}: give --label-names"
+            )
+        return next(iter(found.values()), (None, {}))
 
     def _require_most_present(self, table: ClipTable) -> None:
         omissions = table.omissions()
@@ -248,6 +381,21 @@ class TableFiles:
                 f"{root} ({omissions.absent[0]}); --audio-root says where they are"
                 + (", and --allow-missing goes on without them" if len(table) else "")
             )
+
+
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{file} {error}") from error
+
+
+def _length_column(layout: TableLayout, config: ReadingConfig) -> str | None:
+    """Name the column that says how much of its file a row with no start is, as NeMo's does."""
+    if config.duration_column is not None or "" in (config.start_column, config.end_column):
+        return layout.duration if config.duration_column else None
+    return "duration" if layout.audio == "audio_filepath" and "duration" in layout.others else None
 
 
 def _root_of(file: Path, home: Path | str, layout: TableLayout, rows: list[Row]) -> Path | str:
@@ -263,7 +411,9 @@ def _root_of(file: Path, home: Path | str, layout: TableLayout, rows: list[Row])
     return max(folders, key=lambda one: sum(stamp(one / name) is not None for name in names))
 
 
-def _finding(finder: Finder, layout: TableLayout, by_id: bool) -> Callable[[Row], ClipRow | None]:
+def _finding(
+    finder: Finder, layout: TableLayout, by_id: bool, origins: Origins | None
+) -> Callable[[Row], ClipRow | None]:
     """Make the function that finds a row's audio. A path that comes again is not looked up."""
 
     def find(names: Names) -> ClipRow | None:
@@ -274,6 +424,9 @@ def _finding(finder: Finder, layout: TableLayout, by_id: bool) -> Callable[[Row]
         return next(filter(None, map(finder.by_id, names.options)), None)
 
     column = "" if layout.template else layout.audio or ""
+    if origins and not (column or layout.template):
+        near = lru_cache(NAMES_REMEMBERED)(partial(origins.find, finder))
+        return lambda row: near(layout.id_of(row), row[ORIGIN])
     at_path = lru_cache(NAMES_REMEMBERED)(lambda path: find(layout.names({column: path})))
 
     def find_in(row: Row) -> ClipRow | None:
@@ -291,26 +444,58 @@ def find_audioset_names(table: Path, root: Path, names: Sequence[str] = AUDIOSET
     raise InputError(f"{table} has label ids: put {names[0]} beside it, or give --label-names")
 
 
+def _names_files(folders: Iterable[Path], tables: Sequence[Path]) -> Iterator[Path]:
+    """List the small tables in some folders whose names say that they list classes."""
+    for folder in filter(Path.is_dir, folders):
+        for name in sorted(os.listdir(folder)):  # noqa: PTH208
+            if re.search(NAMES_FILE, name.lower()) and table_suffix(name) in TABLE_SUFFIXES:
+                path = folder / name
+                if path not in tables and path.is_file() and path.stat().st_size < MAX_NAMES_BYTES:
+                    yield path
+
+
 def read_label_names(path: Path) -> dict[str, str]:
+    """Read each id's name from a table, or from a JSON object with the one under the other."""
+    pairs = _json_names(path) if path.suffix.lower() == ".json" else []
     header = "mid,display_name" if path.name.endswith(STRONG_NAMES) else None
-    with open_rows(path, _is_header, header) as (columns, rows, _):
-        if not _is_header(columns):
-            raise InputError(
-                f"{path} needs a column named one of {', '.join(IDS)}, and one named "
-                f"{' or '.join(NAMES)}; its columns are {', '.join(columns)}"
-            )
-        name = next(name for name in NAMES if name in columns)
-        names = {
-            # pandas writes the id 1 as `1.0` once its column has a gap.
-            spelling: cell_text(row.get(name)).strip()
-            for _, row in rows
-            for given in (cell_text(row[column]).strip() for column in IDS if column in row)
-            for spelling in (given, re.sub(r"^(\d+)\.0+$", r"\1", given))
-        }
-    if not (names := {key: name for key, name in names.items() if name}):
+    with ExitStack() as stack:
+        if not pairs:
+            opened = open_rows(path, lambda names: bool(_name_columns(names)), header)
+            columns, rows, _ = stack.enter_context(opened)
+            if not (found := _name_columns(columns)):
+                raise InputError(
+                    f"{path} needs a column named mid, id, index or label, and one named "
+                    f"display_name or name; its columns are {', '.join(columns)}"
+                )
+            pairs = [
+                (row.get(column), row.get(found[0])) for _, row in rows for column in found[1:]
+            ]
+    names = {
+        spelling: name
+        for given, name in (
+            (cell_text(one).strip(), cell_text(name).strip()) for one, name in pairs
+        )
+        # pandas writes the id 1 as `1.0` once its column has a gap.
+        for spelling in (given, *[plain(given), f"{plain(given)}.0"] * plain(given).isdecimal())
+        if given and name
+    }
+    if not names:
         raise InputError(f"{path} names no label")
     return names
 
 
-def _is_header(columns: Sequence[str]) -> bool:
-    return any(name in columns for name in IDS) and any(name in columns for name in NAMES)
+def _json_names(path: Path) -> list[tuple[Any, Any]]:
+    with open_text(path) as file, suppress(AttributeError, ValueError):
+        pairs = [*parse_json(file.read()).items()]
+        if all(isinstance(value, int) for _, value in pairs):
+            return [(number, name) for name, number in pairs]
+        if all(isinstance(value, str) for _, value in pairs) and not _name_columns([*dict(pairs)]):
+            return pairs
+    return []
+
+
+def _name_columns(columns: Sequence[str]) -> list[str]:
+    """List the column of names, and then those of ids; none unless there are both."""
+    name = next((name for one in NAMES for name in columns if re.fullmatch(one, name)), None)
+    ids = [column for column in columns if re.fullmatch(IDS, column) and column != name]
+    return [name, *ids] if name and ids else []

@@ -59,7 +59,7 @@ def test_mistakes_are_named(tmp_path, files, message):
         open_source(write_files(tmp_path, files))
 
 
-def test_splits_are_never_labels(tmp_path, caplog):
+def test_splits_are_never_labels(tmp_path):
     clips = [f"{split}/{label}/1.wav" for split in ("train", "test") for label in ("dog", "rain")]
     with pytest.raises(InputError, match=f"holds splits.*{tmp_path}/test or {tmp_path}/train"):
         open_source(write_files(tmp_path, clips))
@@ -68,8 +68,8 @@ def test_splits_are_never_labels(tmp_path, caplog):
         ["rain"],
     ]
     write_files(tmp_path, {clip.replace("wav", "txt"): "a caption" for clip in clips})
-    assert [labels for *_, labels in contents(open_source(tmp_path))] == [["dog"], ["rain"]] * 2
-    assert "holds the splits test, train" in caplog.text
+    both = open_source(f"{tmp_path}::where=split=train,test")
+    assert [labels for *_, labels in contents(both)] == [["dog"], ["rain"]] * 2
 
 
 @pytest.mark.parametrize(

@@ -57,12 +57,14 @@ def test_a_nemo_manifest(read):
     assert [found[:3] for found in stretches(late)[1:]] == [one[:3] for one in expected[:3]]
 
 
-def test_a_start_with_a_duration_and_columns_that_only_look_like_times(read, caplog):
+def test_a_start_with_a_duration_and_columns_that_only_look_like_times(read):
     assert stretches(read("t.csv", "audio,start,duration,text\na.wav,0.1,0.2,x")) == [
         ("a", 0.1, 0.3, "x")
     ]
     text = "audio,onset,offset,duration,text\na.wav,1,2,9,x"
-    assert stretches(read("t.csv", text)) == [("a", 0, None, "x")] and "column onset" in caplog.text
+    with pytest.raises(InputError, match=r"has the column 'onset'.*--start-column ''"):
+        read("t.csv", text)
+    assert stretches(read("t.csv", text, "--start-column=")) == [("a", 0, None, "x")]
     named = read("t.csv", text, "--start-column=onset", "--end-column=offset")
     assert stretches(named) == [("a", 1, 2, "x")]
 

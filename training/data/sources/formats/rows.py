@@ -26,11 +26,13 @@ from training.data.sources.formats.text import (
 from training.data.sources.formats.toolkits import (
     KALDI_AUDIO,
     is_audacity,
+    is_label_studio,
     is_lhotse,
     is_raven,
     kaldi_files,
     read_audacity,
     read_kaldi,
+    read_label_studio,
     read_lhotse,
     read_raven,
 )
@@ -61,7 +63,11 @@ def files_of(table: Path) -> list[Path]:
 
 @contextmanager
 def open_rows(
-    path: Path, is_header: IsHeader, header: str | None = None, sheet: str | None = None
+    path: Path,
+    is_header: IsHeader,
+    header: str | None = None,
+    sheet: str | None = None,
+    literal: bool = False,
 ) -> Iterator[Rows]:
     """Open a table's columns and rows.
 
@@ -69,6 +75,7 @@ def open_rows(
         is_header: picks the header of a CSV file or a sheet from its top lines.
         header: for one that has none, the columns' names joined by commas.
         sheet: which of a workbook's, if several have a header.
+        literal: `--literal-reading`.
     """
     suffix = table_suffix(path.name)
     if suffix in UNREAD:
@@ -84,13 +91,17 @@ def open_rows(
     else:
         with open_text(path) as file:
             if suffix not in JSON:
-                yield _delimited(file, path, is_header, header)
+                yield _delimited(file, path, is_header, header, literal)
                 return
             rows = read_json(file, path, may_be_whole=suffix == ".json")
+            if is_label_studio(rows.columns):
+                rows = read_label_studio(rows, path)
             yield read_lhotse(rows, path) if is_lhotse(rows.columns) else rows
 
 
-def _delimited(file: TextIO, path: Path, is_header: IsHeader, header: str | None) -> Rows:
+def _delimited(
+    file: TextIO, path: Path, is_header: IsHeader, header: str | None, literal: bool
+) -> Rows:
     """Read CSV or TSV, which may be Audacity's label track or Raven's selection table."""
     lines: Iterator[str] = file
     if path.suffix.lower() == ".txt" and not header:
@@ -100,7 +111,7 @@ def _delimited(file: TextIO, path: Path, is_header: IsHeader, header: str | None
     rows = read_csv(lines, path, lambda names: is_header(names) or is_raven(names), header)
     if SCORE in rows.columns:
         return rows._replace(rows=((number, _unescaped(row)) for number, row in rows.rows))
-    return read_raven(rows, path) if is_raven(rows.columns) else rows
+    return read_raven(rows, path, literal) if is_raven(rows.columns) else rows
 
 
 def _unescaped(row: Row) -> Row:
