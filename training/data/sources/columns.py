@@ -82,6 +82,7 @@ OTHER_AUDIO = (
     r"(audio|sound|wav|recording)[ _]?(file[ _]?(name|path)?|path|url)",
     r"file[ _](name|path)",
 )
+OTHER_LABEL = (r"(event|class|label)[ _-]?(label|name)",)
 OTHER_ID = (SEGMENT_ID, r"(audio|clip|file|recording|sound|video)[ _]?id")
 CAPTION = (r"captions?([ _]?\d+)?", "text")
 LABEL = ("label", "labels")
@@ -289,7 +290,9 @@ class TableLayout:
         return start or 0.0, end
 
     def seconds(self, row: Row, column: str | None) -> float | None:
-        time = seconds_in(row.get(column)) if column else None
+        if not column:
+            return None
+        time = seconds_in(row.get(column))
         return round(time * self.units[column], 9) if time and column in self.units else time
 
     def _is_present(self, row: Row, column: str, wanted: bool) -> bool:
@@ -399,6 +402,8 @@ def _find(columns: Sequence[str], config: ReadingConfig, needs: Needs) -> TableL
     if needs.audio and not (layout.audio or layout.template or layout.id):
         layout = replace(layout, audio=one("audio_column", OTHER_AUDIO))
     has_phrases = PHRASES in columns
+    if needs.texts and not (captions or layout.labels or has_phrases):
+        layout = replace(layout, labels=pick("label_column", OTHER_LABEL)[:1])
     lacking = []
     if needs.audio and not (layout.audio or layout.template or layout.id):
         lacking.append("a column named audio (or --audio-column, --id-column or --audio-template)")

@@ -31,6 +31,7 @@ from training.data.sources.formats.cells import (
     CHANNEL,
     MISSING,
     PROBLEM,
+    SCORE,
     SIDES,
     Row,
     flag_in,
@@ -87,7 +88,9 @@ class Sample:
     def complete(self, layout: TableLayout) -> dict[str, Any]:
         """Return what must change in a layout that the columns' names alone gave."""
         changes: dict[str, Any] = {}
-        for step in (self._labels, self._presence, self._times, self._units, self._channel):
+        steps = [self._labels, self._presence, self._times, self._units]
+        # What `training.score` wrote says exactly what it scored.
+        for step in [*steps * (SCORE not in layout.others), self._channel]:
             changes |= step(replace(layout, **changes)) if self._rows else {}
         return changes
 
@@ -145,7 +148,7 @@ class Sample:
             duration = None if end or config.duration_column == "" else named("duration")
             if layout.start and not (end or duration):
                 self._refuse_ends(start, unused)
-        changes = {"start": start, "end": end, "duration": duration}
+        changes: dict[str, Any] = {"start": start, "end": end, "duration": duration}
         if layout.start:
             return changes
         if layout.labels and (_role(start), _role(end or "")) == ("onset", "offset"):
@@ -225,7 +228,7 @@ class Sample:
         if not layout.channel and (all(is_last) or all(count < 2 for _, count in counts)):
             return {}
         from_one = any(is_last) and "0" not in values
-        if not (layout.channel or from_one or values & {"0", *SIDES}):
+        if not (layout.channel or from_one or values & {"0", *SIDES} or SCORE in layout.others):
             raise InputError(
                 f"has the column {name!r}, whose numbers may count from 0 or from 1: give "
                 f"--channel-column {name!r} if from 0, or --channel-column '' to mix the channels"

@@ -191,14 +191,11 @@ class TableFiles:
         if isinstance(top.get(audio_column, ""), str):
             first += islice(rows, ROWS_SAMPLED - len(first))
         sample = [row for *_, row in first]
-        # What `training.score` wrote says exactly what it scored.
         is_inferred = not config.literal_reading and SCORE not in top
-        if is_inferred:
+        if not config.literal_reading:
             header = partial(self._header_in, audio_column, find)
             with _naming(file):
                 changes = Sample(sample, config, self._selected, header).complete(given) | changes
-        elif not config.literal_reading and "channel" in top and config.channel_column is None:
-            changes |= {"channel": "channel"}
         layout = replace(given, **changes)
         names_file, label_names = self._label_names(file, layout, sample, root, cache, watch)
         has_audio = self._needs.audio or layout.audio or layout.template or self._root

@@ -4,19 +4,26 @@ import io
 import json
 import logging
 import tarfile
+from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from pyarrow import parquet
 
 from open_clap import InputError
 from open_clap.audio.decode import read_audio
+from tests.support.runs import column, flags, train, unfinish
 from tests.support.sounds import write_wav
 from tests.support.sources import catalog, items, write_files, write_tar
 from training.cli.main import call
+from training.data.data import Data
 from training.data.source import Needs, warn_of_omissions
 from training.data.sources.spec import Spec
+from training.distributed.world import World
+from training.settings.config_file import FORMER_DEFAULTS
+from training.settings.flags import parse_settings
 
 RATE = 1000
 
@@ -34,12 +41,12 @@ AUDIO = {"a.wav": TEN, "b.wav": TEN, "cut.wav": TWO, "two.wav": STEREO}
 def read(tmp_path):
     """Open a location among some files, and spell each clip as `name start-end #channel texts`."""
 
-    def read(files, location="t.csv", *flags, **needs):
+    def read(files, location="t.csv", *given, **needs):
         if isinstance(files, str):
             files = AUDIO | {location.partition("::")[0]: files}
         write_files(tmp_path, files)
         spec = Spec.parse(f"{tmp_path}/{location}")
-        read.source = catalog(*flags).open(spec, needs=Needs(**{"events": True} | needs))
+        read.source = catalog(*given).open(spec, needs=Needs(**{"events": True} | needs))
         return [spelt(item) for item in items(read.source)]
 
     def spelt(item):
@@ -264,12 +271,12 @@ def test_numbers_are_words_on_request(read):
 
 
 @pytest.mark.parametrize(
-    ("column", "yes", "no"),
+    ("name", "yes", "no"),
     [("present", "PRESENT", "NOT_PRESENT"), ("Status", "present", "absent"), ("absent", "0", "1")],
 )
-def test_only_what_is_present_is_a_label(read, column, yes, no):
+def test_only_what_is_present_is_a_label(read, name, yes, no):
     rows = f"a\t0\t1\tdog\t{yes}\na\t1\t2\train\t{no}\nb\t0\t1\train\t{no}"
-    text = f"segment_id\tstart_time_seconds\tend_time_seconds\tlabel\t{column}\n{rows}"
+    text = f"segment_id\tstart_time_seconds\tend_time_seconds\tlabel\t{name}\n{rows}"
     assert read(text, "t.tsv") == ["a dog@0-1"]
     assert read(text, "t.tsv", events=False) == ["a dog"]
 
@@ -363,13 +370,13 @@ def test_annotations_that_nothing_would_read_are_refused(read, files, message):
 RAVEN = "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)"
 
 
-@pytest.mark.parametrize("flags", [[], ["--label-column=Species"]])
+@pytest.mark.parametrize("given", [[], ["--label-column=Species"]])
 @pytest.mark.parametrize("note", ["", "faint"])
-def test_ravens_label_is_in_the_column_that_is_filled(read, caplog, flags, note):
+def test_ravens_label_is_in_the_column_that_is_filled(read, caplog, given, note):
     rows = f"1\tS\t1\t1\t2\twren\t{note}\n2\tS\t1\t3\t4\towl\t"
     text = f"{RAVEN}\tSpecies\tAnnotation\n{rows}"
-    assert read(text, "a.Table.1.selections.txt", *flags) == ["a wren@1-2 owl@3-4"]
-    assert read(text, "a.Table.1.selections.txt", *flags, events=False) == ["a wren owl"]
+    assert read(text, "a.Table.1.selections.txt", *given) == ["a wren@1-2 owl@3-4"]
+    assert read(text, "a.Table.1.selections.txt", *given, events=False) == ["a wren owl"]
     assert not caplog.records
 
 
@@ -465,9 +472,9 @@ def test_a_folders_table_over_several_splits_is_refused(read):
     assert len(read({}, "metadata.csv")) == 2
 
 
-def holed(present, absent, name="gone{}.wav", column="audio"):
+def holed(present, absent, name="gone{}.wav", header="audio"):
     names = [*(f"{n}.wav" for n in range(present)), *map(name.format, range(absent))]
-    table = f"{column},caption\n" + "".join(f"{one},x\n" for one in names)
+    table = f"{header},caption\n" + "".join(f"{one},x\n" for one in names)
     return dict.fromkeys(names[:present], TWO) | {"t.csv": table}
 
 
@@ -479,7 +486,7 @@ def test_the_limit_on_bad_clips_holds_for_absent_files(read, tmp_path):
     for flag in ("--allow-missing", "--max-bad-fraction=0.5", "--literal-reading"):
         assert len(read({}, "t.csv", flag)) == 11
     assert len(read(holed(4, 2))) == 4 and len(read(holed(30, 3))) == 30
-    assert len(read(holed(11, 9, column="youtube_id"))) == 11
+    assert len(read(holed(11, 9, header="youtube_id"))) == 11
     assert len(read(holed(11, 9, "Yabcdefghij{}_30.000_40.000.wav"))) == 11
 
 
@@ -500,3 +507,48 @@ def test_check_and_a_runs_first_lines_show_the_reading(read, tmp_path, capsys, c
         warn_of_omissions(read.source)
     for words in ("start from 'start (s)'", "not used: 'who'", "classes: 'DOG.' and 'dog'"):
         assert words in shown and words in caplog.text
+
+
+# ---- Training.
+
+
+def tones(folder, splits):
+    rows = [f"{n}.wav,tone {n},{split},{n % 2}" for n, split in enumerate(splits)]
+    write_files(folder, {f"{n}.wav": wav(0.5, n / 50) for n in range(len(splits))})
+    return write_files(folder, {"t.csv": "\n".join(["audio,caption,set,fold", *rows])}) / "t.csv"
+
+
+@pytest.mark.parametrize(
+    ("selection", "clips"),
+    [
+        ("", None),
+        ("--train-where fold=0", None),
+        ("--train-where set=train", 4),
+        ("--train-where set=train,test", 6),
+        ("--train-where fold=0 --val-where fold=1", 3),
+        ("--exclude {}::where=set=test", 4),
+    ],
+)
+def test_held_out_rows_are_trained_on_only_if_they_are_chosen(tmp_path, selection, clips):
+    table = tones(tmp_path, ["Train"] * 4 + ["Test"] * 2)
+    given = flags(table, tmp_path / "run", f"--global-batch-size 2 {selection.format(table)}")
+    with nullcontext() if clips else pytest.raises(InputError, match="--train-where set=train"):
+        assert (
+            len(Data(parse_settings(given), World(device=torch.device("cpu"))).sources[0]) == clips
+        )
+
+
+def test_a_run_that_began_on_what_is_now_refused_goes_on_by_the_same_command(tmp_path):
+    table, run = tones(tmp_path, ["train", "test"] * 10), tmp_path / "run"
+    for clip in range(6):
+        (tmp_path / f"{clip}.wav").unlink()
+    extra = "--max-steps 2 --save-every 1"
+    train(table, run, f"{extra} --literal-reading")
+    losses, record = column(run, "loss"), json.loads((run / "run.json").read_text())
+    record["settings"] = {k: v for k, v in record["settings"].items() if k not in FORMER_DEFAULTS}
+    (run / "run.json").write_text(json.dumps(record))
+    unfinish(run, keep_step=1)
+    train(table, run, extra)
+    assert column(run, "loss") == losses and "Resuming" in (run / "out.log").read_text()
+    with pytest.raises(InputError, match="6 of the 20 rows"):
+        train(table, tmp_path / "new", extra)
