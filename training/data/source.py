@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 from unicodedata import normalize
@@ -189,7 +190,10 @@ class Source(ABC):
 
     def some_annotations(self) -> Iterable[Annotations]:
         """Sample the clips' annotations evenly, at the same cost for any corpus."""
-        return map(self.annotations, range(0, len(self), -(-len(self) // CLIPS_SAMPLED)))
+        for index in range(0, len(self), -(-len(self) // CLIPS_SAMPLED)):
+            # A data set's bad row is named when it is trained on.
+            with suppress(AudioError):
+                yield self.annotations(index)
 
     def phrases(self) -> list[str]:
         """List the labels of its events, from some thousands of the clips."""

@@ -1,6 +1,5 @@
 """Find out what kind of source a location is, and open it."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -80,8 +79,13 @@ class Catalog:
             if is_one_set:
                 config = replace(self.config, reading=reading)
                 require_few_absent(source, source.table.source_rows, config)
-            if is_checked and not conditions and spec.is_path and os.path.isdir(spec.location):  # noqa: PTH112
-                folders(expand(spec.location)[0]).compare(source, table.files)
+            if (
+                is_checked
+                and not conditions
+                and spec.is_path
+                and (root := Path(spec.location).expanduser()).is_dir()
+            ):
+                folders(root.absolute()).compare(source, table.files)
             return source
         names = read_label_names(self.cache.local(path)) if (path := reading.label_names) else {}
         selection = self.config.text_augment_selection if training else None

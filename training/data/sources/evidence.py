@@ -69,7 +69,7 @@ PLACE = (
 )
 # What tells one annotation from another. `lead_time` is how long it took in Label Studio.
 NO_PLACE = (
-    r"^(unnamed \d+)?$|score|conf|prob|rat(ing|er)|annotat|worker|freq|similar|(lead|work) ?time"
+    r"^(unnamed \d+)?$|score|conf|prob|rat(ing|er)|annotat|worker|freq|\bsim|(lead|work) ?time"
     r"|\b(index|idx|row|target|class|label|caption|text|words?|tokens?|votes?|rank|weight|fold|hz"
     r"|db|low|high|count|version|quality|user|year)\b"
 )
@@ -105,7 +105,8 @@ def require_same_clips(
     roles = layout.roles()
     unused = [name for name in table.columns if name not in roles or name in layout.event_times]
     columns = {name: found for name in unused if (found := _differing(table, name))}
-    for (name, column), after in zip(columns.items(), [*columns.values(), None][1:], strict=False):
+    for name, following in zip(columns, [*columns, ""][1:], strict=True):
+        column, after = columns[name], None if is_no_place(following) else columns[following]
         row, values = table.row(column.clips[0]), {*column.texts}
         shown = " and ".join(map(repr, [*dict.fromkeys(column.cells[0])][:2]))[:100]
         problem = f"has rows for {row.member or row.file} that differ in {name!r} ({shown})"
@@ -152,6 +153,7 @@ def _differing(table: ClipTable, column: str) -> _Differing | None:
 
 
 def is_no_place(name: str) -> bool:
+    """Whether a column's name says that its numbers are ids, scores or the like."""
     words = words_in(name)
     return bool(re.search(NO_PLACE, words)) or words.endswith("id")
 

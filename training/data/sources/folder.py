@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice, product
 from pathlib import Path
+from typing import TypeVar
 
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import AudioError, InputError
@@ -18,7 +19,7 @@ from open_clap.io.formats import parse_json
 from training.data.source import Needs, Reading, cell_texts, split_suffix, tidy_texts
 from training.data.sources.cache import IndexCache, Watch, counted
 from training.data.sources.columns import TableLayout, name_label
-from training.data.sources.evidence import find_splits
+from training.data.sources.evidence import find_splits, mostly
 from training.data.sources.formats.cells import SCORE, Row
 from training.data.sources.formats.rows import TABLE_SUFFIXES, open_rows, table_suffix
 from training.data.sources.formats.text import open_text
@@ -51,10 +52,13 @@ CREDITS = (
 )
 # A caption may begin like a label track that has spaces for its tabs.
 SPACED = r" *[\d.,]+ +[\d.,]"
-FILES_LOOKED_AT, SUFFIX_TRIED, BYTES_SNIFFED = 100, 5, 512
+FILES_LOOKED_AT, FILES_PLACED, SUFFIX_TRIED, BYTES_SNIFFED = 100, 10_000, 5, 512
+T = TypeVar("T")
 
 Found = tuple[str, dict[str, str]]
 """A clip's path, and those of its sidecars by suffix."""
+Labels = dict[str, tuple[str, ...]]
+"""By each clip's id and file name, the labels that its subfolders give."""
 
 
 class Folder:
@@ -94,47 +98,56 @@ class Folder:
             return dict.fromkeys(parquet, root)
         if self._infers and self._has_label_files():
             return self._label_files()
-        tables = [path for path, is_table in self._unread.items() if is_table]
-        # Of several formats in one folder, the first.
-        parts = {
-            one.parent: one for name in METADATA_FILES[::-1] for one in tables if one.name == name
-        }
+        # A table wins over subfolders that could be labels only if it is their own metadata.
+        names = {path.name for path, is_table in self._unread.items() if is_table}
         says_nothing = len({re.sub(r"\d+", "", label) for label in self._labels} - {""}) < 2
-        if not parts and not (len(tables) == 1 and says_nothing):
+        if names.isdisjoint(METADATA_FILES) and not (len(names) == 1 and says_nothing):
             return {}
+        wanted = names if names.isdisjoint(METADATA_FILES) else METADATA_FILES
+        found = [Path(path) for path in self._listing[1] if path.rpartition("/")[2] in wanted]
         self.is_deep = True
-        return {path: path.parent for path in sorted(parts.values()) or tables}
+        # Of several formats in one folder, the first.
+        firsts = {path.parent: path for path in found[::-1]}
+        return {path: path.parent for path in sorted(firsts.values())}
 
     def compare(self, source: TableSource, tables: Sequence[Path]) -> None:
-        """Count the clips that its `tables` leave out, and refuse theirs of several splits."""
-        files = {*map(os.fsdecode, source.files())}
-        folders = {file.rpartition("/")[0] for file in files if file.startswith(f"{self._root}/")}
-        splits = find_splits(folders) if not self._needs.everything else {}
-        if splits and SPLIT_COLUMN not in source.table.columns:
+        """Refuse its `tables` if they mix its splits, or pass over a part of it."""
+        import pyarrow.compute as pc
+
+        root, files = self._root, source.table.arrow["file"]
+        some = map(os.fsdecode, files.take(_spread(range(len(files)), FILES_PLACED)).to_pylist())
+        splits = find_splits(one.rpartition("/")[0] for one in some if one.startswith(f"{root}/"))
+        if splits and not (self._needs.everything or SPLIT_COLUMN in source.table.columns):
             raise InputError(
-                f"{self._root} holds splits, such as {min(splits)} and {max(splits)}: give the "
-                f"table {tables[0]}, and --exclude the folders to leave out"
+                f"{root} holds splits, such as {min(splits)} and {max(splits)}: give the table "
+                f"{tables[0]}, and --exclude the folders to leave out"
             )
-        if tables[0].name in METADATA_FILES and not self.is_deep:
-            for other in (one for name in METADATA_FILES for one in self._root.glob(f"*/{name}")):
-                if not any(f"{folder}/".startswith(f"{other.parent}/") for folder in folders):
-                    raise InputError(
-                        f"{self._root} has both {tables[0].name} and {other}: give those to use"
-                    )
-        elif (self.is_deep or tables[0].suffix.lower() == ".txt") and not self._config.audio_root:
-            files = {*map(os.path.normpath, files)}
-            left = [path for path, _ in self._listing[0] if path not in files]
-            notes = [f"read from {tables[0]}" + f" and {len(tables) - 1} more" * (len(tables) > 1)]
-            notes += [f"{len(left)} audio files give no clip, such as {path}" for path in left[:1]]
-            source.reading = replace(source.reading, notes=[*notes, *source.reading.notes])
-            homes = tuple(f"{table.parent}/" for table in tables)
-            if tables[0].name in METADATA_FILES and (
-                odd := [p for p in left if not p.startswith(homes)]
-            ):
-                raise InputError(
-                    f"{odd[0]} has no {tables[0].name} above it, as other clips in {self._root} "
-                    f"have: add one, or give the tables, as in '{self._root}/**/{tables[0].name}'"
-                )
+        if self._config.audio_root:
+            return
+        if self.is_deep or tables[0].suffix.lower() == ".txt":
+            self._count_left_out(source, tables)
+        elif tables[0].name in METADATA_FILES:
+            for other in root.glob(f"*/{tables[0].name}"):
+                if not pc.any(pc.starts_with(files, os.fsencode(f"{other.parent}/"))).as_py():
+                    raise InputError(f"{tables[0]} leaves out the clips of {other}: name tables")
+
+    def _count_left_out(self, source: TableSource, tables: Sequence[Path]) -> None:
+        """Note the audio that no row is about. Much of it shows a table to be for just a part."""
+        clips, used = self._listing[0], {os.path.normpath(os.fsdecode(n)) for n in source.files()}
+        left = [path for path, _ in clips if os.path.normpath(path) not in used]
+        homes = tuple(f"{table.parent}/" for table in tables)
+        if tables[0].name in METADATA_FILES:
+            strays = [path for path in left if not path.startswith(homes)]
+        else:
+            strays = left if self.is_deep and 2 * len(left) >= len(clips) else []
+        if strays:
+            raise InputError(
+                f"{strays[0]} is in no {tables[0].name}, as other clips in {self._root} are: add "
+                f"it, or give the tables, as in '{self._root}/**/{tables[0].name}'"
+            )
+        notes = [f"read from {tables[0]}" + f" and {len(tables) - 1} more" * (len(tables) > 1)]
+        notes += [f"{len(left)} audio files give no clip, such as {path}" for path in left[:1]]
+        source.reading = replace(source.reading, notes=[*notes, *source.reading.notes])
 
     def require_one_split(self) -> None:
         if not self._splits:
@@ -147,7 +160,7 @@ class Folder:
 
     def index(self, choice: TextChoice, cache: IndexCache) -> ClipTable:
         """Convert the clips, with their sidecars and their subfolders' names."""
-        root, (clips, _) = self._root, self._listing
+        root, (clips, others) = self._root, self._listing
         if not clips:
             raise InputError(
                 f"{root} has no audio, .npy, .tar or .parquet files; shards and tables are not "
@@ -160,23 +173,27 @@ class Folder:
         if captioned and (len(set(labels)) < 2 or not all(labels)):
             labels = [""] * len(clips)
         notes = ["texts from the .txt and .json files beside the clips"] * captioned
+        tables = [path for path in others if split_suffix(path)[1] in TABLE_SUFFIXES]
+        notes += [f"{len(tables)} tables not read, such as {path}" for path in tables[:1]]
         reading = Reading({FOLDER_COLUMN: "labels"} if any(labels) else {}, notes=notes)
 
         def build(_: Watch) -> ClipTable:
             pairs = counted(zip(clips, labels, strict=True), root, "clips", len(clips))
             rows = (self._row(clip, label, captioned, choice) for clip, label in pairs)
-            return replace(build_table(filter(None, rows), choice.needs.columns), reading=reading)
+            return build_table(filter(None, rows), choice.needs.columns)
 
         # Editing a file leaves its folder's time alone, so each must be looked at.
         files = (file for path, sidecars in clips for file in (path, *sidecars.values()))
-        return cache.index(["folder", root, choice, stamp_of_files(files)], build)
+        table = cache.index(["folder", root, choice, stamp_of_files(files)], build)
+        return replace(table, reading=reading)
 
     def _require_described(self, captioned: bool) -> None:
         root, labels = self._root, self._labels
-        advice = f"; --label-column {FOLDER_COLUMN} takes the subfolders for labels" * any(labels)
+        advice = f"; --label-column {FOLDER_COLUMN} takes the subfolders for labels"
+        advice *= len({*labels}) > 1
         if unread := sorted(self._unread, key=lambda path: not self._unread[path]):
             path, remedy = unread[0], "put each clip's captions in a .txt file beside it"
-            if self._unread[path] or table_suffix(path.name) in TABLE_SUFFIXES:
+            if self._unread[path] or _is_table(path):
                 remedy = f"give a table, as {path}::audio-root={root}"
             raise InputError(
                 f"{path} seems to describe the clips in {root}, and would not be read: "
@@ -203,11 +220,8 @@ class Folder:
     ) -> ClipRow | Omitted | None:
         path, sidecars = clip
         try:
-            label = (
-                name_label(label, choice.class_names)
-                if self._infers and label.isdecimal()
-                else label
-            )
+            if self._infers and label.isdecimal():
+                label = name_label(label, choice.class_names)
             labels = tidy_texts([], [label], needed=choice.needs.texts and not captioned)[1]
             row = ClipRow(id_in(path), path, Path(path).stat().st_size, labels=labels)
             found = {suffix: _read(file) for suffix, file in sidecars.items()} if captioned else {}
@@ -261,10 +275,10 @@ class Folder:
         root, clips = self._root, self._listing[0]
         names_of = {}
         for folder in {path.rpartition("/")[0]: None for path, _ in clips}:
-            places = [Path(folder), *Path(folder).parents][
-                : len(Path(folder).parts) - len(root.parts)
-            ]
-            names_of[folder] = [one.name for one in places[::-1] if str(one) not in self._splits]
+            parts = folder[len(str(root)) :].lstrip("/").split("/")
+            places = accumulate(parts, "{}/{}".format, initial=str(root))
+            pairs = zip(parts, islice(places, 1, None), strict=True)
+            names_of[folder] = [part for part, place in pairs if part and place not in self._splits]
         folders, depth = [*names_of.values()], 0
         skips_parts = self._infers and not any(sidecars for _, sidecars in clips)
         while folders:
@@ -272,9 +286,8 @@ class Folder:
             are_splits = all(re.fullmatch(SPLIT, name) for name in names) and not self._by_subfolder
             is_wrapper = are_splits or (len(names) == 1 and names[0] in (root.name, *WRAPPERS))
             is_wrapper |= skips_parts and all(re.fullmatch(PART, name) for name in names)
-            if not (are_splits and len(names) > 1) and (
-                not is_wrapper or len(folders[0]) <= depth + 1
-            ):
+            has_more = len(folders[0]) > depth + 1 or (are_splits and len(names) > 1)
+            if not (is_wrapper and has_more):
                 break
             depth += 1
         return ["".join(names_of[path.rpartition("/")[0]][depth : depth + 1]) for path, _ in clips]
@@ -287,9 +300,8 @@ class Folder:
         beside = [sidecars[".txt"] for _, sidecars in clips if ".txt" in sidecars]
         apart = [path for path in others if path.lower().endswith(".txt")]
         lines = [line for path in _spread(beside) if (line := _first_line(Path(path)))]
-        tracks = sum(map(is_label_file, lines))
         if lines:
-            return 2 * tracks > len(lines)
+            return mostly(map(is_label_file, lines))
         return any(is_label_file(_first_line(Path(path))) for path in _spread(apart))
 
     def _label_files(self) -> dict[Path, Path]:
@@ -312,35 +324,24 @@ class Folder:
         clips, others = self._listing
         if 2 * sum(bool(sidecars) for _, sidecars in clips) >= len(clips) or not others:
             return {}
-        labels: dict[str, set[str]] = {}
-        for (path, _), label in zip(clips, self._labels, strict=True):
-            for name in (path.rpartition("/")[2], id_in(path)):
-                labels.setdefault(name, set()).add(_plain(label))
         runs = tuple(path.removesuffix("run.json") for path in others if path.endswith("/run.json"))
-        kinds: dict[str, list[str]] = {}
+        by_suffix: dict[str, list[str]] = {}
         for path in others:
             name = path.rpartition("/")[2]
             if not (re.search(CREDITS, name) or path.startswith(runs)):
-                kinds.setdefault(name if name in METADATA_FILES else table_suffix(name), []).append(
-                    path
-                )
-        paths = (
-            Path(path)
-            for kind, some in kinds.items()
-            for path in (some if kind in METADATA_FILES else _spread(some))
-        )
-        verdicts = {path: self._describes(path, labels) for path in paths if path.is_file()}
+                by_suffix.setdefault(split_suffix(name)[1], []).append(path)
+        paths = [Path(path) for some in by_suffix.values() for path in _spread(some)]
+        paths = [one for one in paths if one.is_file() and (_is_table(one) or _is_text(one))]
+        labels: Labels = {}
+        for (path, _), label in zip(clips, self._labels, strict=True) if paths else ():
+            for name in (path.rpartition("/")[2], id_in(path)):
+                if label not in (known := labels.get(name, ())):
+                    labels[name] = (*known, label)
+        verdicts = {path: self._describes(path, labels) for path in paths}
         return {path: is_table for path, is_table in verdicts.items() if is_table is not None}
 
-    def _describes(self, path: Path, labels: dict[str, set[str]]) -> bool | None:
-        """Say if a file describes clips as a usable table, or otherwise; None if it does not.
-
-        Args:
-            labels: by each clip's id and file name, those that its subfolders give.
-        """
-        suffix = table_suffix(path.name)
-        if suffix not in TABLE_SUFFIXES and not _is_text(path):
-            return None
+    def _describes(self, path: Path, labels: Labels) -> bool | None:
+        """Say if a file describes clips as a usable table, or otherwise; None if it does not."""
         with suppress(InputError):
             rows = TableFiles({path: path.parent}, self._config, (), Needs()).first_rows()
             if said := [*filter(None, (_said_of(*one, labels) for one in rows))]:
@@ -354,17 +355,17 @@ class Folder:
             words = {word for cell in cells for word in (cell, *cell.split())}
             # A number would be found in any table.
             names = {re.split(r"[/\\]", word)[-1] for word in words if not word.isdecimal()}
-            own = {label for name in names & labels.keys() for label in labels[name]}
+            own = {_plain(label) for name in names & labels.keys() for label in labels[name]}
             is_a_list = len(cells) == 1 and re.split(r"[/\\]", cells[0])[-1] in labels
             if own and not is_a_list and own.isdisjoint(map(_plain, {*cells, *words})):
                 return False
         return None
 
 
-def _said_of(layout: TableLayout, row: Row, labels: dict[str, set[str]]) -> str:
+def _said_of(layout: TableLayout, row: Row, labels: Labels) -> str:
     """Say whether a row gives a clip the `same` label as its subfolder, or `more`; else nothing."""
     known = (labels.get(id_in(name)) for name in layout.names(row).options)
-    if not (own := next(filter(None, known), None)):
+    if not (own := {*map(_plain, next(filter(None, known), ()))}):
         return ""
     given = {*map(_plain, layout.labels_of(row))}
     # A table may number the classes that the subfolders name.
@@ -375,27 +376,24 @@ def _said_of(layout: TableLayout, row: Row, labels: dict[str, set[str]]) -> str:
 def _with_other_audio(clips: list[Found], others: list[str]) -> tuple[list[Found], list[str]]:
     """Move to the clips the files of any other suffix that decode, unless they are copies."""
     by_suffix: dict[str, list[str]] = {}
-    stems = {split_suffix(path)[0] for path, _ in clips} if others else set()
     for path in others:
         stem, suffix = split_suffix(path)
-        is_copy = stem in stems or split_suffix(stem)[1] in CLIP_SUFFIXES
+        # Such as `a.wav.bak`.
+        is_copy = split_suffix(stem)[1] in CLIP_SUFFIXES
         if suffix not in (*SIDECAR_SUFFIXES, *TABLE_SUFFIXES) and not is_copy:
             by_suffix.setdefault(suffix, []).append(path)
     found: list[str] = []
     for suffix, paths in by_suffix.items():
         if any(map(_decodes, _spread(paths, SUFFIX_TRIED))):
             found += paths if suffix else filter(_decodes, paths)
-    rest = dict.fromkeys(others)
-    for path in found:
-        stem = split_suffix(path)[0]
-        names = {
-            one: name + one
-            for one in SIDECAR_SUFFIXES
-            for name in (path, stem)
-            if name + one in rest
-        }
-        clips.append((path, names))
-        for name in (path, *names.values()):
+    if not found:
+        return clips, others
+    rest, stems = dict.fromkeys(others), {split_suffix(path)[0] for path, _ in clips}
+    for path in (path for path in found if split_suffix(path)[0] not in stems):
+        names = product((path, split_suffix(path)[0]), SIDECAR_SUFFIXES)
+        sidecars = {suffix: name + suffix for name, suffix in names if name + suffix in rest}
+        clips.append((path, sidecars))
+        for name in (path, *sidecars.values()):
             rest.pop(name, None)
     return clips, [*rest]
 
@@ -408,12 +406,16 @@ def _decodes(path: str) -> bool:
     return bool(header.rate and header.channels)
 
 
-def _spread(paths: Sequence[str], count: int = FILES_LOOKED_AT) -> Sequence[str]:
-    return paths[:: math.ceil(len(paths) / count) or 1]
+def _spread(many: Sequence[T], count: int = FILES_LOOKED_AT) -> list[T]:
+    return [*many[:: math.ceil(len(many) / count) or 1]]
 
 
 def _plain(label: str) -> str:
     return re.sub(r"[\W_]+", "", label.casefold())
+
+
+def _is_table(path: Path) -> bool:
+    return table_suffix(path.name) in TABLE_SUFFIXES
 
 
 def _is_text(path: Path) -> bool:

@@ -361,6 +361,9 @@ class TableFiles:
                 if {*labels} <= (names := read_label_names(path)).keys():
                     found[tuple(names[label] for label in sorted(labels))] = path, names
         found.pop(tuple(sorted(labels)), None)
+        # The names may be put there later.
+        for folder in () if found or not self._needs.words else folders:
+            watch(folder)
         if len(found) > 1:
             one, other = [path for path, _ in found.values()][:2]
             raise InputError(

@@ -354,8 +354,9 @@ def test_a_folder_is_read_by_its_annotations_at_any_depth(read, files, expected)
         (SITES | {"meta/birds.csv": "datei;art\nnorth/a.wav;wren"}, r"birds\.csv seems to"),
         (SITES | {"captions.json": '{"a.wav": "a wren"}'}, r"captions\.json seems to"),
         (SITES | {"north/a.TextGrid": "xmin = 0"}, r"a\.TextGrid seems to"),
+        (URBAN | {"test.csv": "fname,label\n1-3,dog"}, r"2-8\.wav is in no test\.csv"),
         (SITES | {"captions/a.txt": "a wren"}, r"a\.txt seems to"),
-        (PARTS | {"part1/metadata.csv": "file_name,text\na.wav,x"}, r"part2/a\.wav has no meta"),
+        (PARTS | {"part1/metadata.csv": "file_name,text\na.wav,x"}, r"part2/a\.wav is in no meta"),
         (SITES | {"north/a.txt": "1.0,2.5,wren", "south/a.txt": "3.0,6.0,owl"}, "have times"),
     ],
 )
