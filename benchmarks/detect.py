@@ -176,7 +176,7 @@ def _onset(path: Path) -> float:
 def mixer(data: Path) -> dict[str, Any]:
     """Clips a second from the loader with no workers, on one thread."""
     model = open_clap.create_model(open_clap.model_config(tmodel="text-transformer"))
-    table, rates = f"{data}/esc30/all.csv", {}
+    table, rates = f"{data}/esc30/all.csv::where=split=train,test", {}
     torch.set_num_threads(1)
     for name, source, cache in [
         ("clips", table, 0),

@@ -44,6 +44,7 @@ def test_the_recipe_takes_few_launches_and_never_waits(
 ):
     published("roberta-base")
     recipe = ["--config=htsat-tiny-roberta", "--train-data", recordings / "esc30" / "all.csv"]
+    recipe += ["--train-where=split=train,test"]
     arguments = [*recipe, "--output", tmp_path / "run", "--save-frequency=0", "--workers=3"]
     run = on_null_gpu(arguments, processes, LAST_STEP=5)
     assert "Speed-ups: kernels, CUDA graphs; no compiling (it pays from" in run.stderr
