@@ -63,8 +63,9 @@ def is_of_events(layout: TableLayout) -> bool:
 # ---- Rows that came to be one clip, and differ in a column that nothing read.
 
 CLIPS_COMPARED = ROWS_COMPARED = 100
+BOUND = r"start|begin|stop|onset|offset|\bend\b"
 PLACE = (
-    r"start|begin|stop|onset|offset|\b(end|time|timestamp|sec|secs|seconds?|ms|dur|duration|pos"
+    rf"{BOUND}|\b(time|timestamp|sec|secs|seconds?|ms|dur|duration|pos"
     r"|position|samples?|frames?|seg|segment|chunk|window|chan|channel|track|mic)\b"
 )
 # What tells one annotation from another. `lead_time` is how long it took in Label Studio.
@@ -75,7 +76,7 @@ NO_PLACE = (
 )
 RANGE = r"\W?\d[\d:.]* *(-+>?|\N{EN DASH}|to|,) *\d[\d:.]*\W?"
 # Up to here, whole numbers that differ among a few rows are grades or the annotators' numbers.
-HIGHEST_GRADE, MOST_ANNOTATORS = 10, 5
+HIGHEST_GRADE = MOST_ANNOTATORS = 5
 
 
 class _Differing(NamedTuple):
@@ -111,12 +112,10 @@ def require_same_clips(
         shown = " and ".join(map(repr, [*dict.fromkeys(column.cells[0])][:2]))[:100]
         problem = f"has rows for {row.member or row.file} that differ in {name!r} ({shown})"
         are_flags = len(values) > 1 and all(flag_in(text) is not None for text in values)
+        is_place = _is_place(name, column, after)
         is_about_labels = len({*row.labels}) > 1 and not (row.captions or layout.presence)
-        if (
-            is_about_labels
-            and are_flags
-            and not (name in selected or is_no_place(name) or _is_channel(name, values))
-        ):
+        is_known = name in selected or is_place or is_no_place(name) or _is_channel(name, values)
+        if is_about_labels and are_flags and not is_known:
             raise InputError(
                 f"{problem}, which may say that a label is not heard: select the rows to use, as "
                 f"in ::where={name}={max(values)}"
@@ -130,7 +129,7 @@ def require_same_clips(
                     f"{problem}, and would be one clip: if that is a channel, give "
                     f"--channel-column {name!r}; else --channel-column ''"
                 )
-        elif not layout.start and config.start_column is None and _is_place(name, column, after):
+        elif not layout.start and config.start_column is None and is_place:
             raise InputError(
                 f"{problem}, and would be one clip: if they are stretches, name their times in "
                 "seconds by --start-column and --end-column; else give --start-column ''"
@@ -155,7 +154,8 @@ def _differing(table: ClipTable, column: str) -> _Differing | None:
 def is_no_place(name: str) -> bool:
     """Whether a column's name says that its numbers are ids, scores or the like."""
     words = words_in(name)
-    return bool(re.search(NO_PLACE, words)) or words.endswith("id")
+    is_bound = re.search(BOUND, words) and not re.search("freq|hz", words)
+    return (bool(re.search(NO_PLACE, words)) and not is_bound) or words.endswith("id")
 
 
 def _is_channel(name: str, values: set[str]) -> bool:
@@ -217,9 +217,11 @@ def require_words(name: str, table: ClipTable, config: ReadingConfig, numbers: b
     """
     labels, captions = labels_of(table), captions_of(table)
     for texts, kind in ((captions, "caption"), (labels, "label")):
-        if mostly(bool(re.match(JSON, text) or re.search(TIMED_LINE, text)) for text in texts):
+        odd = [text for text in texts if re.match(JSON, text) or re.search(TIMED_LINE, text)]
+        tracks = [text for text in texts if re.search(r"\d\t[\d.]+(\t|$)", text)]
+        if odd := tracks or (odd if 2 * len(odd) > len(texts) else []):
             raise InputError(
-                f"the {kind}s of {name} are JSON or have times, such as {texts[0][:100]!r}: give "
+                f"the {kind}s of {name} are JSON or have times, such as {odd[0][:100]!r}: give "
                 f"a table with a row for each, or name another column by --{kind}-column"
             )
     columns = [n for n, role in table.reading.columns.items() if role.endswith("labels")]

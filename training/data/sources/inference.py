@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from open_clap.audio.excerpt import Excerpt
@@ -43,6 +44,8 @@ from training.settings.data import ReadingConfig
 ROWS_SAMPLED, FILES_MEASURED = 1000, 100
 # What a time may be off by, as tables round them and encoders pad.
 SLACK_SECONDS = 0.1
+# Up to here, a column named `end` is believed without a look at any file.
+SURELY_SECONDS = 100
 UNREADABLE = Header(0, 0, None, False)
 
 TIME_COLUMN = re.compile(
@@ -52,6 +55,7 @@ TIME_COLUMN = re.compile(
     r" ?(?:time ?(?:stamp|code)?)?(?: in)? ?"
     r"(?:s|sec(?:ond)?s?|h* ?m+ ss|(?P<ms>ms|msecs?|millis(?:econds)?)|(?P<min>min(?:ute)?s?))?"
 )
+BOUNDS = [("start", "end"), ("start", "stop"), ("begin", "end"), ("onset", "offset"), ("t0", "t1")]
 SOME = (str, int, float, list, dict)
 # By its name, the flag with which a column says that a row's label is heard.
 PRESENCE = {
@@ -116,7 +120,7 @@ class Sample:
         for name in self._unused(layout) if layout.labels else ():
             values = {words_in(plain(text)) for text in self._texts(name)}
             wanted = [flag for one, flag in PRESENCE.items() if re.fullmatch(one, words_in(name))]
-            if name in self._selected or not (wanted or values & {"not present", "absent"}):
+            if name in self._selected or not (wanted or values & {"not present", "absent", "neg"}):
                 continue
             if any(flag_in(value) is not None for value in values):
                 return {"presence": (name, all(wanted))}
@@ -140,6 +144,7 @@ class Sample:
             if config.start_column is not None or layout.is_already_cut or is_of_events(layout):
                 return {}
             if not (start := named("start", "onset", "offset")):
+                self._refuse_intervals(unused)
                 return {}
         unused = [name for name in unused if name != start]
         end, duration = layout.end, layout.duration
@@ -147,16 +152,25 @@ class Sample:
             end = named("end", *["offset"] * (_role(start) == "onset"))
             duration = None if end or config.duration_column == "" else named("duration")
             if layout.start and not (end or duration):
-                self._refuse_ends(start, unused)
+                self._refuse_ends(layout, start, unused)
         changes: dict[str, Any] = {"start": start, "end": end, "duration": duration}
         if layout.start:
-            return changes
+            # Large times may be milliseconds, or those of what the files were cut from.
+            ends = (time_in(row.get(end or "")) or 0 for row in self._rows)
+            is_clear = config.start_column or max(ends) < SURELY_SECONDS
+            if is_clear or self._are_stretches(replace(layout, **changes), by_name=True):
+                return changes
+            return dict.fromkeys(changes)
         if layout.labels and (_role(start), _role(end or "")) == ("onset", "offset"):
             return {"event_times": (start, end)}
         return changes if self._are_stretches(replace(layout, **changes)) else {}
 
-    def _are_stretches(self, layout: TableLayout) -> bool:
-        """Whether times are places in the rows' files, and not in what those were cut from."""
+    def _are_stretches(self, layout: TableLayout, by_name: bool = False) -> bool:
+        """Whether times are places in the rows' files, and not in what those were cut from.
+
+        Args:
+            by_name: whether they are, unless the files say otherwise.
+        """
         layout = replace(layout, **self._units(layout))
         stretches: list[tuple[float, float | None, float | None]] = []
         for row, header in self._headers():
@@ -167,7 +181,7 @@ class Sample:
         if not known:
             # With no length to go by, they are places if one file has several.
             names = {tuple(layout.names(row).options) for row in self._rows}
-            if not stretches or (has_end and len(names) < len(self._rows)):
+            if by_name or not stretches or (has_end and len(names) < len(self._rows)):
                 return has_end
         elif has_end:
             fills = [
@@ -176,7 +190,7 @@ class Sample:
             is_cut = (
                 one and start > SLACK_SECONDS for one, (start, *_) in zip(fills, known, strict=True)
             )
-            if all(fills) or mostly(is_cut):
+            if (all(fills) and not by_name) or mostly(is_cut):
                 return False
             # A detector's last window may reach past the end.
             if mostly(start < size and (end or 0) < 2 * size + 1 for start, end, size in known):
@@ -190,11 +204,36 @@ class Sample:
             "give --start-column ''"
         )
 
-    def _refuse_ends(self, start: str, unused: Sequence[str]) -> None:
+    def _refuse_intervals(self, unused: Sequence[str]) -> None:
+        """Refuse a pair such as `call_start` and `call_end`, unless it spans each file."""
+        for start, (first, last) in product(unused, BOUNDS):
+            end = start.replace(first, last)
+            if end == start or end not in unused or is_no_place(start):
+                continue
+            if not precede(*([time_in(row.get(n)) for row in self._rows] for n in (start, end))):
+                continue
+            parts = []
+            for row, header in self._headers():
+                begin, finish = (time_in(row.get(name)) or 0 for name in (start, end))
+                # In seconds, milliseconds or samples.
+                units = [1, 1000, header.rate] if (length := header.seconds or 0) else []
+                fills = any(abs((finish - begin) / one - length) <= SLACK_SECONDS for one in units)
+                parts.append(not fills and any(finish <= length * one for one in units))
+            if mostly(parts):
+                raise InputError(
+                    f"has the columns {start!r} and {end!r}: if a row is that stretch of its file, "
+                    "name them by --start-column and --end-column; else give --start-column ''"
+                )
+
+    def _refuse_ends(self, layout: TableLayout, start: str, unused: Sequence[str]) -> None:
         starts = [time_in(row.get(start)) for row in self._rows]
+        names = [tuple(layout.names(row).options) for row in self._rows]
+        # Stretches of one file rarely all run to its end.
+        overlap = len({*zip(names, starts, strict=True)}) > len({*names})
         for name in unused if len({*starts}) > 1 else ():
             ends = [time_in(row.get(name)) for row in self._rows]
-            if precede(starts, ends) and len({*ends}) > 1 and not is_no_place(name):
+            are_ends = precede(starts, ends) and len({*ends}) > 1
+            if (are_ends or (overlap and all(ends))) and not is_no_place(name):
                 raise InputError(
                     f"has starts and no ends, which its column {name!r} may hold: name it by "
                     "--end-column or --duration-column, or give --end-column '' to hear each file "
@@ -207,6 +246,10 @@ class Sample:
         units = {
             n: 1e-3 if m["ms"] else 60 for n, m in found.items() if m and (m["ms"] or m["min"])
         }
+        if counted := [name for name in found if re.search(r"\bsamples?\b", words_in(name))]:
+            if len(rates := {one.rate for _, one in self._headers()} - {0}) > 1:
+                raise InputError(f"has {counted[0]!r} for files of several rates: give seconds")
+            units |= {name: 1 / rate for name in counted for rate in rates}
         return {"units": units}
 
     def _channel(self, layout: TableLayout) -> dict[str, Any]:

@@ -101,6 +101,8 @@ def test_birdnet_and_epic_sounds_need_only_the_labels_flag(read):
         ("start_time,end_time", "0.5,2.5"),
         ("start_time,end_time", "0,2"),
         ("start_time,end_time", "2024-05-01 05:00:00,2024-05-01 05:00:02"),
+        ("start,end", "130,132"),
+        ("start_sample,end_sample", "3000,5000"),
         ("start_time,views", "30,7"),
         ("from,to", "Paris,Rome"),
         ("duration,channel", "1,1"),
@@ -115,7 +117,10 @@ def test_times_of_what_a_file_was_cut_from_leave_it_whole(read, header, cells):
     [
         ("von,bis", "1,2", "3,6", "differ in 'von' .'1' and '3'.*--start-column"),
         ("sekunde,ort", "1.5,x", "3,x", "differ in 'sekunde'"),
-        ("start_sample,end_sample", "0,2000", "3000,6000", "differ in 'start_sample'"),
+        ("start_sample,end_sample", "0,2000", "3000,6000", "'start_sample' and 'end_sample'"),
+        ("t0,t1", "0,1", "1,2", "'t0' and 't1'"),
+        ("label_start,label_end", "2,3", "5,6", "'label_start' and 'label_end'"),
+        ("at,ort", "3,x", "6,x", "differ in 'at'"),
         ("when,ort", "0:01-0:02,x", "0:03-0:06,x", "differ in 'when'"),
         ("start_time,end_time", "1000,2500", "3000,6000", "column 'start_time'.*_ms"),
         ("start_time,ort", "1,x", "3,x", "column 'start_time'.*--end-column"),
@@ -129,11 +134,28 @@ def test_rows_that_differ_in_what_nothing_read_are_refused(read, header, first, 
     assert read(text, "t.csv", "--literal-reading") == ["a wren thrush"]
 
 
+def test_columns_of_samples_are_read_on_request(read):
+    text = "audio,label,start_sample,end_sample\na.wav,wren,1000,2500\na.wav,thrush,3000,6000"
+    assert read(text, "t.csv::start-column=start_sample::end-column=end_sample") == PLACED
+
+
 def test_starts_beside_a_column_that_may_hold_their_ends(read):
     text = "audio,label,start,fin\na.wav,wren,1,2.5\na.wav,thrush,3,6"
     with pytest.raises(InputError, match=r"column 'fin' may hold.*--end-column"):
         read(text)
     assert read(text, "t.csv", "--end-column=fin") == PLACED
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second", "message"),
+    [
+        ("start,len", "0,2", "3,1.5", "column 'len' may hold"),
+        ("start,end", "0,2000", "3000,5000", "column 'start'.*_ms"),
+    ],
+)
+def test_plain_starts_can_be_in_doubt_too(read, header, first, second, message):
+    with pytest.raises(InputError, match=message):
+        read(f"audio,label,{header}\na.wav,wren,{first}\na.wav,thrush,{second}")
 
 
 def test_what_tells_annotators_apart_does_not_part_a_clip(read):
@@ -358,6 +380,7 @@ def test_a_folder_is_read_by_its_annotations_at_any_depth(read, files, expected)
         (SITES | {"captions/a.txt": "a wren"}, r"a\.txt seems to"),
         (PARTS | {"part1/metadata.csv": "file_name,text\na.wav,x"}, r"part2/a\.wav is in no meta"),
         (SITES | {"north/a.txt": "1.0,2.5,wren", "south/a.txt": "3.0,6.0,owl"}, "have times"),
+        (SITES | {"north/a.txt": "a wren", "south/a.txt": "from\tto\n3\t6"}, "have times"),
     ],
 )
 def test_annotations_that_nothing_would_read_are_refused(read, files, message):
