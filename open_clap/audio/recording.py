@@ -86,4 +86,5 @@ def read_ahead(
                 yield pending.popleft().result
         yield from (future.result for future in pending)
     finally:
-        pool.shutdown(cancel_futures=True)
+        # A run that is asked to stop must not wait for hours of audio to be decoded.
+        pool.shutdown(wait=False, cancel_futures=True)

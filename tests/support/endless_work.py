@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 import tests.support.models  # noqa: F401
+from training.distributed import stopping
 
 
 def endless(*_, **__):
@@ -19,6 +20,7 @@ def endless(*_, **__):
 
 
 if __name__ == "__main__":
+    stopping.STALLED_SECONDS = 0.2
     module, _, name = os.environ["ENDLESS"].partition(":")
     setattr(import_module(module), name, endless)
     runpy.run_module("training.main", run_name="__main__")

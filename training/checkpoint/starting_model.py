@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from open_clap.huggingface import allowing_lacking_weights
 from open_clap.model import CLAP
 from open_clap.towers.huggingface_audio import HuggingFaceAudio
 from open_clap.towers.huggingface_text import HuggingFaceText
@@ -50,12 +51,14 @@ def starting_model(start: Start, stand_in: Path | None = None, to_train: bool = 
         for name in (run.pretrained, run.pretrained_audio, run.pretrained_text)
     )
     torch.manual_seed(torch_seed_for(start.seed, Use.WEIGHTS))
-    return assemble(
-        start.model,
-        whole=whole,
-        audio=audio,
-        text=text,
-        skip_mismatch=run.skip_mismatch,
-        may_swap_text=to_train,
-        initialise=partial(initialise, name=start.init) if start.init else None,
-    )
+    # A run that goes on from a checkpoint keeps the towers that it began with.
+    with allowing_lacking_weights(stand_in is not None):
+        return assemble(
+            start.model,
+            whole=whole,
+            audio=audio,
+            text=text,
+            skip_mismatch=run.skip_mismatch,
+            may_swap_text=to_train,
+            initialise=partial(initialise, name=start.init) if start.init else None,
+        )

@@ -23,6 +23,7 @@ from training.settings.schema import READING
 
 CHECK = {*READING, "val_data", "train_where", "val_where", "exclude"}
 PACK = {*READING, *LOG_MEL_SETTINGS, "exclude", "prompt", "max_bad_fraction", "seed", "pretrained"}
+PACK |= {"label_times"}
 SCORE = {*IN_BULK, "val_data", "val_where"}
 DUPLICATE_COSINE = 0.97
 SOURCE = r"(?i)\.(csv|tsv|jsonl?|ndjson|parquet|arrow|xlsx|scp|tar|tgz)(\.(gz|bz2|xz|zst))?$|::|://"

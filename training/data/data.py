@@ -23,6 +23,7 @@ from open_clap.io.urls import redacted
 from open_clap.model import CLAP, Side
 from training.data.audio_cache import AudioCache, open_audio_cache
 from training.data.augment.effects import Effects
+from training.data.augment.events import check_times, lacks_events
 from training.data.augment.token_dropping import TokenDropping
 from training.data.batch import Batch
 from training.data.classes import Classes
@@ -163,7 +164,8 @@ class Data:
         exclusions = Exclusions.read(config.exclude, catalog)
         self.sources: list[Source] = []
         self._notes: list[str] = []
-        needs = Needs(events=bool(reads), columns=tuple(columns))
+        follows = self._follows_times = config.label_times == "follow"
+        needs = Needs(events=bool(reads), times=follows, columns=tuple(columns))
         for spec in specs:
             whole = catalog.open(spec, config.train_where, streaming, needs)
             require_few_bad(whole.name, len(whole), whole.omissions, config)
@@ -177,6 +179,10 @@ class Data:
                 source = source.share(config.dataset_proportion, loop.seed)
             if not len(source):
                 raise InputError(f"--exclude or --dataset-proportion leaves no clip of {spec.name}")
+            if follows:
+                check_times(source, settings.model.front_end, config, sample=True)
+            # Otherwise times just say which labels a crop has.
+            source.has_events &= bool(reads or spec.clips_of_scenes)
             self.sources.append(source)
         self._reads = reads
         if "frames" in reads and not any(source.has_events for source in self.sources):
@@ -184,6 +190,9 @@ class Data:
                 "a loss term reads frames, and the training data has no times: give a table of "
                 f"events, or mix scenes with --train-data scenes:{redacted(specs[0].location)}"
             )
+        timed = [source for source in self.sources if source.has_events]
+        if follows and timed and "frames" in reads and all(map(lacks_events, timed)):
+            raise InputError(f"a loss term reads frames, and {timed[0].name} has no event")
         self._weights = [spec.weight for spec in specs]
         self._locations = [spec.location for spec in specs]
         self.order = self._order()
@@ -299,6 +308,8 @@ class Data:
             seed=settings.loop.seed,
             int16_audio=effects and config.int16_audio and not settings.augment.changes_level,
             views=settings.shortcuts.cache_views,
+            follows_times=self._follows_times,
+            slowest=min((1, *settings.augment.speed_factor)) if self._follows_times else 1,
         )
 
     def training_batches(

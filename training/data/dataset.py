@@ -128,7 +128,7 @@ class TrainingSet:
         is_plain = not (self.augment.changes_level or masks.time_masks or masks.mel_masks)
         source, index = self.sources[which], clip - self._starts[which]
         audio = source.excerpt(index) if is_plain else None
-        if audio and source.annotations(index).events:
+        if audio and source.annotations(index).known_events:
             audio = None
         form = self.models[0].reader.as_log_mels, self.int16_audio
         return Wanted(audio, (self.seed, clip, view, bool(self.views), form))
@@ -352,7 +352,7 @@ class TrainingSet:
             [] if is_stored else draw_stripes(self.spec_augment, frames, front_end.mels, random)
         )
         caption = captions[choice]
-        if whole.events and any("text" in one.stored for one in models):
+        if whole.known_events and any("text" in one.stored for one in models):
             choice = self.captions(clip).index(caption)
         said = caption, choice
         return TrainingSample(which, clip, item, audio, places, *said, stripes, swapped, events)
@@ -360,12 +360,13 @@ class TrainingSet:
     def _with_labels_heard(self, item: Item, place: float) -> Item:
         """Crop a clip whose labels have times, and keep those that are heard, without the times."""
         about, reader = item.annotations, self.models[0].reader
-        labels, times = about.labels, about.events if self.follows_times else ()
+        labels, times = about.labels, about.known_events if self.follows_times else ()
         # Under fusion the model hears all that a caption describes.
         if times and not (about.captions and reader.front_end.data_truncating == "fusion"):
             require_most_in_time(item, times, length := reader.seconds(item))
             item = crop_at_event(item, times, length, self._crop_seconds, place)
-            labels = item.annotations.labels
+            timed = {one.label for one in times} if about.events is None else {*labels}
+            labels = [one for one in labels if one not in timed or one in item.annotations.labels]
         return item._replace(annotations=Annotations(about.captions, labels))
 
     @property

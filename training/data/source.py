@@ -18,7 +18,7 @@ from open_clap.audio.decode import Waveform
 from open_clap.audio.excerpt import Excerpt
 from open_clap.config import fill_prompts
 from open_clap.errors import AudioError, InputError
-from open_clap.events import Event, merge_events
+from open_clap.events import Event, EventArray, merge_events
 from open_clap.messages import printable
 from training.data.captions import spoken, tell_order
 from training.data.seeding import Use, random_for
@@ -31,7 +31,7 @@ LOG_MEL_SUFFIX = ".npy"
 
 Suspects = Callable[["Source"], Sequence[int]]
 PROBLEMS_SHOWN = 20
-CLIPS_SAMPLED = 5000
+CLIPS_SAMPLED, MANY_EVENTS = 5000, 100
 # So many absent files say nothing about a small table.
 ABSENT_BY_CHANCE = 2
 LABELS_SHOWN, COLUMNS_SHOWN, CHARACTERS_SHOWN = 5, 12, 100
@@ -45,11 +45,18 @@ class Annotations:
     labels: Sequence[str] = ()
     events: Sequence[Event] | None = None
     """All that is heard in it, by onset; None for a clip with no times."""
+    some_events: Sequence[Event] = ()
+    """If just some of its labels have times, their events."""
 
     @classmethod
     def timed(cls, captions: Sequence[str], events: Iterable[Event]) -> Self:
         merged = merge_events(events)
-        return cls(captions, [*dict.fromkeys(event.label for event in merged)], merged)
+        labels = [*dict.fromkeys(event.label for event in merged)]
+        return cls(captions, labels, EventArray(merged) if len(merged) > MANY_EVENTS else merged)
+
+    @property
+    def known_events(self) -> Sequence[Event]:
+        return self.events or self.some_events
 
     def texts(self, prompts: Sequence[str]) -> Sequence[str]:
         """The captions or, for a clip that has none, its events or labels put into the prompts."""
@@ -101,6 +108,8 @@ class Needs(NamedTuple):
     audio: bool = True
     events: bool = False
     """Whether times are read. If not, an event gives just its label."""
+    times: bool = False
+    """Whether, without `events`, the same rows and labels come with any times that they have."""
     columns: tuple[str, ...] = ()
     """Those that each `Item` is to carry."""
     words: bool = True
@@ -159,7 +168,7 @@ class Source(ABC):
     has_log_mels = False
     """Whether any clip is stored as a spectrogram."""
     has_events = False
-    """Whether its clips may say when their sounds are heard."""
+    """Whether its clips may say when their sounds are heard, for a job that `Needs.events`."""
     front_ends: Sequence[str] = ()
     """How those were made, as far as is known: each distinct description, as JSON."""
 

@@ -23,6 +23,7 @@ from open_clap.io.cache import stamp
 from open_clap.messages import valid_unicode
 from training.data.source import (
     LOG_MEL_SUFFIX,
+    MANY_EVENTS,
     Annotations,
     Item,
     Omissions,
@@ -213,6 +214,8 @@ class TableSource(Source):
             raise InputError(f"the column {min(lacking)} is asked for, and {name} has none")
         archives = pc.unique(arrow["file"].filter(arrow["offset"].is_valid()))
         self._stamps = {name: stamp(name) for name in map(os.fsdecode, archives.to_pylist())}
+        self._crowded: dict[int, tuple[str, Item]] = {}
+        """The file and the item of each clip with so many events that it is slow to read."""
         self.has_events = arrow["events"].null_count < len(table)
         self.has_log_mels = LOG_MEL_SUFFIX in pc.unique(arrow["suffix"]).to_pylist()
         if self.has_log_mels:
@@ -222,16 +225,20 @@ class TableSource(Source):
         return len(self.table)
 
     def item(self, index: int) -> Item:
-        row = self.table.row(index)
+        file, item = self._crowded.get(index) or self._read(index)
         # In another archive, the same offset would hold another clip. One that is gone has none.
-        then = self._stamps.get(row.file)
-        if then and (now := stamp(row.file)) and now[:2] != then[:2]:
-            raise InputError(
-                f"{row.file} has changed since it was indexed: run the same command again"
-            )
-        columns = self._columns.items()
+        then = self._stamps.get(file)
+        if then and (now := stamp(file)) and now[:2] != then[:2]:
+            raise InputError(f"{file} has changed since it was indexed: run the same command again")
+        return item
+
+    def _read(self, index: int) -> tuple[str, Item]:
+        row, columns = self.table.row(index), self._columns.items()
         cells = {given: cell_text(self.table.cells(index, name)[0]) for given, name in columns}
-        return Item(row.id, excerpt_of(row), row.member or row.file, annotations_of(row), cells)
+        item = Item(row.id, excerpt_of(row), row.member or row.file, annotations_of(row), cells)
+        if len(row.events or ()) > MANY_EVENTS:
+            self._crowded[index] = row.file, item
+        return row.file, item
 
     def source_rows(self, index: int) -> list[SourceRow]:
         table, clip = self.table, self.table.row(index)
@@ -255,9 +262,12 @@ class TableSource(Source):
 
 def annotations_of(row: ClipRow) -> Annotations:
     """A clip that has any label without times has no events, since they are not all known."""
-    if row.events is not None and len(row.events) == len(row.labels):
-        return Annotations.timed(row.captions, (Event(*one) for one in row.events))
-    return Annotations(row.captions, [*dict.fromkeys(row.labels)])
+    if row.events is None:
+        return Annotations(row.captions, [*dict.fromkeys(row.labels)])
+    timed = Annotations.timed(row.captions, (Event(*one) for one in row.events))
+    if len(row.events) == len(row.labels):
+        return timed
+    return Annotations(row.captions, [*dict.fromkeys(row.labels)], None, timed.known_events)
 
 
 def excerpt_of(row: ClipRow) -> Excerpt:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -101,15 +102,16 @@ def _retrieve(
     captions = [[text for some in clips for text in some] for clips in by_set]
     # All at once, so that a caption which two sets share ties exactly when they are pooled.
     texts = sets[0].embedder.texts(model, [text for some in captions for text in some])
-    scored = []
+    scored, stoppable = [], sets[0].embedder.world.unless_stopped
     for number, text in enumerate(texts.split([*map(len, captions)])):
         data, embedded = sets[number], audio[number]
         if can_be_ranked(data.name, embedded.rows, text):
             scored.append(EmbeddedSet(embedded.rows, text, [*map(len, by_set[number])]))
-            found, outcome = _retrieval(model, scored[-1:]), outcomes[data.name]
+            found, outcome = stoppable(partial(_retrieval, model, scored[-1:])), outcomes[data.name]
             sample = _sample(model, scored[-1], captions[number])
             outcome.retrieved = Retrieved(embedded.clips, captions[number], found, sample)
-            outcome.metrics |= {"num_captions": len(text), **found.metrics(data.resamples)}
+            metrics = stoppable(partial(found.metrics, data.resamples))
+            outcome.metrics |= {"num_captions": len(text), **metrics}
             if cut := model.tokenizer.count_cut(captions[number]):
                 outcome.metrics["num_captions_cut"] = cut
             distinct = text[[*{one: row for row, one in enumerate(captions[number])}.values()]]
@@ -119,7 +121,7 @@ def _retrieve(
         for name, value in (pair for one in outcomes.values() for pair in one.metrics.items()):
             if name.startswith("num_"):
                 counts[name] = counts.get(name, 0) + value
-        metrics = _retrieval(model, scored).metrics(sets[0].resamples)
+        metrics = stoppable(lambda: _retrieval(model, scored).metrics(sets[0].resamples))
         outcomes[pooled_name(sets)] = Outcome(counts | metrics)
 
 
@@ -143,7 +145,9 @@ def _classify(model: CLAP, data: ValidationSet, embedded: Embedded, outcome: Out
     )
     probabilities = (_scale(model) * cosines).softmax(1)
     if found := outcome.add_classes(data, embedded.clips, data.classes, cosines, probabilities):
-        metrics = found.metrics(classification.ZERO_SHOT_METRICS, data.resamples)
+        metrics = data.embedder.world.unless_stopped(
+            partial(found.metrics, classification.ZERO_SHOT_METRICS, data.resamples)
+        )
         outcome.metrics |= {f"zero_shot_{name}": value for name, value in metrics.items()}
 
 

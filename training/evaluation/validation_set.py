@@ -14,6 +14,7 @@ import numpy as np
 from open_clap.audio.excerpt import AudioFile, Excerpt
 from open_clap.errors import AudioError, InputError
 from open_clap.model import CLAP, Side
+from training.data.augment.events import check_times
 from training.data.captions import spoken
 from training.data.classes import Classes, read_descriptions
 from training.data.source import Annotations, Needs, Source
@@ -125,8 +126,10 @@ class ValidationSet:
             log.info("%s: %s, so no model has a high R@1%s", self.name, shared, instead)
 
     def require_usable_clip(self, model: CLAP) -> None:
-        """Find out now, not after hours of training, if nothing here can be decoded."""
+        """Find out now, not after hours of training, if times are wrong or nothing is decoded."""
         reader = self.embedder.reader(model, self.source)
+        if self.embedder.loading.label_times == "follow":
+            check_times(self.source, reader.front_end, self.embedder.loading)
         for index in range(len(self.source)):
             try:
                 reader.read(self.source.item(index))
@@ -152,10 +155,11 @@ def open_validation(
         if len(own) > 1:
             raise InputError(f"give {spec.name} val-every or val-frequency, not both")
         unset: dict = {"val_every": None, "val_frequency": None} if own else {}
+        needs = Needs(events=timed, words=not descriptions)
         sets.append(
             ValidationSet(
                 spec=spec,
-                source=catalog.open(spec, data.val_where, needs=Needs(events=timed)),
+                source=catalog.open(spec, data.val_where, needs=needs),
                 where=data.val_where,
                 prompts=prompts,
                 listed_classes=Classes.read(classes) if classes else None,

@@ -142,7 +142,7 @@ def pack_source(
     workers = config.workers_or(usable_cores())
     catalog = Catalog(config, IndexCache.create(config, workers))
     spec = Spec.parse(source)
-    clips = catalog.open(spec, needs=Needs(events=True))
+    clips = catalog.open(spec, needs=Needs(events=config.label_times == "follow"))
     clips = Exclusions.read(config.exclude, catalog).apply(clips, spec)
     members = _members(clips, form, config, front_end)
     late = 0 if clips.has_log_mels else check_times(clips, front_end, config)

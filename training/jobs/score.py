@@ -21,7 +21,7 @@ from open_clap.io.claims import SCORES, SCORES_PAGE, claim, replacing
 from open_clap.messages import valid_unicode
 from open_clap.scores import paired_scores
 from training.data.clip_reader import ClipReader
-from training.data.source import Item, Source, warn_of_omissions
+from training.data.source import Item, Needs, Source, warn_of_omissions
 from training.data.sources.catalog import Catalog
 from training.data.sources.formats.cells import SCORE
 from training.data.sources.laion_layout import validation_specs
@@ -131,7 +131,10 @@ def score_source(
         target = world.on_main(lambda: _target(output, pairs))
         specs = validation_specs(settings.data)
         tests = world.run_on_all_ranks(
-            lambda: [catalog.open(one, settings.data.val_where) for one in specs]
+            lambda: [
+                catalog.open(one, settings.data.val_where, needs=Needs(everything=True))
+                for one in specs
+            ]
         )
         for source in (pairs.source, *tests):
             warn_of_omissions(source)

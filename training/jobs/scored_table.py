@@ -15,7 +15,7 @@ from open_clap.audio.excerpt import Excerpt
 from open_clap.inference import batched
 from open_clap.io.atomic import new_file, writing_to
 from open_clap.io.claims import SCORES, replacing
-from training.data.source import Item
+from training.data.source import Item, Needs
 from training.data.sources.catalog import Catalog
 from training.data.sources.columns import find_layout
 from training.data.sources.finder import IN_SHARD
@@ -26,7 +26,7 @@ from training.evaluation.reports.details import write_csv
 from training.settings.data import ReadingConfig
 
 ROWS_AT_ONCE = 4096
-OWN = ("audio", "start", "end", "caption", "label")
+OWN = ("audio", "start", "end", "channel", "caption", "label")
 
 
 class Pair(NamedTuple):
@@ -42,7 +42,7 @@ class ScoredSource:
 
     def __init__(self, spec: Spec, catalog: Catalog) -> None:
         self._prompts, self._cache = catalog.config.prompt, catalog.cache.folder
-        self.source, table = catalog.open(spec), catalog.table(spec)
+        self.source, table = catalog.open(spec, needs=Needs(everything=True)), catalog.table(spec)
         self.files = table.files if table else []
         """Those of its table."""
 
@@ -59,6 +59,8 @@ class ScoredSource:
         if isinstance(audio, Excerpt) and (audio.start or audio.end is not None):
             where["start"] = repr(audio.start)
             where["end"] = "" if audio.end is None else repr(audio.end)
+        if isinstance(audio, Excerpt) and audio.channel is not None:
+            where["channel"] = str(audio.channel)
         for order, about, cells in self.source.source_rows(clip):
             labels, cells = about.labels, cells if self.files else {"id": item.id, **cells}
             label = labels[0] if len(labels) == 1 else json.dumps(labels, ensure_ascii=False)

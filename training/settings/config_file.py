@@ -216,6 +216,7 @@ OWN_TO_A_RUN = (
 FORMER_DEFAULTS: dict[str, Any] = {
     "max_warmup_share": None,
     "long_clips": "centre",
+    "label_times": "ignore",
     "literal_reading": True,
 }
 

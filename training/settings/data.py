@@ -52,7 +52,8 @@ class ReadingConfig:
     """Use a table however many of its files are absent. Results count them in num_missing."""
     literal_reading: bool = False
     """Read a source by the flags and the plainest names alone. Nothing is inferred from what else
-    it holds, or refused for it: splits, absent files, other columns and other tables."""
+    it holds, or refused for it: splits, absent files, other columns and other tables. A stream
+    takes its first folder's sizes.json for all."""
     train_num_samples: int | None = None
     """Clips in a streamed source, in place of its sizes.json."""
 
@@ -117,6 +118,9 @@ class DataConfig:
     long_clips: Literal["whole", "centre"] = "whole"
     """What evaluation hears of a clip that is longer than --clip-seconds: the mean of windows that
     cover it, as every other command does, or one window at its centre."""
+    label_times: Literal["follow", "ignore"] = "follow"
+    """Where labels have an onset and an offset, a training crop gets just those that sound in it.
+    ignore is for times that are not within the files: a clip keeps all its labels, unchecked."""
     max_bad_fraction: float = 0.1
     """Stop once more than this share of the training clips are unusable, or of a table's files
     absent."""

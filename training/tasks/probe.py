@@ -61,8 +61,11 @@ def probe_losses(outputs: Tensor, targets: Tensor, loss: ProbeLoss) -> Tensor:
 
 
 def as_targets(truth: Tensor, loss: ProbeLoss) -> Tensor:
-    """Turn multi-hot labels into targets. Under `ce`, a clip's labels share a weight of 1."""
-    return truth / truth.sum(1, keepdim=True) if loss == "ce" else truth
+    """Turn multi-hot labels into targets. Under `ce`, a clip's labels share a weight of 1.
+
+    A crop may have none of the classes, and then has no loss under `ce`.
+    """
+    return truth / truth.sum(1, keepdim=True).clamp(min=1) if loss == "ce" else truth
 
 
 class ProbeTask(Task):
@@ -75,7 +78,7 @@ class ProbeTask(Task):
     def __init__(self, settings: Settings, world: World) -> None:
         # Stored features take so little work that each rank trains the same head on all of them.
         group = World(device=world.device) if settings.embeds_once else world
-        data = Data(settings, world, streaming=False, shrink_to=group.size)
+        data = Data(settings, world, streaming=False, shrink_to=group.size, words=False)
         super().__init__(settings, world, data)
         self.data_parallel_group = group
         if not self.validation:
@@ -172,7 +175,7 @@ class ProbeTask(Task):
         if found := outcome.add_classes(data, outputs.clips, classes, outputs.rows, chances):
             targets = as_targets(found.truth.float(), config.lp_loss)
             outcome.metrics |= {
-                **found.metrics(config.metrics, data.resamples),
+                **self.world.unless_stopped(lambda: found.metrics(config.metrics, data.resamples)),
                 "loss": probe_losses(found.scores, targets, config.lp_loss).mean().item(),
             }
         return outcome

@@ -8,8 +8,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from open_clap import InputError, create_model, model_config
-from open_clap.huggingface import load_encoder
+from open_clap.huggingface import allowing_lacking_weights, load_encoder
 from tests.support.models import tiny_encoder, tiny_model
+from tests.support.runs import assert_identical, train, unfinish, weights
+from training.checkpoint import starting_model
 
 QUERY = "encoder.layer.1.attention.self.query.weight"
 
@@ -71,3 +73,18 @@ def test_a_decoder_may_be_absent_unless_it_is_the_whole_model(tmp_path):
     rewrite(tmp_path / "opt", without("decoder.layers."))
     with pytest.raises(InputError, match=r"decoder\.layers\.0"):
         load_encoder("text encoder", tmp_path / "opt", weights=True)
+
+
+def test_a_run_that_began_with_such_an_encoder_still_resumes(roberta, table, tmp_path, monkeypatch):
+    rewrite(folder := shutil.copytree(roberta, tmp_path / "text"), without(QUERY))
+    run, extra = tmp_path / "run", f"--tmodel {folder} --freeze-text --max-steps 2 --save-every 1"
+    with pytest.raises(InputError, match="is missing"):
+        train(table, tmp_path / "refused", extra)
+    with monkeypatch.context() as patch:
+        lenient = allowing_lacking_weights(True)
+        patch.setattr(starting_model, "allowing_lacking_weights", lambda _: lenient)
+        train(table, run, extra)
+    expected = {name: one.clone() for name, one in weights(run).items()}
+    unfinish(run, keep_step=1)
+    train(table, run, extra)
+    assert_identical(weights(run), expected)

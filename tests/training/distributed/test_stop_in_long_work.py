@@ -19,6 +19,8 @@ from training.distributed import stopping
         # The first rank has all the recordings, and the signal goes to the other.
         ("detection:recording_of", 2),
         ("detection:detection_metrics", 1),
+        ("retrieval:rank", 1),
+        ("classification:intervals", 1),
     ],
 )
 def test_a_run_is_saved_in_the_middle_of_endless_work(tmp_path, work, processes):

@@ -54,7 +54,7 @@ def check_times(
         # A clip that cannot be read is reported by the job itself.
         with suppress(AudioError):
             length = reader.seconds(item := source.item(clip))
-            events = item.annotations.events or ()
+            events = item.annotations.known_events
             late += [_told(item, one, length) for one in events if is_late(one, length)]
             total, hours = total + len(events), hours + length / 3600
         if sample and hours > HOURS_SAMPLED:

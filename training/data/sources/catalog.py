@@ -60,7 +60,8 @@ class Catalog:
             from training.data.augment.scenes import Scenes
 
             source = self.open(clips, where, needs=needs._replace(texts=True, events=True))
-            return Scenes(spec.name, source, self.config.read_timeout)
+            seeks = self.config.label_times == "follow"
+            return Scenes(spec.name, source, self.config.read_timeout, seeks)
         conditions = [Condition.parse(text) for text in (*where, *spec.values("where"))]
         reading, selected = spec.reading(self.config.reading), {one.column for one in conditions}
         is_checked = needs.texts and needs.audio and not reading.literal_reading
@@ -97,7 +98,7 @@ class Catalog:
                 raise InputError(f"the column {column} is asked for, and {spec.name} has none")
             if spec.location in SYNTHETIC:
                 return Synthetic(spec.name, SYNTHETIC[spec.location])
-            choice = choice._replace(needs=Needs())
+            choice = choice._replace(needs=Needs(times=needs.times))
             stream = Stream(
                 spec.name, spec.location, reading.train_num_samples, choice, self.config
             )

@@ -334,11 +334,14 @@ def tidy_with_events(
         None for a row that says that nothing is heard, if the job needs texts and no events.
     """
     has_text = bool("".join([*captions, *labels]).strip())
-    if (has_text and not needs.events) or (given := read_events()) is None:
+    is_timed = needs.events or (needs.times and any(map(str.strip, labels)))
+    if (has_text and not is_timed) or (given := read_events()) is None:
         return *tidy_texts(captions, labels, needs.texts), None
     cells = [(onset, offset, tidy_texts([], [label])[1][0]) for onset, offset, label in given]
     names = [name for *_, name in cells]
-    if needs.events:
+    if has_text and not needs.events and {*names} != {*tidy_texts([], labels)[1]}:
+        return *tidy_texts(captions, labels), None
+    if needs.events or (needs.times and names):
         return tidy_texts(captions, [], needed=False)[0], names, [_event(*one) for one in cells]
     return ([], [*dict.fromkeys(names)], None) if names or not needs.texts else None
 

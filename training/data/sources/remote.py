@@ -68,14 +68,17 @@ def expand_remote(location: str, timeout: float) -> list[str]:
     return found
 
 
-def list_shards(location: str, timeout: float, sized: bool) -> list[tuple[str, int]]:
+def list_shards(
+    location: str, timeout: float, sized: bool, one_folder: bool = False
+) -> list[tuple[str, int]]:
     """List a location's remote shards, each with its number of clips, or 0 if that is not known.
 
     Each folder has a `sizes.json` of its own. A location that ends in a slash stands for the shards
-    that this file lists.
+    that this file lists. With `one_folder`, only the first folder's is read.
     """
     urls, shown = expand_remote(location, timeout), redacted(location)
     if is_folder(location):
+        urls = urls[:1] if one_folder else urls
         return [shard for url in urls for shard in _shards_in_folder(url, timeout, sized)]
     if not sized:
         return [(url, 0) for url in urls]
@@ -83,7 +86,7 @@ def list_shards(location: str, timeout: float, sized: bool) -> list[tuple[str, i
     read_sizes = cache(partial(_read_sizes, timeout=timeout))
     for url in urls:
         try:
-            sizes = read_sizes(listing := _beside(url, SIZES_FILE))
+            sizes = read_sizes(listing := _beside(urls[0] if one_folder else url, SIZES_FILE))
         except InputError as error:
             raise InputError(f"{error}; without a {SIZES_FILE}, {advice}") from error
         if file_name(url) not in sizes:
@@ -163,7 +166,9 @@ class Stream(Source):
         self, name: str, location: str, clips: int | None, choice: TextChoice, config: DataConfig
     ) -> None:
         self.name, self._choice, self._config = name, choice, config
-        listed = list_shards(location, config.read_timeout, sized=not clips)
+        listed = list_shards(
+            location, config.read_timeout, not clips, config.reading.literal_reading
+        )
         self._shards = [url for url, _ in listed]
         self._sizes = {url: size or -(-(clips or 0) // len(listed)) for url, size in listed}
         self._clips = clips or sum(self._sizes.values())

@@ -148,6 +148,9 @@ def test_each_folder_has_its_own_sizes(server, tmp_path, form):
     stream = open_source(location, training=True)
     assert len(stream) == len(open_source(location)) == 12
     assert sorted(drawn(stream, 12)) == sorted([*range(3), *range(9)])
+    assert len(open_source(location, "--literal-reading", training=True)) == (
+        3 if form.endswith("/") else 6
+    )
     (tmp_path / "b" / "sizes.json").unlink()
     with pytest.raises(InputError, match=r"b/sizes\.json"):
         open_source(location, training=True)

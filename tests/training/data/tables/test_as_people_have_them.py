@@ -576,3 +576,13 @@ def test_a_run_that_began_on_what_is_now_refused_goes_on_by_the_same_command(tmp
     assert column(run, "loss") == losses and "Resuming" in (run / "out.log").read_text()
     with pytest.raises(InputError, match="6 of the 20 rows"):
         train(table, tmp_path / "new", extra)
+
+
+def test_a_scored_table_keeps_its_channels_and_splits(read, tmp_path, model_folder):
+    read("audio,caption,channel\ntwo.wav,x,R")
+    write_files(tmp_path / "set", captioned("train", "test"))
+    for name in ("t.csv", "set"):
+        output = f"--output={tmp_path}/scored-{name[0]}.csv"
+        call("score", [f"{tmp_path}/{name}", f"--pretrained={model_folder}", output], "open-clap")
+    assert read({}, "scored-t.csv") == ["two #1 x"]
+    assert read({}, "scored-s.csv::where=split=test") == ["set/test/a x"]
