@@ -261,7 +261,7 @@ def _scored(
         raise InputError("there are no phrases to listen for")
     with inferring(scorer.model, gradients=False):
         columns = scorer.phrases(phrases, prompt)
-        recording = open_audio(audio, sample_rate, scorer.model.config.front_end.sample_rate)
+        recording = open_audio(audio, sample_rate, scorer.model.config.front_end)
         ((_, edges, scores),) = scorer.scores([(None, recording)], columns, progress)
     return edges, scores
 

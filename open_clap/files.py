@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from open_clap.audio.arrays import open_audio
 from open_clap.audio.excerpt import AUDIO_SUFFIXES, Excerpt
 from open_clap.audio.fit import Clip, covering_clips
 from open_clap.audio.recording import Recording, read_ahead
@@ -54,8 +55,9 @@ def each_usable(
 def open_files(
     model: CLAP, paths: Sequence[str], skipped: list[str]
 ) -> Iterator[tuple[str, Recording]]:
-    rate = model.config.front_end.sample_rate
-    reads = read_ahead(lambda path: Recording.open(path, rate), paths, model.device)
+    reads = read_ahead(
+        lambda one: open_audio(one, None, model.config.front_end), paths, model.device
+    )
     return each_usable(paths, reads, skipped)
 
 
@@ -70,7 +72,7 @@ def embed_files(
     framing = model.config.front_end
 
     def cut(number: int) -> Iterator[Clip]:
-        return covering_clips(Recording.open(paths[number], framing.sample_rate), framing)
+        return covering_clips(open_audio(paths[number], None, framing), framing)
 
     def skip(number: int, error: AudioError) -> None:
         log.warning("skipped %s", error)

@@ -109,7 +109,7 @@ def embed_windows(
     rate, (window, hop) = framing.sample_rate, window_samples(framing, window_seconds, hop_seconds)
 
     with inferring(model, gradients=_needs_gradients([audio])):
-        recording = open_audio(audio, sample_rate, rate)
+        recording = open_audio(audio, sample_rate, framing)
         starts = window_starts(recording.length, window, hop)
         spans = recording.spans((start, start + window) for start in bar(starts, "clip", progress))
         clips = enumerate(filled(span, framing) for span in spans)
@@ -227,8 +227,7 @@ def best_first(labels: Iterable[str], scores: Tensor) -> dict[str, float]:
 def open_recordings(
     model: Encoder, items: Sequence[Audio], sample_rate: float | None, progress: bool | None
 ) -> Iterator[Recording]:
-    rate = model.config.front_end.sample_rate
-    opened = partial(open_audio, sample_rate=sample_rate, model_rate=rate)
+    opened = partial(open_audio, sample_rate=sample_rate, front_end=model.config.front_end)
     return (get() for get in read_ahead(opened, bar(items, "clip", progress), model.device))
 
 

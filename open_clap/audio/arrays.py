@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from open_clap.audio.decode import CANCELLED, require_in_range, resample
+from open_clap.audio.decode import CANCELLED, require_in_range, resample, warn_if_unheard
 from open_clap.audio.excerpt import AudioFile
 from open_clap.audio.packets import warn_once
 from open_clap.audio.recording import Recording
+from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 
 Audio = AudioFile | np.ndarray | Tensor
@@ -37,10 +38,11 @@ def split_audio(audio: Audio | Iterable[Audio]) -> tuple[list[Audio], bool]:
     return [audio], True
 
 
-def open_audio(audio: Audio, sample_rate: float | None, model_rate: int) -> Recording:
+def open_audio(audio: Audio, sample_rate: float | None, front_end: FrontEndConfig) -> Recording:
     """Mix down and resample. `sample_rate` is that of an array; a file knows its own."""
+    model_rate = front_end.sample_rate
     if isinstance(audio, str | PathLike | bytes):
-        return Recording.open(audio, model_rate)
+        return Recording.open(audio, model_rate, fmax=front_end.fmax)
     if not isinstance(audio, np.ndarray | Tensor):
         raise InputError(
             f"audio must be a path, bytes, an array or a tensor, got {type(audio).__name__}"
@@ -48,6 +50,7 @@ def open_audio(audio: Audio, sample_rate: float | None, model_rate: int) -> Reco
     if sample_rate is None or not sample_rate > 0:
         raise InputError(f"an array needs its rate in Hz as sample_rate=, got {sample_rate}")
     waveform = as_mono(audio)
+    warn_if_unheard(waveform.detach().numpy(), sample_rate, front_end.fmax, "an array")
     if sample_rate != model_rate:
         waveform = _Resample.apply(waveform, sample_rate, model_rate)
     if not len(waveform):

@@ -28,6 +28,8 @@ CHUNK_SAMPLES = 1 << 20
 CANCELLED = 0.01
 # Floats that were saved at the scale of 32-bit integers still pass.
 MAX_SAMPLE = 2.0**32
+# A sound is named if this share of its energy is too high for the model.
+UNHEARD_SHARE, PAIRS_GLANCED_AT = 0.8, 4096
 
 
 def read_audio(file: AudioFile | Excerpt, sample_rate: int) -> Waveform:
@@ -45,24 +47,47 @@ def read_audio(file: AudioFile | Excerpt, sample_rate: int) -> Waveform:
 
 
 def stream_audio(
-    file: AudioFile | Excerpt, sample_rate: int, crop: Crop | None = None
+    file: AudioFile | Excerpt, sample_rate: int, crop: Crop | None = None, fmax: float = math.inf
 ) -> Iterator[Waveform]:
     """Yield what `read_audio` returns in chunks, holding only one at a time.
 
     Args:
         crop: all that is needed of a long file.
+        fmax: the highest pitch that the model hears, for `warn_if_unheard`.
     """
     excerpt, samples = Excerpt.of(file), 0
     # Joined MP3 and Ogg files can change their rate and channels part-way.
     for rate, chunks in groupby(stream_channels(excerpt, crop), itemgetter(0)):
-        for chunk in _resampled(
-            (mix_down(some, excerpt.name) for _, some in chunks), rate, sample_rate
-        ):
+        mono = (mix_down(some, excerpt.name) for _, some in chunks)
+        checked = (warn_if_unheard(some, rate, fmax, excerpt.name) for some in mono)
+        for chunk in _resampled(checked, rate, sample_rate):
             require_in_range(chunk, f"{excerpt.name}:")
             samples += len(chunk)
             yield chunk
     if not samples:
         raise AudioError(f"{excerpt.name}: has no samples")
+
+
+def warn_if_unheard(waveform: Waveform, rate: float, fmax: float, name: str) -> Waveform:
+    """Name a sound that lies above `fmax`, as a bat's call may, and return it as it is."""
+    if 2 * fmax >= rate or len(waveform) < 2:
+        return waveform
+    # Neighbouring samples differ most at a high pitch, so a glance at some clears most sounds.
+    step = len(waveform) // PAIRS_GLANCED_AT | 1
+    some, following = waveform[:-1:step].astype(float), waveform[1::step]
+    with np.errstate(all="ignore"):
+        least = UNHEARD_SHARE * 4 * math.sin(math.pi * fmax / rate) ** 2
+        if not np.square(following - some).mean() > 0.7 * least * some.var():
+            return waveform
+        size = 1 << min(len(waveform).bit_length() - 1, 10)
+        frames = waveform[: len(waveform) // size * size].reshape(-1, size)
+        power = np.square(abs(np.fft.rfft(frames - waveform.mean()))).sum(0)
+    if power[math.ceil(fmax / rate * size) :].sum() > UNHEARD_SHARE * power.sum():
+        warn_once(
+            f"{name}: its sound lies above the {fmax / 1000:g} kHz that the model hears. Slow it "
+            "down, or use a model with a higher --sample-rate and --fmax"
+        )
+    return waveform
 
 
 def require_in_range(samples: Any, subject: str) -> None:

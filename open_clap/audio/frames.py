@@ -118,6 +118,9 @@ def _opened(excerpt: Excerpt) -> Iterator["InputContainer"]:
         with _open_rightly(excerpt) as container:
             if not container.streams.audio or not track_of(container).codec_context:
                 raise AudioError(f"{excerpt.name}: has no audio stream")
+            # These have no header, and some versions of FFmpeg take other files for them.
+            if format_of(container) in ("amrnb", "amrwb"):
+                raise AudioError(f"{excerpt.name}: is in no format that is read")
             # A second thread only gets in the way of the other loader workers.
             track_of(container).codec_context.thread_count = 1
             yield container

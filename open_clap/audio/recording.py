@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Self, TypeVar
 
 import torch
@@ -34,9 +35,17 @@ class Recording:
         return cls(len(waveform), lambda: [torch.as_tensor(waveform)])
 
     @classmethod
-    def open(cls, file: AudioFile | Excerpt, sample_rate: int, crop: Crop | None = None) -> Self:
+    def open(
+        cls,
+        file: AudioFile | Excerpt,
+        sample_rate: int,
+        crop: Crop | None = None,
+        fmax: float = inf,
+    ) -> Self:
+        """Take what `stream_audio` does."""
+
         def decode() -> Iterator[Tensor]:
-            return map(torch.from_numpy, stream_audio(file, sample_rate, crop))
+            return map(torch.from_numpy, stream_audio(file, sample_rate, crop, fmax))
 
         limit, length, held = HELD_SECONDS * sample_rate, 0, []
         for chunk in decode():

@@ -131,8 +131,8 @@ class CLAP_Module(nn.Module):
         return rows if use_tensor else rows.cpu().numpy()
 
     def _embed(self, items: list[Audio], rounded: bool, use_tensor: bool) -> Any:
-        rate = self.model.config.front_end.sample_rate
-        recordings = (open_audio(item, DATA_RATE, rate) for item in bar(items, "clip"))
+        framing = self.model.config.front_end
+        recordings = (open_audio(item, DATA_RATE, framing) for item in bar(items, "clip"))
         keyed = enumerate(map(_rounded, recordings) if rounded else recordings)
         with inferring(self.model, gradients=use_tensor and torch.is_grad_enabled()):
             rows = stack_rows(self.model, (row for _, row in embed_recordings(self.model, keyed)))

@@ -75,8 +75,8 @@ class MTEBEncoder(AbsEncoder):
         if "text" in batch:
             sides["text"] = model.embed_text(batch["text"], progress=False)
         if "audio" in batch:
-            rate, clips = model.config.front_end.sample_rate, batch["audio"]
-            waveforms = [waveform_of(clip, rate) for clip in clips]
+            rate = model.config.front_end.sample_rate
+            waveforms = [waveform_of(clip, model.config.front_end) for clip in batch["audio"]]
             sides["audio"] = model.embed_audio(waveforms, sample_rate=rate, progress=False)
         if not use_mlps:
             return F.normalize(torch.stack([*sides.values()]).sum(0))

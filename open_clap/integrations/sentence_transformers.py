@@ -59,7 +59,7 @@ class CLAPModule(InputModule):
             raise InputError("encode texts and audio in separate calls")
         framing, clips, owners = self.model.config.front_end, [], []
         for row, audio in enumerate(inputs):
-            recording = Recording.in_memory(waveform_of(audio, framing.sample_rate))
+            recording = Recording.in_memory(waveform_of(audio, framing))
             clips += (own := [*covering_clips(recording, framing)])
             owners += [row] * len(own)
         audio, lengths, views = stack_clips(clips)

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from open_clap.errors import InputError
 from open_clap.io.atomic import partial_path, publish_if_changed, write_text, writing_to
 from open_clap.io.cache import Cache, name_of
+from open_clap.io.claims import locked
 from open_clap.io.connections import NOT_FOUND, Connection, RemoteError, command_of, connect
 from open_clap.io.urls import file_name, redacted, require_secrets
 
@@ -135,8 +136,6 @@ def download(
         check: raises a `RemoteError` for a copy that is not to be kept. It is also told whether
             the copy is known to be whole, as it is if the server stated a size.
     """
-    from filelock import FileLock
-
     # All of the location counts, since any part of a query may be what names the file.
     own = cache.folder / name_of(location)
     name = re.sub(r"[/\0]", "_", unquote(file_name(location))).lstrip(".")[-200:]
@@ -170,7 +169,7 @@ def download(
         write_text(noted, (file.has_version and file.version) or "")
 
     cache.hold(own.name)
-    with writing_to(own), FileLock(own / ".lock"):
+    with writing_to(own), locked(own / ".lock"):
         if not (path.exists() and noted.exists() and is_current()):
             try:
                 fetch(location, timeout, save)

@@ -12,6 +12,7 @@ from open_clap.errors import InputError
 from open_clap.huggingface import Location, split_revision
 from open_clap.io.atomic import writing_to
 from open_clap.io.cache import cache_folder, name_of, shared_cache
+from open_clap.io.claims import locked
 from open_clap.io.connections import TIMEOUT_SECONDS, can_list, hub_timeout, list_files
 from open_clap.io.formats import parse_json
 from open_clap.io.remote import AbsentError, download
@@ -50,8 +51,6 @@ def file_in(folder_url: str, name: str) -> Path:
 
 def small_files(folder_url: str, is_own: bool) -> Path:
     """Return a local folder with links to a remote one's configs and tokenizer."""
-    from filelock import FileLock
-
     names: tuple[str, ...] = ("config.json", *(OWN_FILES if is_own else TRANSFORMERS_FILES))
     if can_list(folder_url):
         # With no network, the copies of the usual files will do.
@@ -62,7 +61,7 @@ def small_files(folder_url: str, is_own: bool) -> Path:
     cache = shared_cache(cache_folder("downloads"))
     folder = cache.folder / name_of("model", within(folder_url, "config.json"))
     cache.hold(folder.name)
-    with writing_to(folder), FileLock(folder / ".lock"):
+    with writing_to(folder), locked(folder / ".lock"):
         gone = {path for path in folder.rglob("*") if path.is_symlink()}
         for name in (name for name in names if ".." not in Path(name).parts):
             try:

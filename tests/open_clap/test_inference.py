@@ -83,7 +83,7 @@ def test_gradients_reach_a_tensor_and_match_finite_differences(model, rate, seco
 @pytest.mark.parametrize("rate", [8000, 22050, 48000])
 def test_the_resamplers_gradient_is_its_transpose(rate):
     x = torch.randn(5001, requires_grad=True)
-    (y,) = open_audio(x, rate, 16000).chunks()
+    (y,) = open_audio(x, rate, tiny_model().config.front_end).chunks()
     (gradient,) = torch.autograd.grad(y, x, y.detach())
     assert (gradient @ x).item() == pytest.approx((y @ y).item(), rel=1e-3)
 

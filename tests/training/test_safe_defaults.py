@@ -17,6 +17,7 @@ import torch
 
 import open_clap
 from open_clap import InputError
+from open_clap.audio.excerpt import Excerpt
 from open_clap.io import claims, folders
 from tests.support.evaluations import run
 from tests.support.models import tiny_model
@@ -32,9 +33,11 @@ from tests.support.runs import (
     weights,
 )
 from tests.support.sounds import tone, write_wav
+from tests.support.sources import reader
 from training import Trainer, evaluate_model
 from training.checkpoint.folder import RunFolder
 from training.cli.main import call
+from training.data.source import Annotations, Item
 from training.evaluation import validation_set
 from training.settings.flags import parse_settings
 
@@ -315,3 +318,20 @@ def test_evaluation_hears_a_long_clip_as_classify_does_unless_told(tmp_path, lon
     assert ("centre" in result["provenance"]["preprocessing"]["long_clips"]) == (
         long_clips == "centre"
     )
+
+
+@pytest.mark.parametrize(
+    ("hertz", "rate", "is_named"),
+    [(45000, 250000, True), (12000, 44100, True), (7000, 250000, False), (7000, 16000, False)],
+)
+def test_a_sound_above_what_the_model_hears_is_named(tmp_path, caplog, hertz, rate, is_named):
+    """Short calls, over a faint hiss."""
+    calls = tone(hertz, 1, rate) * (np.arange(rate) % (rate // 10) < rate // 200)
+    samples = calls + np.random.RandomState(0).normal(0, 0.005, rate)
+    path, model = write_wav(tmp_path / "calls.wav", samples, rate), tiny_model()
+    model.embed_audio(path)
+    assert (f"{path}: its sound lies above the 8 kHz" in caplog.text) == is_named
+    caplog.clear()
+    copy = shutil.copy(path, tmp_path / "copy.wav")
+    reader().read(Item("", Excerpt.of(copy), copy.name, Annotations()))
+    assert (f"{copy}: its sound lies above the 8 kHz" in caplog.text) == is_named

@@ -22,7 +22,13 @@ from uuid import uuid4
 
 import numpy as np
 
-from open_clap.audio.decode import mix_down, require_in_range, resample, stream_channels
+from open_clap.audio.decode import (
+    mix_down,
+    require_in_range,
+    resample,
+    stream_channels,
+    warn_if_unheard,
+)
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.flac import FULL_SCALE, from_16_bits, read_short_flac
 from open_clap.audio.frames import CROPS_WORTH_SEEKING, Crop, read_header, wanted_samples
@@ -73,8 +79,11 @@ def decode_short_flac(excerpt: Excerpt, config: FrontEndConfig) -> Decoded | Non
         return None
     rate, samples = short
     if (rate, samples.shape[1]) == (config.sample_rate, 1):
-        return Decoded(samples[:, 0], rate)
-    waveform = resample(mix_down(from_16_bits(samples), excerpt.name), rate, config.sample_rate)
+        return Decoded(warn_if_unheard(samples[:, 0], rate, config.fmax, excerpt.name), rate)
+    mono = warn_if_unheard(
+        mix_down(from_16_bits(samples), excerpt.name), rate, config.fmax, excerpt.name
+    )
+    waveform = resample(mono, rate, config.sample_rate)
     return Decoded(waveform, config.sample_rate) if len(waveform) else None
 
 
@@ -88,19 +97,19 @@ def decode_whole(excerpt: Excerpt, config: FrontEndConfig) -> Decoded | None:
         if (seconds := header.seconds or 0) > HELD_SECONDS:
             return None
         if seconds > longest_uncropped(config):
-            return _at_own_rate(excerpt, seconds) if header.seeks_exactly else None
-        recording = Recording.open(excerpt, config.sample_rate)
+            return _at_own_rate(excerpt, seconds, config.fmax) if header.seeks_exactly else None
+        recording = Recording.open(excerpt, config.sample_rate, fmax=config.fmax)
         if recording.length <= HELD_SECONDS * config.sample_rate:
             waveform = np.concatenate([chunk.numpy() for chunk in recording.chunks()])
             return Decoded(_narrowed(waveform), config.sample_rate)
     return None
 
 
-def _at_own_rate(excerpt: Excerpt, seconds: float) -> Decoded | None:
+def _at_own_rate(excerpt: Excerpt, seconds: float, fmax: float) -> Decoded | None:
     rates, chunks = set(), []
     for rate, chunk in stream_channels(excerpt):
         rates.add(rate)
-        chunks.append(mix_down(chunk, excerpt.name))
+        chunks.append(warn_if_unheard(mix_down(chunk, excerpt.name), rate, fmax, excerpt.name))
         # A header can say too little.
         if sum(map(len, chunks)) > 2 * HELD_SECONDS * rate:
             return None

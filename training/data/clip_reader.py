@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from open_clap.audio.decode import DECODER_VERSION, resample
+from open_clap.audio.decode import DECODER_VERSION, resample, warn_if_unheard
 from open_clap.audio.excerpt import Excerpt
 from open_clap.audio.fit import CENTRES, CROPS, Clip, Empty, fit_clip, stack_clips, view_samples
 from open_clap.audio.frames import Crop, read_header
@@ -125,6 +125,7 @@ class ClipReader:
     def read(self, item: Item, places: Sequence[float] = CENTRES) -> Clip:
         """Fit a clip to the model, or raise an `AudioError` that names it. See `fit_clip`."""
         if isinstance(item.audio, Samples):
+            warn_if_unheard(*item.audio, self.front_end.fmax, item.id)
             waveform = resample(*item.audio, self.front_end.sample_rate)
             return self._fit(Recording.in_memory(waveform), places)
         if item.suffix == LOG_MEL_SUFFIX:
@@ -200,12 +201,13 @@ class ClipReader:
 
     def _decode(self, excerpt: Excerpt, places: Sequence[float]) -> Clip:
         config = self.front_end
+        open_file = partial(Recording.open, excerpt, config.sample_rate, fmax=config.fmax)
         if config.data_truncating != "fusion":
             crop = Crop(config.clip_seconds, places[0])
             # In a file that was cut off, the crop can lie beyond what is left.
             with suppress(AudioError):
-                return self._fit(Recording.open(excerpt, config.sample_rate, crop), places)
-        return self._fit(Recording.open(excerpt, config.sample_rate), places)
+                return self._fit(open_file(crop), places)
+        return self._fit(open_file(), places)
 
     def _fit(self, recording: Recording, places: Sequence[float]) -> Clip:
         if not self.as_log_mels:

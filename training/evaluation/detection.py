@@ -36,7 +36,8 @@ def detect_in_set(model: CLAP, data: ValidationSet) -> Outcome:
     def usable(clips: Sequence[int], problems: list[str]) -> Iterator[tuple[int, Recording]]:
         # Sources are not thread-safe, so only the decoding runs ahead.
         items = map(data.source.item, clips)
-        reads = read_ahead(partial(recording_of, rate=rate), items, model.device)
+        read = partial(recording_of, rate=rate, fmax=model.config.front_end.fmax)
+        reads = read_ahead(read, items, model.device)
         for clip, read in zip(clips, reads, strict=True):
             try:
                 yield clip, read()
@@ -83,11 +84,11 @@ def detect_in_set(model: CLAP, data: ValidationSet) -> Outcome:
     return outcome
 
 
-def recording_of(item: Item, rate: int, seconds: float | None = None) -> Recording:
+def recording_of(item: Item, rate: int, seconds: float = 0, fmax: float = np.inf) -> Recording:
     """Open a clip. If just its first `seconds` are needed, no more of a file is decoded."""
     audio = item.audio
     if isinstance(audio, Samples):
         return Recording.in_memory(resample(*audio, rate))
     if seconds:
         audio = replace(audio, end=min(audio.start + seconds, audio.end or np.inf))
-    return Recording.open(audio, rate)
+    return Recording.open(audio, rate, fmax=fmax)

@@ -212,9 +212,10 @@ def windows_of(item: Item, reader: ClipReader) -> Iterable[Clip]:
     """Open a clip of any length, and give the fewest windows that cover it."""
     framing = reader.front_end
     if isinstance(item.audio, Samples):
-        return covering_clips(open_audio(*item.audio, framing.sample_rate), framing)
+        return covering_clips(open_audio(*item.audio, framing), framing)
     if item.suffix != LOG_MEL_SUFFIX:
-        return covering_clips(Recording.open(item.audio, framing.sample_rate), framing)
+        recording = Recording.open(item.audio, framing.sample_rate, fmax=framing.fmax)
+        return covering_clips(recording, framing)
     log_mel, size = read_log_mel(item.audio, framing), framing.clip_frames
     if framing.data_truncating == "fusion" or not (gaps := (len(log_mel) - 1) // size):
         return [fit_log_mel(log_mel, framing, CENTRES)]

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from open_clap.audio.decode import mix_down, require_in_range, stream_channels
+from open_clap.audio.decode import mix_down, require_in_range, stream_channels, warn_if_unheard
 from open_clap.audio.stored import read_log_mel
+from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.messages import printable
 from training.data.source import (
@@ -92,7 +93,8 @@ def _finding(item: Item, name: str) -> Finding:
     seconds, silent = 0.0, True
     for rate, chunk in chunks:
         require_in_range(chunk, f"{name}:")
-        mix_down(chunk, name)  # which warns of channels that cancel
+        # These name channels that cancel, and sounds that are too high for the usual model.
+        warn_if_unheard(mix_down(chunk, name), rate, FrontEndConfig.fmax, name)
         digest.update(chunk.tobytes())
         seconds, silent = seconds + len(chunk) / rate, silent and not chunk.any()
     if not seconds:

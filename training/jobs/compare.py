@@ -11,8 +11,6 @@ from torch import Tensor
 from open_clap.audio.excerpt import Excerpt
 from open_clap.errors import InputError
 from open_clap.inference import inferring
-from open_clap.io.atomic import write_text, writing_to
-from open_clap.io.formats import strict_json
 from open_clap.messages import printable
 from open_clap.model import CLAP
 from open_clap.weights.loading import interpolate
@@ -24,7 +22,7 @@ from training.distributed.world import World
 from training.evaluation.bootstrap import Statistic, interval, resampled
 from training.evaluation.contrastive import PROTOCOLS, score_sets
 from training.evaluation.outcome import Outcome
-from training.evaluation.reports.details import write_csv
+from training.evaluation.reports.details import claim_details, write_csv, write_result
 from training.evaluation.reports.tables import HEADLINES, aligned
 from training.evaluation.validation_set import ValidationSet, with_frozen_towers
 from training.jobs.evaluate import load_model, open_sets, with_precision
@@ -157,7 +155,7 @@ def compare_models(
             lambda: [_groups(data, settings, group_by) for data in sets]
         )
         if folder := settings.run.output and Path(settings.run.output).expanduser():
-            world.on_main(lambda: _write(folder, {}, None))
+            world.on_main(lambda: claim_details(folder, "compare", sets))
         if shares:
             # Models that cannot be blended are refused before any is scored.
             world.run_on_all_ranks(lambda: _load(models[1], settings, shares[0], []))
@@ -256,11 +254,9 @@ def _table(name: str, found: dict[str, dict[str, float]], classes: Sequence[Clas
     return "\n".join(lines)
 
 
-def _write(folder: Path, changes: dict[str, list[list[Any]]], result: object) -> None:
-    with writing_to(folder):
-        for name, rows in changes.items():
-            if rows:
-                header = ("model", "class", "clips", "a", "b", "difference")
-                write_csv(folder / f"compare-{name}-classes.csv", header, rows)
-        if result:
-            write_text(folder / "compare.json", strict_json(result, indent=2) + "\n")
+def _write(folder: Path, changes: dict[str, list[list[Any]]], result: dict[str, Any]) -> None:
+    for name, rows in changes.items():
+        if rows:
+            header = ("model", "class", "clips", "a", "b", "difference")
+            write_csv(folder / f"compare-{name}-classes.csv", header, rows)
+    write_result(folder, "compare", result)

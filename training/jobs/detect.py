@@ -17,7 +17,8 @@ from open_clap.errors import InputError
 from open_clap.events import Event, clock, events_above, require_threshold, smoothed
 from open_clap.files import find_audio, open_files, require_some_usable
 from open_clap.inference import inferring
-from open_clap.io.atomic import new_file, new_folder, require_new, writable_file, writing_to
+from open_clap.io.atomic import new_folder, require_new, writing_to
+from open_clap.io.claims import EVENTS, PLOT, claim, replacing
 from open_clap.messages import not_a_formula, printable
 from open_clap.weights.loading import load
 from training.reporting.timelines import Panel, plot_timelines
@@ -47,8 +48,8 @@ def detect(
     labels = [*dict.fromkeys(" ".join(label.split()) for label in labels)]
     if not all(labels):
         raise InputError("one of the --labels is empty")
-    table = writable_file(output, "--output", (".tsv", ".csv")) if output else None
-    picture = writable_file(plot, "--plot", (".png", ".svg", ".pdf")) if plot else None
+    table = claim(output, EVENTS) if output else None
+    picture = claim(plot, PLOT, "--plot") if plot else None
     if tracks := Path(audacity).expanduser() if audacity else None:
         require_new(tracks)
         with writing_to(tracks):
@@ -77,7 +78,7 @@ def detect(
     if picture:
         if len(found) > len(panels):
             log.warning("%s shows the first %d of the %d files", plot, len(panels), len(found))
-        with new_file(picture) as partial:
+        with replacing(picture, PLOT) as partial:
             partial.write_bytes(plot_timelines(panels, threshold, picture.suffix[1:].lower()))
     events = [{"path": path, **one._asdict()} for path, some in found.items() for one in some]
     counts = {"num_events": len(events), "num_files": len(found), "skipped": skipped}
@@ -87,7 +88,7 @@ def detect(
 def _write_table(table: Path, found: Mapping[str, Sequence[Event]]) -> None:
     """Write DESED's format, in which a file with no events has a row of empty cells."""
     options: dict = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
-    with new_file(table) as partial, partial.open("w", **options) as file:
+    with replacing(table, EVENTS) as partial, partial.open("w", **options) as file:
         separator = "," if table.suffix.lower() == ".csv" else "\t"
         writer = csv.writer(file, delimiter=separator, lineterminator="\n")
         writer.writerow(["filename", "onset", "offset", "event_label", "score"])

@@ -28,6 +28,7 @@ from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
 from open_clap.io.atomic import naming_write_errors, partial_path, publish, write_text
 from open_clap.io.cache import name_of, stamp_of_files
+from open_clap.io.claims import locked
 from open_clap.io.folders import local_scratch
 from open_clap.messages import printable
 from training.data.augment.events import check_times
@@ -81,10 +82,14 @@ class Members:
         """Write a clip in pieces, and return its suffix."""
         audio = item.audio
         if self.form == "laion":
-            chunks = (to_16_bits(chunk)[:, None] for chunk in _mono(audio, LAION_RATE))
+            chunks = (
+                to_16_bits(chunk)[:, None] for chunk in _mono(audio, LAION_RATE, LAION_RATE / 2)
+            )
             return encode_chunks(chunks, LAION_RATE, file, as_flac=True)
         if self.form == "features":
-            tensors = map(torch.from_numpy, _mono(audio, self.front_end.sample_rate))
+            tensors = map(
+                torch.from_numpy, _mono(audio, self.front_end.sample_rate, self.front_end.fmax)
+            )
             save_log_mel(tensors, self._log_mel, file)
             return LOG_MEL_SUFFIX
         if isinstance(audio, Samples):
@@ -117,8 +122,10 @@ class Members:
         return LogMel(self.front_end)
 
 
-def _mono(audio: Excerpt | Samples, rate: int) -> Iterable[Waveform]:
-    return [resample(*audio, rate)] if isinstance(audio, Samples) else stream_audio(audio, rate)
+def _mono(audio: Excerpt | Samples, rate: int, fmax: float) -> Iterable[Waveform]:
+    if isinstance(audio, Samples):
+        return [resample(*audio, rate)]
+    return stream_audio(audio, rate, fmax=fmax)
 
 
 # ---- Write a source as shards, each of which appears whole and stays while its clips do.
@@ -206,14 +213,11 @@ def _members(clips: Source, form: str, config: DataConfig, front_end: FrontEndCo
 @contextmanager
 def _claimed(output: Path, plan: dict[str, Any]) -> Iterator[None]:
     """Take a new folder, or one that the same job began."""
-    from filelock import FileLock, Timeout
-
     path = output / PLAN_FILE
     try:
         if not path.exists() and output.exists() and any(output.glob("[!.]*")):
             raise InputError(f"{output} is not empty: choose another --output")
-        output.mkdir(parents=True, exist_ok=True)
-        with FileLock(output / LOCK_FILE, timeout=0):
+        with locked(output / LOCK_FILE, f"another job is packing into {output}"):
             if not (earlier := read_plan(output)):
                 write_text(path, json.dumps(plan, indent=2) + "\n")
             elif changed := [key for key in plan if plan[key] != earlier.get(key)]:
@@ -221,8 +225,6 @@ def _claimed(output: Path, plan: dict[str, Any]) -> Iterator[None]:
                     f"{output} holds a pack with another {', '.join(changed)}: choose a new folder"
                 )
             yield
-    except Timeout as error:
-        raise InputError(f"another job is packing into {output}") from error
     except OSError as error:
         raise InputError(f"cannot pack into {output}: {error}") from error
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from open_clap.errors import AudioError
 from open_clap.events import FRAMES_PER_SECOND, Event, within
+from open_clap.io.claims import PICTURE_MARK
 from open_clap.messages import printable
 from training.evaluation.detection import recording_of
 from training.evaluation.outcome import Detected
@@ -52,7 +53,9 @@ def plot_timelines(
         _draw(axes, panel, threshold)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(file := io.BytesIO(), format=format, dpi=120)
+        figure.savefig(
+            file := io.BytesIO(), format=format, dpi=120, metadata={"Creator": PICTURE_MARK}
+        )
     return file.getvalue()
 
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 from open_clap.errors import InputError
 from open_clap.io.atomic import partial_path, publish, write_text
 from open_clap.io.cache import Cache, cache_folder, name_of, shared_cache, stamp
+from open_clap.io.claims import locked
 from open_clap.io.remote import download
 from training.data.sources.spec import local_or_remote
 from training.data.table import ClipTable, read_table
@@ -114,11 +115,9 @@ class IndexCache:
     @contextmanager
     def locked(self, path: Path) -> Iterator[None]:
         """Hold an entry's lock. Waiting here, unlike in a collective, has no time limit."""
-        from filelock import FileLock
-
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
+            with locked(path.with_suffix(".lock")):
                 yield
         except OSError as error:
             raise InputError(
