@@ -13,7 +13,7 @@ from benchmarks.memory import in_new_process, peak_mb
 from benchmarks.state import state_for
 from open_clap.devices import choose_device
 from training.data.batch import Batch
-from training.distributed.cores import keep_freed_memory
+from training.distributed.launcher import keep_freed_memory
 from training.distributed.world import World
 from training.settings.flags import parse_settings
 from training.train import train_step

@@ -8,7 +8,7 @@ import torch
 
 from open_clap import create_model
 from training.data.data import Data
-from training.distributed.cores import keep_freed_memory
+from training.distributed.launcher import keep_freed_memory
 from training.distributed.world import World
 from training.settings.flags import parse_settings
 

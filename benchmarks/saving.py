@@ -15,10 +15,10 @@ import torch
 from benchmarks.state import state_for
 from open_clap.devices import choose_device
 from training.checkpoint.manager import CheckpointManager
+from training.checkpoint.restore import starting_model
 from training.checkpoint.retention import Retention, Score
-from training.checkpoint.starting_model import starting_model
 from training.data.batch import Batch
-from training.distributed.cores import keep_freed_memory
+from training.distributed.launcher import keep_freed_memory
 from training.distributed.world import World
 from training.settings.flags import parse_settings
 from training.train import train_step

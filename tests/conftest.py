@@ -23,7 +23,7 @@ from tests.support.ranks import Server, free_port
 from tests.support.runs import train
 from tests.support.servers import s3_server, web_server
 from tests.support.sounds import write_sounds
-from training.distributed.cores import keep_freed_memory
+from training.distributed.launcher import keep_freed_memory
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 NOT_QUICK, SLOW_FIXTURES = "left to `make test`", {"published", "recordings", "page", "compiler"}

@@ -24,8 +24,7 @@ from training.optim.buffers import share_statistics
 from training.reporting.callbacks import Callbacks, profiling
 from training.reporting.meters import HealthMeter, SourceMeter, ThroughputMeter
 from training.reporting.reporter import Reporter
-from training.settings.sections import public_settings
-from training.settings.step_schedule import StepSchedule
+from training.settings.sections import StepSchedule, public_settings
 from training.state import StepResult, TrainState
 
 log = logging.getLogger(__name__)

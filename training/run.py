@@ -39,8 +39,7 @@ from training.evaluation.validation_set import count_shared
 from training.monitor import RunMonitor
 from training.reporting.callbacks import Callbacks
 from training.settings.config_file import FORMER_DEFAULTS
-from training.settings.sections import Settings, public_settings
-from training.settings.step_schedule import StepSchedule
+from training.settings.sections import Settings, StepSchedule, public_settings
 from training.state import TrainState, create_state
 from training.tasks.base import Task
 from training.tasks.contrastive import ContrastiveTask

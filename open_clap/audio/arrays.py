@@ -97,3 +97,15 @@ class _Resample(torch.autograd.Function):
         padded = np.pad(gradients[0].numpy(), (0, int(new_rate / rate) + 1))
         back = resample(padded, new_rate, rate)[: ctx.length]
         return torch.from_numpy(back) * (new_rate / rate), None, None
+
+
+def waveform_of(audio: Any, front_end: FrontEndConfig) -> Tensor:
+    """Turn a cell of `datasets`, or a path, into (samples,) at a model's rate, as a bare array is."""
+    own_rate = front_end.sample_rate
+    if isinstance(audio, dict) and audio.get("array") is None:
+        audio = audio.get("bytes") or audio["path"]
+    elif not isinstance(audio, str | PathLike | bytes | np.ndarray | Tensor):
+        audio, own_rate = audio["array"], audio["sampling_rate"]
+        # An array keeps its type, by which integers are scaled.
+        audio = np.asarray(audio, np.float32) if isinstance(audio, list) else audio
+    return torch.cat([*open_audio(audio, own_rate, front_end).chunks()])

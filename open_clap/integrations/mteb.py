@@ -10,11 +10,11 @@ from mteb.similarity_functions import dot_score, pairwise_dot_score
 from torch import Tensor
 from torch.nn import functional as F
 
+from open_clap.audio.arrays import waveform_of
 from open_clap.devices import working_device
 from open_clap.errors import InputError
 from open_clap.huggingface import Location
 from open_clap.inference import inferring
-from open_clap.integrations.decoded import waveform_of
 from open_clap.io.fingerprint import fingerprint_of
 from open_clap.messages import public_name
 from open_clap.model import CLAP

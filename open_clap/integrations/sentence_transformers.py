@@ -11,12 +11,12 @@ from sentence_transformers.base.modality import infer_modality
 from sentence_transformers.base.modules import InputModule
 from torch.nn import functional as F
 
+from open_clap.audio.arrays import waveform_of
 from open_clap.audio.fit import covering_clips, stack_clips
 from open_clap.audio.recording import Recording
 from open_clap.errors import InputError
 from open_clap.files import has_audio_suffix
 from open_clap.huggingface import Location
-from open_clap.integrations.decoded import waveform_of
 from open_clap.model import CLAP
 from open_clap.weights.folder import write_folder
 from open_clap.weights.loading import load

@@ -14,7 +14,7 @@ from open_clap.towers.huggingface_audio import AST, HuggingFaceAudio, PEAudio, W
 from open_clap.towers.huggingface_text import HuggingFaceText
 from open_clap.towers.pann import PANN
 from open_clap.towers.spectrogram_transformer import PatchTransformer, SpectrogramTransformer
-from open_clap.towers.text_transformer import ClipText, TextTransformer
+from open_clap.towers.transformer import ClipText, TextTransformer
 
 AUDIO_TOWERS: dict[str, Callable[[ModelConfig], AudioTower]] = {
     "HTSAT-tiny": partial(HTSAT, width=96, depths=(2, 2, 6, 2)),

@@ -8,8 +8,8 @@ import torch
 from scipy.io import wavfile
 
 import open_clap
+from open_clap.audio.arrays import waveform_of
 from open_clap.audio.decode import read_audio
-from open_clap.integrations.decoded import waveform_of
 from tests.support.evaluations import read_csv
 from tests.support.models import tiny_model, unsettle
 from tests.support.sounds import PITCHES

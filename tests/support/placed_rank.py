@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 
 from training.distributed import join
-from training.distributed.torch_collectives import TorchCollectives
+from training.distributed.world import TorchCollectives
 from training.settings.sections import HardwareConfig
 
 

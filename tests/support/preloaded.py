@@ -7,7 +7,7 @@ import weakref
 import torch
 from transformers import AutoModel, AutoTokenizer, ClapProcessor, RobertaModel  # noqa: F401
 
-from training.reporting.flops import peak_flops
+from training.reporting.meters import peak_flops
 from training.reporting.page import template
 from training.settings.flags import parse_settings
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from tests.support.models import FRONT_END, TINY_FLAGS, TOWERS
 from training.checkpoint.resolve import resolve
-from training.distributed.gpus import set_up_cuda
+from training.distributed.join import set_up_cuda
 from training.distributed.world import World
 from training.run import fit
 from training.settings.flags import parse_settings

@@ -13,7 +13,7 @@ from tests.support.models import FUSED
 from tests.support.ranks import spawn
 from tests.support.reference import CAPTIONS, Reference, cosines, some_recordings
 from tests.support.runs import assert_identical, records
-from training.checkpoint.starting_model import starting_model
+from training.checkpoint.restore import starting_model
 from training.settings.flags import parse_settings
 
 pytestmark = pytest.mark.big

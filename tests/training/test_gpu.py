@@ -9,8 +9,7 @@ from torch import distributed as dist
 
 from tests.support.runs import assert_identical, column, flags, launch, prepare, train, weights
 from training.distributed.launcher import Placement
-from training.distributed.torch_collectives import TorchCollectives
-from training.distributed.world import World
+from training.distributed.world import TorchCollectives, World
 from training.train import compute_gradient
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,7 @@ from tests.support.manual import write_plugins
 from tests.support.models import FUSED
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, column, flags, train, weights
-from training.checkpoint.starting_model import starting_model
+from training.checkpoint.restore import starting_model
 from training.settings.flags import parse_settings
 
 MORE = """

@@ -14,7 +14,7 @@ from open_clap.weights.laion_import import laion_name
 from tests.support.models import FUSED, tiny_model, unsettle
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, launch, weights
-from training.checkpoint.starting_model import starting_model
+from training.checkpoint.restore import starting_model
 from training.settings.flags import parse_settings
 
 SMALL_TEXT = "--tmodel text-transformer --text-width 32 --text-depth 1"

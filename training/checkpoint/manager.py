@@ -40,8 +40,7 @@ from open_clap.weights.locate import open_pretrained
 from open_clap.weights.tensor_file import read_tensor_file, write_safetensors
 from training.checkpoint.retention import Results, Retention
 from training.distributed.parallel import own_shard, unsharded
-from training.distributed.torch_collectives import new_host_group
-from training.distributed.world import World
+from training.distributed.world import World, new_host_group
 from training.settings.sections import RunConfig
 
 # ---- Copy a run's state to host memory, for a checkpoint to be written from.

@@ -89,7 +89,7 @@ def download(spelling: str, argv: list[str]) -> dict[str, Any]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     from open_clap import load
-    from training.checkpoint.starting_model import starting_model
+    from training.checkpoint.restore import starting_model
 
     # Whatever building the model fetches is just what training will ask for.
     config = starting_model(settings.start, to_train=True).config

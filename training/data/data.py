@@ -43,8 +43,8 @@ from training.data.source import (
 )
 from training.data.sources.cache import IndexCache, counted
 from training.data.sources.catalog import Catalog
-from training.data.sources.laion_layout import training_specs
 from training.data.sources.selection import Exclusions
+from training.data.sources.spec import training_specs
 from training.data.stored_outputs import StoredOutputs
 from training.data.workers import Deadline, in_workers
 from training.distributed.world import World

@@ -19,7 +19,7 @@ from torch.utils.data._utils import signal_handling
 
 from open_clap.collector import without_collecting
 from open_clap.errors import AudioError, InputError
-from training.distributed.cores import keep_freed_memory
+from training.distributed.launcher import keep_freed_memory
 from training.distributed.stopping import ignore_stop_signals
 from training.distributed.watchdog import note_result
 

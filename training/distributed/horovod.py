@@ -14,8 +14,7 @@ from open_clap.errors import InputError
 from open_clap.messages import first_line
 from training.distributed.launcher import Placement
 from training.distributed.parallel import Parallel
-from training.distributed.torch_collectives import PATIENCE
-from training.distributed.world import World
+from training.distributed.world import PATIENCE, World
 from training.settings.installation import shipped_folder
 
 # ---- Collectives through Horovod, started by horovodrun or by any other launcher.

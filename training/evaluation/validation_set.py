@@ -19,8 +19,7 @@ from training.data.captions import spoken
 from training.data.classes import Classes, read_descriptions
 from training.data.source import Annotations, Needs, Source
 from training.data.sources.catalog import Catalog
-from training.data.sources.laion_layout import validation_specs
-from training.data.sources.spec import VALIDATION_OPTIONS, Spec
+from training.data.sources.spec import VALIDATION_OPTIONS, Spec, validation_specs
 from training.distributed.world import World
 from training.evaluation.classification import class_texts
 from training.evaluation.embed import Embedder

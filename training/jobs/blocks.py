@@ -25,7 +25,7 @@ from open_clap.messages import bar
 from open_clap.model import CLAP
 from open_clap.outputs import WHOLE, TowerOutputs, Wanted, recordings_at_once
 from open_clap.towers.swin import use_kernels
-from training.checkpoint.starting_model import starting_model
+from training.checkpoint.restore import starting_model
 from training.data.clip_reader import ClipReader
 from training.data.source import Source, listed
 from training.distributed.world import World

@@ -34,9 +34,8 @@ from training.data.source import (
 )
 from training.data.sources.cache import IndexCache
 from training.data.sources.catalog import Catalog
-from training.data.sources.laion_layout import validation_specs
 from training.data.sources.selection import Exclusions
-from training.data.sources.spec import Spec
+from training.data.sources.spec import Spec, validation_specs
 from training.data.table import TableSource
 from training.data.workers import Deadline, in_workers
 from training.settings.data import DataConfig, usable_cores

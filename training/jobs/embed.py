@@ -17,7 +17,7 @@ from open_clap.io.claims import EMBEDDINGS, claim
 from open_clap.model import CLAP
 from open_clap.outputs import TowerOutputs
 from open_clap.towers.swin import use_kernels
-from training.checkpoint.starting_model import starting_model
+from training.checkpoint.restore import starting_model
 from training.data.source import Item, Needs, Source, warn_of_omissions
 from training.data.sources.catalog import Catalog
 from training.data.sources.finder import IN_SHARD

@@ -21,7 +21,7 @@ from open_clap.model import CLAP
 from open_clap.weights.checkpoint import DamagedCheckpointError, read_state
 from training.checkpoint.identity import of_code
 from training.checkpoint.resolve import output_folder, pinned
-from training.checkpoint.starting_model import starting_model
+from training.checkpoint.restore import starting_model
 from training.data.source import warn_of_omissions
 from training.data.sources.catalog import Catalog
 from training.data.sources.datasets import name_datasets

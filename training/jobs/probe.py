@@ -12,10 +12,9 @@ from urllib.parse import quote
 
 from open_clap.errors import InputError
 from training.checkpoint.resolve import output_folder
-from training.checkpoint.starting_model import starting_model
+from training.checkpoint.restore import starting_model
 from training.data.sources.catalog import Catalog
-from training.data.sources.laion_layout import training_specs
-from training.data.sources.spec import Spec
+from training.data.sources.spec import Spec, training_specs
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.distributed.stopping import STOPPED

@@ -24,8 +24,7 @@ from training.data.clip_reader import ClipReader
 from training.data.source import Item, Needs, Source, warn_of_omissions
 from training.data.sources.catalog import Catalog
 from training.data.sources.formats.cells import SCORE
-from training.data.sources.laion_layout import validation_specs
-from training.data.sources.spec import Spec
+from training.data.sources.spec import Spec, validation_specs
 from training.distributed.console import console
 from training.distributed.join import join_world
 from training.distributed.world import World

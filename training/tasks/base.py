@@ -30,8 +30,7 @@ from training.evaluation.validation_set import ValidationSet, open_validation
 from training.optim.optimizers import Optimizers
 from training.settings.from_weights import checkpoint_named
 from training.settings.methods import kind_of
-from training.settings.sections import PRETRAINED, Settings, default_settings, flatten
-from training.settings.step_schedule import StepSchedule
+from training.settings.sections import PRETRAINED, Settings, StepSchedule, default_settings, flatten
 
 
 class Task(ABC):

@@ -23,8 +23,7 @@ from open_clap.weights.history import shared_name
 from open_clap.weights.loading import load
 from open_clap.weights.locate import open_pretrained
 from training.checkpoint.folder import RunFolder, read_records
-from training.checkpoint.restore import LOSSES_PART
-from training.checkpoint.starting_model import starting_model
+from training.checkpoint.restore import LOSSES_PART, starting_model
 from training.data.augment.events import PHRASES_PER_CLIP
 from training.data.batch import Batch
 from training.data.captions import NO_EVENT
@@ -41,7 +40,7 @@ from training.losses.teacher import AveragedTower, Teacher
 from training.optim.optimizers import Group, Optimizers, module_groups
 from training.optim.precision import Precision
 from training.optim.tuning import add_lora, freeze, hold_frozen_statistics
-from training.reporting.flops import ModelFlops
+from training.reporting.meters import ModelFlops
 from training.settings.config_file import CONFIG_FILE, read_config_file
 from training.settings.evaluation import ProbeConfig
 from training.settings.from_weights import saved_progress

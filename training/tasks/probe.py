@@ -26,7 +26,7 @@ from open_clap.weights.locate import open_pretrained
 from open_clap.weights.probe_folder import HEAD_FILE, describe_probe, save_probe
 from open_clap.weights.tensor_file import read_tensor_file
 from training.checkpoint.folder import RunFolder
-from training.checkpoint.starting_model import starting_model
+from training.checkpoint.restore import starting_model
 from training.data.batch import Batch
 from training.data.classes import Classes
 from training.data.data import Data

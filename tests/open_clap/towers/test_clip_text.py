@@ -3,7 +3,7 @@ import torch
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from open_clap import model_config
-from open_clap.towers.text_transformer import ClipText
+from open_clap.towers.transformer import ClipText
 from tests.support.models import tiny_model, unsettle
 
 

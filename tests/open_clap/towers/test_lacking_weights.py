@@ -11,7 +11,7 @@ from open_clap import InputError, create_model, model_config
 from open_clap.huggingface import allowing_lacking_weights, load_encoder
 from tests.support.models import tiny_encoder, tiny_model
 from tests.support.runs import assert_identical, train, unfinish, weights
-from training.checkpoint import starting_model
+from training.checkpoint import restore
 
 QUERY = "encoder.layer.1.attention.self.query.weight"
 
@@ -82,7 +82,7 @@ def test_a_run_that_began_with_such_an_encoder_still_resumes(roberta, table, tmp
         train(table, tmp_path / "refused", extra)
     with monkeypatch.context() as patch:
         lenient = allowing_lacking_weights(True)
-        patch.setattr(starting_model, "allowing_lacking_weights", lambda _: lenient)
+        patch.setattr(restore, "allowing_lacking_weights", lambda _: lenient)
         train(table, run, extra)
     expected = {name: one.clone() for name, one in weights(run).items()}
     unfinish(run, keep_step=1)

@@ -11,7 +11,7 @@ from open_clap import InputError, create_model, export_model, model_config
 from open_clap.huggingface import ALIASES
 from open_clap.towers.base import AudioInput
 from open_clap.towers.registry import create_audio_tower
-from open_clap.towers.text_transformer import ClipText
+from open_clap.towers.transformer import ClipText
 from open_clap.weights.laion_import import laion_name
 from open_clap.weights.loading import SkipRandomInit
 from open_clap.weights.locate import open_pretrained

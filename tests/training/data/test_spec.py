@@ -5,8 +5,7 @@ import pytest
 
 from open_clap import InputError
 from tests.support.sources import open_source, write_files, write_shards
-from training.data.sources.laion_layout import training_specs, validation_specs
-from training.data.sources.spec import Spec
+from training.data.sources.spec import Spec, training_specs, validation_specs
 from training.settings.flags import parse_settings
 
 

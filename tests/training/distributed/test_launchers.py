@@ -12,7 +12,7 @@ from open_clap.devices import working_device
 from tests.support.launchers import mpirun, record, replay
 from tests.support.ranks import free_port, spawn
 from tests.support.runs import ROOT, column, flags, records, train
-from training.distributed import cores, join, launcher
+from training.distributed import join, launcher
 from training.distributed.horovod import import_horovod, require_horovod
 from training.distributed.launcher import (
     Placement,
@@ -97,9 +97,9 @@ def test_the_tightest_cgroup_quota_counts(monkeypatch, tmp_path, groups, files, 
     for name, text in (files | {"own": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "OWN_CGROUPS", tmp_path / "own")
-    assert cores.cgroup_cores() == expected
+    monkeypatch.setattr(launcher, "CGROUPS", tmp_path)
+    monkeypatch.setattr(launcher, "OWN_CGROUPS", tmp_path / "own")
+    assert launcher.cgroup_cores() == expected
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,9 @@ def test_a_ranks_threads_follow_its_cores(monkeypatch, started_by, variable, thr
 
 
 def test_a_bound_rank_finds_mpiruns_cores_through_a_wrapper():
-    code = "from training.distributed.cores import *; print(launcher_cores('OMPI_COMM_WORLD_RANK'))"
+    code = (
+        "from training.distributed.launcher import *; print(launcher_cores('OMPI_COMM_WORLD_RANK'))"
+    )
     wrapped = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code]
     one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
     found = output(*mpirun("-np", "1", "--bind-to", "none"), *one_core, *wrapped)

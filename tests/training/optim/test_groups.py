@@ -4,7 +4,7 @@ import torch
 from open_clap import InputError
 from tests.support.ranks import spawn
 from tests.support.runs import column, flags, prepare, records, train, weights
-from training.optim.muon import Muon, orthogonalise
+from training.optim.optimizers import Muon, orthogonalise
 from training.settings.flags import parse_settings
 from training.train import compute_gradient, train_step
 

@@ -8,8 +8,7 @@ from open_clap import create_model, model_config
 from tests.support.models import tiny_encoder
 from tests.support.runs import column, flags, prepare, records, train
 from training.data.batch import Batch
-from training.reporting.flops import ModelFlops, rated_flops
-from training.reporting.meters import ThroughputMeter
+from training.reporting.meters import ModelFlops, ThroughputMeter, rated_flops
 from training.train import train_step
 
 
