@@ -17,7 +17,7 @@ from training.evaluation.validation_set import ValidationSet
 from training.optim.buffers import Snapshot, as_one_update, share_statistics
 from training.optim.noise import add_gradient_noise, noisy_weights
 from training.reporting.meters import Stopwatch
-from training.settings.step_schedule import StepSchedule
+from training.settings.sections import StepSchedule
 from training.state import StepResult, TrainState
 
 

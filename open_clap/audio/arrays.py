@@ -100,7 +100,7 @@ class _Resample(torch.autograd.Function):
 
 
 def waveform_of(audio: Any, front_end: FrontEndConfig) -> Tensor:
-    """Turn a cell of `datasets`, or a path, into (samples,) at a model's rate, as a bare array is."""
+    """Turn a path or a cell of `datasets` into (samples,) at a model's rate, as arrays are."""
     own_rate = front_end.sample_rate
     if isinstance(audio, dict) and audio.get("array") is None:
         audio = audio.get("bytes") or audio["path"]

@@ -68,7 +68,7 @@ def stream_audio(
         raise AudioError(f"{excerpt.name}: has no samples")
 
 
-def warn_if_unheard(waveform: Waveform, rate: float, fmax: float, name: str) -> Waveform:
+def warn_if_unheard(waveform: np.ndarray, rate: float, fmax: float, name: str) -> np.ndarray:
     """Name a sound that lies above `fmax`, as a bat's call may, and return it as it is."""
     if 2 * fmax >= rate or len(waveform) < 2:
         return waveform

@@ -36,8 +36,8 @@ def detect_in_set(model: CLAP, data: ValidationSet) -> Outcome:
     def usable(clips: Sequence[int], problems: list[str]) -> Iterator[tuple[int, Recording]]:
         # Sources are not thread-safe, so only the decoding runs ahead.
         items = map(data.source.item, clips)
-        read = partial(recording_of, rate=rate, fmax=model.config.front_end.fmax)
-        reads = read_ahead(read, items, model.device)
+        opened = partial(recording_of, rate=rate, fmax=model.config.front_end.fmax)
+        reads = read_ahead(opened, items, model.device)
         for clip, read in zip(clips, reads, strict=True):
             try:
                 yield clip, read()
