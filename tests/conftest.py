@@ -91,6 +91,7 @@ def own_cache_folders(tmp_path_factory):
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OPEN_CLAP_AUDIO_CACHE", str(tmp_path_factory.mktemp("audio")))
+        patch.setenv("OPEN_CLAP_DOWNLOAD_CACHE", str(tmp_path_factory.mktemp("shards")))
         yield
 
 

@@ -94,7 +94,7 @@ class RunMonitor:
         if settings.run.profile:
             advance = stack.enter_context(profiling(folder.path / "profile", world, len(steps)))
             callbacks.listen("on_step", lambda *_: advance())
-        self._health = HealthMeter(state.world, settings.data)
+        self._health = HealthMeter(state.world, settings.data, task.data.clips_to_judge_by)
         self._sources = SourceMeter(task.data.source_names, state.world)
         self._throughput = ThroughputMeter(state.world, state.precision.dtype, task.data.workers)
         self.stopwatch = self._throughput.stopwatch

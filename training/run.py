@@ -27,7 +27,8 @@ from training.checkpoint.identity import Identity, of_weights
 from training.checkpoint.manager import drop_base
 from training.checkpoint.resolve import output_folder, resolve, timed_folder
 from training.checkpoint.restore import fork_point, newest_intact
-from training.checkpoint.retention import Score
+from training.checkpoint.retention import Retention, Score
+from training.checkpoint.sync import RemoteCopy
 from training.data.source import Source
 from training.distributed.console import RunLog, console, logging_to
 from training.distributed.join import join_world
@@ -71,6 +72,7 @@ def run_training(given: Settings, create_task: CreateTask, world: World) -> Endi
         folder, task = run.folder, run.task
         if world.on_main(folder.model.exists):
             log.info("This run has already finished; another --output or --name starts a new one.")
+            run.start_copying()
             world.run_on_all_ranks(partial(_restore_terms, task, folder))
             return run.finish()
         run.count_shared()
@@ -88,7 +90,8 @@ def run_training(given: Settings, create_task: CreateTask, world: World) -> Endi
         named = timed_folder(folder.path)
         how = f"the same command with --output {named}" if named else "the same command"
         log.info("Stopped and saved at step %d; %s resumes", step, how)
-        return Ending({STOPPED: step}, monitor.checkpoints.path_of(step) if step else None)
+        weights = monitor.checkpoints.path_of(step) if step else None
+        return run.end(Ending({STOPPED: step}, weights))
 
 
 def _train(monitor: RunMonitor, folder: RunFolder) -> bool:
@@ -180,7 +183,7 @@ def _name_unfinished(now: Identity, folder: RunFolder) -> None:
 
 
 def _count_cut(sources: Sequence[Source], model: CLAP, prompts: Sequence[str]) -> None:
-    for source in (one.stored() for one in sources if one.column("captions") is not None):
+    for source in (one.stored() for one in sources if one.is_streamed or one.column("captions")):
         texts = [text for clip in source.some_annotations() for text in clip.texts(prompts)]
         if cut := model.tokenizer.count_cut(texts):
             limit = f"--text-max-length {model.config.text_max_length}"
@@ -200,7 +203,8 @@ class _Run:
         folder = self.folder = RunFolder(world.on_main(lambda: output_folder(given)))
         # A folder with no run in it is made, and locked, only once all the input has proved good.
         world.on_main(lambda: self._lock() if folder.has_unfinished_run() else None)
-        earlier = self._earlier = world.on_main(folder.earlier_run)
+        self._copy: RemoteCopy | None = None
+        earlier = self._earlier = world.on_main(lambda: self._earlier_run(given))
         settings = self._settings = resolve(given, folder.path, world, earlier)
         log.info("Opening the data")
         task = self.task = world.run_on_all_ranks(lambda: create_task(settings, world))
@@ -218,10 +222,36 @@ class _Run:
         )
         if earlier:
             earlier.require_same_run(identity, folder.path)
+            world.on_main(self._fetch_if_behind)
             world.on_main(lambda: _require_own_model(earlier, identity, folder))
         else:
             world.on_main(lambda: _name_unfinished(identity, folder))
         self._identity = earlier.completed_by(identity) if earlier else identity
+
+    def _earlier_run(self, given: Settings) -> Identity | None:
+        local = self.folder.earlier_run()
+        if url := given.run.remote_sync:
+            self._copy = RemoteCopy(url, self.folder, given.data.read_timeout)
+        return self._copy.earlier_run(local) if self._copy else local
+
+    def _fetch_if_behind(self) -> None:
+        if self._copy and self._copy.is_ahead():
+            self._lock()
+            self._copy.restore()
+
+    def start_copying(self, retention: Retention | None = None) -> None:
+        """Under `--remote-sync`, keep the bucket up to date until the run ends in any way."""
+
+        def start() -> None:
+            if self._copy:
+                self._copy.start(retention)
+                self._stack.callback(self._copy.finish_after_error)
+
+        self._world.on_main(start)
+
+    def end(self, ending: Ending) -> Ending:
+        self._world.on_main(lambda: self._copy.finish() if self._copy else None)
+        return ending
 
     def count_shared(self) -> None:
         """Have each validation set say, with its scores, how many of its clips are trained on."""
@@ -261,6 +291,9 @@ class _Run:
             results = {}
         # Only now, so that a refusal leaves the run's files as they were.
         files = world.on_main(self._describe)
+        self.start_copying(Retention(self.folder.checkpoints, settings.keeping, score))
+        if self._copy:
+            callbacks.listen("on_save", self._copy.wake)
         self._announce(state, schedule.total_steps, None if own else fork)
         self._stack.enter_context(world.stop.handling_signals())
         training.enter_context(world.stop.acting_on_requests())
@@ -276,7 +309,7 @@ class _Run:
                 f"{error}. Move {folder.model} away, and the same command writes it again"
             ) from error
         log.info("%s\nRun folder: %s", results_table(result), folder.path)
-        return Ending(result, folder.model)
+        return self.end(Ending(result, folder.model))
 
     def _lock(self) -> None:
         if not self._is_locked:

@@ -12,6 +12,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -183,6 +184,23 @@ class Cache:
 def shared_cache(folder: Path) -> Cache:
     """Return the cache of a folder whose entries are to be held until this process ends."""
     return Cache(folder)
+
+
+@dataclass
+class Usage:
+    bytes: int
+
+
+@contextmanager
+def counted_bytes(root: Path) -> Iterator[Usage]:
+    """Lock a cache on a node's own disk, and yield its count of bytes to read and change."""
+    descriptor = os.open(root / "open_clap-usage", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield (usage := Usage(int.from_bytes(os.pread(descriptor, 8, 0))))
+        os.pwrite(descriptor, max(usage.bytes, 0).to_bytes(8), 0)
+    finally:
+        os.close(descriptor)
 
 
 def _entry_of(name: str) -> str:

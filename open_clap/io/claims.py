@@ -57,6 +57,7 @@ RESULT_TABLE = Kind(
     r'\A\ufeff"(direction","audio|audio","labels","correct|class","(clips|events)|checkpoint","step'
     r'|model","class|filename","onset","offset","event_label","score)"',
 )
+SIZES = Kind("a list of shards' sizes", (".json",), r'\A\{(\s*"[^"]+\.t[^"]+": \d+,?)+')
 CONFUSION = Kind("a confusion matrix", (".png",), "Matplotlib version")
 
 

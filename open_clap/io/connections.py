@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
@@ -28,8 +28,8 @@ PACKAGES = {"s3": "s3fs", "gs": "gcsfs"}
 COMMANDS = {"s3": "aws s3 cp {} -", "gs": "gsutil cat {}"}
 NOT_FOUND = "not found (404)"
 BLOCK_BYTES = 1 << 23
-# What S3, Google Cloud and the Hub call a file's version.
-VERSION_FIELDS = ("ETag", "etag", "blob_id")
+# What web servers, S3, Google Cloud and the Hub call a file's version.
+VERSION_FIELDS = ("ETag", "etag", "blob_id", "Last-Modified")
 TIMEOUT_SECONDS = 60
 """For models' files. Data has `--read-timeout`."""
 REDIRECT_STATUSES, MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
@@ -87,11 +87,48 @@ def list_files(pattern: str, timeout: float) -> list[str]:
     """Return the URLs in a bucket or on the Hub that match a pattern with wildcards."""
     protocol = pattern.partition(":")[0]
     try:
-        with _attempt(pattern, timeout):
-            names = _filesystem(protocol, timeout, os.getpid()).glob(pattern)
+        with opened_store(pattern, timeout) as store:
+            names = store.glob(pattern)
     except RemoteError as error:
         raise InputError(f"cannot list {redacted(pattern)}: {error}") from error
     return sorted(f"{protocol}://{name}" for name in names)
+
+
+def version_of(url: str, timeout: float) -> str | None:
+    """Ask for a file's size and tag, as `RemoteFile.version` has them, without reading it."""
+    from fsspec.asyn import sync
+
+    async def ask(server: Any) -> tuple[int | None, str]:
+        options = {"headers": {"Accept-Encoding": "identity"}, "allow_redirects": True}
+        address = server.encode_url(_escaped(url))
+        async with (await server.set_session()).head(address, **options) as reply:
+            return reply.content_length, _tag_in(reply.headers) if reply.ok else ""
+
+    if command_of(url):
+        return None
+    with suppress(RemoteError), opened_store(url, timeout) as store:
+        if url.startswith("http"):
+            size, tag = sync(store.loop, ask, store)
+        else:
+            size, tag = (about := store.info(url))["size"], _tag_in(about)
+        return f"{size} {tag}" if tag else None
+    return None
+
+
+@contextmanager
+def opened_store(url: str, timeout: float) -> Iterator[Any]:
+    """Yield a URL's fsspec file system, whose failures become `RemoteError`s."""
+    protocol = url.partition(":")[0].replace("https", "http")
+    with _attempt(url, timeout):
+        yield _filesystem(protocol, timeout, os.getpid())
+
+
+def _tag_in(about: Mapping[str, Any]) -> str:
+    return next(filter(None, map(about.get, VERSION_FIELDS)), "")
+
+
+def _escaped(url: str) -> str:
+    return quote(url, safe="%/:=&?~#+!$,;'@()*[]")
 
 
 @cache
@@ -108,6 +145,7 @@ def _filesystem(protocol: str, timeout: float, process: int) -> Any:
             "client_kwargs": {"timeout": waits, "trust_env": True, "auto_decompress": False},
         },
         "s3": {"config_kwargs": {"connect_timeout": timeout, "read_timeout": timeout}},
+        "file": {"auto_mkdir": True},
         "gs": {"requests_timeout": timeout},
         # Other threads would not see `hub_timeout`.
         "hf": {"max_workers": 1},
@@ -203,8 +241,7 @@ def _from_server(url: str, timeout: float, start: int) -> Iterator[Connection]:
     with file:
         part = re.match(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", ""))
         first, size = map(int, part.groups()) if part else (0, reply.content_length)
-        version = reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")
-        yield Connection(read, first, size, version)
+        yield Connection(read, first, size, _tag_in(reply.headers))
 
 
 def _follow_redirects(server: Any, url: str, headers: dict[str, str]) -> Any:
@@ -212,7 +249,7 @@ def _follow_redirects(server: Any, url: str, headers: dict[str, str]) -> Any:
 
     aiohttp would either spell a redirect anew, which breaks its signature, or send even its spaces.
     """
-    url = quote(url, safe="%/:=&?~#+!$,;'@()*[]")
+    url = _escaped(url)
     for _ in range(1 + MOST_REDIRECTS):
         # With a size, any size, fsspec does not first ask for it in a request of its own.
         file = server.open(url, block_size=0, size=1, headers=headers, allow_redirects=False)
@@ -226,10 +263,9 @@ def _follow_redirects(server: Any, url: str, headers: dict[str, str]) -> Any:
 
 @contextmanager
 def _from_store(url: str, timeout: float, start: int) -> Iterator[Connection]:
-    with _attempt(url, timeout):
-        store = _filesystem(url.partition(":")[0], timeout, os.getpid())
+    with opened_store(url, timeout) as store:
         file = store.open(url, "rb", block_size=BLOCK_BYTES)
-        version = next(filter(None, map(file.details.get, VERSION_FIELDS)), "")
+        version = _tag_in(file.details)
 
     def read(count: int) -> bytes:
         with _attempt(url, timeout):

@@ -33,11 +33,15 @@ class AbsentError(InputError):
     """The server has no such file."""
 
 
-def wait_to_retry(error: Exception, failures: int) -> bool:
-    """Sleep before another attempt, unless that is of no use. `failures` counts this one."""
+def wait_to_retry(error: BaseException, failures: int, patience: float = 0) -> bool:
+    """Sleep before another attempt, unless that is of no use. `failures` counts this one.
+
+    Args:
+        patience: the seconds that are left of the wait for an outage to end.
+    """
     final, asked = (error.final, error.retry_after) if isinstance(error, RemoteError) else (0, 0)
     attempts = ATTEMPTS_WHEN_ASKED if asked > 0 else len(RETRY_AFTER_SECONDS)
-    if final or failures > attempts or asked > LONGEST_WAIT_SECONDS:
+    if final or (failures > attempts and patience <= 0) or asked > LONGEST_WAIT_SECONDS:
         return False
     time.sleep(max(RETRY_AFTER_SECONDS[:failures][-1], asked))
     return True
@@ -49,10 +53,10 @@ class RemoteFile(io.RawIOBase):
     A command may print something else on its next run, so whoever reads one starts over.
     """
 
-    def __init__(self, location: str, timeout: float) -> None:
+    def __init__(self, location: str, timeout: float, patience: float = 0) -> None:
         self._stack = ExitStack()
         require_secrets(location)
-        self._location, self._timeout = location, timeout
+        self._location, self._timeout, self._patience = location, timeout, patience
         self._connection: Connection | None = None
         self._position = 0
         self.size: int | None = None
@@ -65,7 +69,7 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        failures = 0
+        failures, until = 0, time.monotonic() + self._patience
         while True:
             try:
                 block = self.connect().read(len(buffer))
@@ -76,7 +80,7 @@ class RemoteFile(io.RawIOBase):
                 self._connection = None
                 if command_of(self._location):
                     raise
-                if not wait_to_retry(error, failures := failures + 1):
+                if not wait_to_retry(error, failures := failures + 1, until - time.monotonic()):
                     error.final = True
                     raise
             else:
@@ -106,15 +110,21 @@ class RemoteFile(io.RawIOBase):
         super().close()
 
 
-def fetch(location: str, timeout: float, use: Callable[[RemoteFile], Result]) -> Result:
-    """Return `use(file)`, and start over if that raises a `RemoteError` that may pass."""
-    failures = 0
+def fetch(
+    location: str, timeout: float, use: Callable[[RemoteFile], Result], patience: float = 0
+) -> Result:
+    """Return `use(file)`, and start over if that raises a `RemoteError` that may pass.
+
+    Args:
+        patience: the seconds for which an outage is waited for, if the usual retries take less.
+    """
+    failures, until = 0, time.monotonic() + patience
     while True:
         try:
-            with RemoteFile(location, timeout) as file:
+            with RemoteFile(location, timeout, patience) as file:
                 return use(file)
         except RemoteError as error:
-            if not wait_to_retry(error, failures := failures + 1):
+            if not wait_to_retry(error, failures := failures + 1, until - time.monotonic()):
                 kind = AbsentError if str(error) == NOT_FOUND else InputError
                 raise kind(f"cannot read {redacted(location)}: {error}") from error
 

@@ -16,11 +16,19 @@ class Handler(BaseHTTPRequestHandler):
     is set, a request needs it in its query or its Authorization header.
     """
 
+    def do_HEAD(self):
+        path = Path(self.server.folder, unquote(urlsplit(self.path).path)[1:])
+        if not path.is_file() or self.server.token:
+            return self.send_error(404)
+        status = path.stat()
+        self.reply(200, {"ETag": f'"{status.st_mtime_ns}"', "Content-Length": status.st_size}, b"")
+
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
         query = parse_qs(url.query)
         name = "/" + query["shard"][0] if url.path == "/get" else unquote(url.path)
         server.requests.append((time.monotonic(), name, self.headers.get("Range")))
+        time.sleep(server.latency)
         fault = (server.faults.get(name) or [None]).pop(0)
         given = [
             *query.get("token", ()),
@@ -32,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_error(404)
         if isinstance(fault, dict):
             return self.reply(429, fault, b"")
-        if fault == "busy":
+        if fault == "busy" or time.monotonic() < server.down_until:
             return self.send_error(503)
         content, status = path.read_bytes(), 200
         headers, size = {"ETag": f'"{path.stat().st_mtime_ns}"'}, len(content)
@@ -59,11 +67,16 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
 @contextmanager
 def web_server(folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.folder, server.faults, server.requests = folder, {}, []
         server.token, server.ranges, server.closing = None, True, threading.Event()
+        server.latency = server.down_until = 0
         server.url = f"http://127.0.0.1:{server.server_port}"
         # A client that has what it wants hangs up.
         server.handle_error = lambda *_: None

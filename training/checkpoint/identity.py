@@ -112,7 +112,7 @@ MAY_CHANGE = {
     *("trust_code", "run_commands", "allow_missing"),
     *names_in(KeepingConfig, EvaluationConfig, TrackingConfig),
     *("workers", "prefetch_factor", "max_bad_fraction", "read_timeout", "index_folder"),
-    *("audio_cache", "audio_cache_gb"),
+    *("audio_cache", "audio_cache_gb", "download_cache", "download_cache_gb", "remote_sync"),
     *("log_every", "val_every", "val_frequency", "val_at_start", "lp_metrics"),
     *("save_every", "save_frequency", "save_minutes", "save_most_recent"),
     *("device", "dist_backend", "parallel", "compile", "deterministic"),
@@ -123,12 +123,13 @@ SOUND_FOLDERS = ("noise_folder", "reverb_folder")
 # The data may move, so fingerprints stand in for its paths; the global batch does for --batch-size.
 COMPARED_OTHERWISE = {
     *("train_data", "val_data", "audio_root", "label_names", "exclude", "datasetpath"),
-    *(*SOUND_FOLDERS, "batch_size"),
+    *(*SOUND_FOLDERS, "batch_size", "shard_sizes"),
 }
 COMMITS = "hub_commits"
 """The fingerprint that records, and never refuses: the tensors' own hashes do that."""
 CHANGES = {
     "train_audio": "the audio in --train-data has changed",
+    "train_shards": "a shard of --train-data was replaced",
     "val_audio": "the audio in --val-data has changed",
     "loss_code": "the code of a loss term has changed",
     "tower_code": "the code of a tower has changed",
@@ -172,7 +173,7 @@ class Identity:
             return False
         if len(before) != len(after):
             # Another number of clips or terms is reported as such.
-            return name not in CHANGES
+            return name.partition("@")[0] not in CHANGES
         return any(one and other and one != other for one, other in zip(before, after, strict=True))
 
     def completed_by(self, now: Self) -> Self:
@@ -206,7 +207,7 @@ class Identity:
             or (name in SOUND_FOLDERS and bool(value) != bool(before[name]))
         ]
         changes += [
-            CHANGES.get(name, f"the data in {flag(name)} has changed")
+            CHANGES.get(name.partition("@")[0], f"the data in {flag(name)} has changed")
             for name in now.fingerprints
             if name != "model" and self.differs(now, name)
         ]

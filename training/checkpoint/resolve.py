@@ -95,8 +95,10 @@ def _from_any_folder(data: DataConfig) -> DataConfig:
         **specs,
         index_folder=_absolute(data.index_folder),
         audio_cache=_absolute(data.audio_cache),
+        download_cache=_absolute(data.download_cache),
         reading=replace(
             reading,
+            shard_sizes=_absolute(reading.shard_sizes),
             audio_root=_absolute(reading.audio_root),
             label_names=_absolute(reading.label_names),
         ),

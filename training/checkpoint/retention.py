@@ -101,12 +101,15 @@ class Retention:
         new = Path()
         return new in self._best({**self._states(), new: {"results": results}})
 
-    def prune(self) -> None:
-        states = self._states()
+    def choose(self, states: Mapping[Path, Mapping[str, Any]]) -> tuple[list[Path], set[Path]]:
+        """Of checkpoints, oldest first, return the best in order, and all that are to stay."""
         # Two, so that there is one to fall back on.
         best, newest = self._best(states), list(states)[-2:]
         regular = [path for path in states if path in newest or states[path]["lasting"]]
-        kept = {*regular[-(self._config.keep_checkpoints or len(regular)) :], *best}
+        return best, {*regular[-(self._config.keep_checkpoints or len(regular)) :], *best}
+
+    def prune(self) -> None:
+        best, kept = self.choose(states := self._states())
         self._link_to(best, states)
         for path in states.keys() - kept:
             # Renamed first, so that a kill cannot leave half a checkpoint under its real name.

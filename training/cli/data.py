@@ -1,5 +1,6 @@
 """The commands that go through a source, and the one that shows what they have cached."""
 
+import json
 import logging
 import re
 import sys
@@ -11,6 +12,7 @@ from open_clap.config import LOG_MEL_SETTINGS
 from open_clap.errors import InputError
 from open_clap.io.atomic import writing_to
 from open_clap.io.cache import Cache, cache_folder, cache_root
+from open_clap.io.claims import SIZES, claim, replacing
 from training.distributed.launcher import find_placement
 from training.settings.data import DataConfig, usable_cores
 from training.settings.flags import (
@@ -70,6 +72,30 @@ def pack(spelling: str, argv: list[str]) -> dict[str, Any]:
     seed = settings.loop.seed if own["shuffle"] else None
     plan = own["source"], output, own["form"] or "original", own["shard_size"], seed
     return pack_source(settings.data, settings.model.front_end, *plan)
+
+
+def sizes(spelling: str, argv: list[str]) -> dict[str, Any]:
+    """Count the clips in each of a folder's remote shards, which training needs to know.
+
+        open-clap sizes s3://bucket/train/ --output sizes.json
+
+    Put that file beside the shards, or give it as --shard-sizes.
+    """
+    parser = Parser(usage=f"{spelling} SHARDS [flags]", description=getdoc(sizes))
+    parser.add_argument("shards", metavar="SHARDS", help="A URL or a pipe: command.")
+    parser.add_argument("--output", default="sizes.json", metavar="FILE", help="[sizes.json]")
+    names = {"read_timeout", "download_cache", "download_cache_gb"}
+    settings, own = parse_command(argv, parser, names, {})
+    from training.data.sources.spec import Spec
+    from training.data.sources.stream import count_clips
+
+    if not Spec.parse(own["shards"]).is_remote:
+        raise InputError(f"{own['shards']} is no URL or command: shards on a disk need no sizes")
+    output = claim(own["output"], SIZES)
+    counts = count_clips(own["shards"], settings.data)
+    with replacing(output, SIZES) as written:
+        written.write_text(json.dumps(counts, indent=2) + "\n")
+    return {"output": str(output), "num_shards": len(counts), "num_samples": sum(counts.values())}
 
 
 def score(spelling: str, argv: list[str]) -> dict[str, Any]:
@@ -151,14 +177,15 @@ def _is_source(place: str, as_in_training: bool) -> bool:
 def cache(spelling: str, argv: list[str]) -> dict[str, Any]:
     """Show each cache with its place, size and limit.
 
-    All are safe to lose. OPEN_CLAP_CACHE_GB sets each one's limit, but that of decoded audio.
+    All are safe to lose. OPEN_CLAP_CACHE_GB sets each one's limit, but those of audio and shards.
     """
     parser = Parser(prog=spelling, description=getdoc(cache))
     parser.add_argument("--prune", action="store_true", help="delete all that no running job uses")
-    for name in ("--index-folder", "--audio-cache", "--cache"):
+    for name in ("--index-folder", "--audio-cache", "--download-cache", "--cache"):
         parser.add_argument(name, metavar="DIR", help="the folder that a command was given as this")
     flags = parser.parse_args(argv)
     from training.data.audio_cache import audio_cache_root, audio_cache_size, prune_audio_cache
+    from training.data.sources.shard_cache import ShardCache
 
     given = {"outputs": flags.cache, "index": flags.index_folder, "downloads": None}
     names = dict.fromkeys([*given, *sorted(one.name for one in cache_root().glob("*/"))])
@@ -175,6 +202,15 @@ def cache(spelling: str, argv: list[str]) -> dict[str, Any]:
                 prune_audio_cache(root)
         limit = int(1e9 * DataConfig.audio_cache_gb)
         found["audio"] = {"path": str(root), "bytes": audio_cache_size(root), "limit_bytes": limit}
+    shards = ShardCache.create(DataConfig(download_cache=flags.download_cache))
+    if flags.prune and shards.folder.is_dir():
+        with writing_to(shards.folder):
+            shards.prune()
+    found["shards"] = {
+        "path": str(shards.folder),
+        "bytes": shards.size(),
+        "limit_bytes": shards.limit,
+    }
     for name, one in found.items():
         share = f"{one['bytes'] / 1e9:7.2f} of {one['limit_bytes'] / 1e9:g} GB"
         print(f"{name:<10}{share:<18}  {one['path']}", file=sys.stderr)

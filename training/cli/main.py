@@ -39,6 +39,7 @@ COMMANDS = {
         "data:check", "Read every clip, and report what training would meet.", "check"
     ),
     "pack": Command("data:pack", "Pack any source into WebDataset shards.", "pack"),
+    "sizes": Command("data:sizes", "Count the clips in remote shards, for their sizes.json."),
     "score": Command("data:score", "Give each clip and caption its CLAP score.", "score"),
     "embed": Command("data:embed", "Write the embeddings of audio or text to a file.", "embed"),
     "cache": Command("data:cache", "Show or prune the caches."),

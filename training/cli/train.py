@@ -20,6 +20,7 @@ from training.settings.schema import TYPES, names_in
 # These are for pretraining, or would put the head on a projection that was never trained.
 NOT_FOR_A_PROBE = {
     *("prompt", "text_augment_selection", "class_descriptions", "train_num_samples"),
+    *("shard_sizes", "shuffle_window", "download_cache", "download_cache_gb", "remote_sync"),
     *("pretrained_text", "skip_mismatch", "clap_mlploss", "truncate_dim"),
     *("drop_tokens", "drop_tokens_until", "frozen_dropout"),
     *names_in(LossConfig, TuningConfig),

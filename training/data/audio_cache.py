@@ -35,7 +35,7 @@ from open_clap.audio.frames import CROPS_WORTH_SEEKING, Crop, read_header, wante
 from open_clap.audio.recording import HELD_SECONDS, Recording
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError
-from open_clap.io.cache import Stamp, name_of, stamp
+from open_clap.io.cache import Stamp, counted_bytes, name_of, stamp
 from open_clap.io.folders import local_scratch
 from training.settings.data import DataConfig
 
@@ -209,7 +209,7 @@ class AudioCache:
     def _reserve(self, size: int, replaced: Path) -> bool:
         """Count `size` more bytes as used, if need be at the cost of data that no run is using."""
         root = self.folder.parent
-        with _usage(root) as usage:
+        with counted_bytes(root) as usage:
             with suppress(FileNotFoundError):
                 freed = _in_blocks(replaced.stat().st_size)
                 replaced.unlink()
@@ -269,7 +269,7 @@ def audio_cache_size(root: Path) -> int:
 
 def prune_audio_cache(root: Path) -> None:
     """Delete all the data sets that no run is using."""
-    with _usage(root) as usage:
+    with counted_bytes(root) as usage:
         while _evict_oldest(root, 2**64) is not None:
             pass
         usage.bytes = audio_cache_size(root)
@@ -277,7 +277,7 @@ def prune_audio_cache(root: Path) -> None:
 
 def _claim(folder: Path, limit: int, stack: ExitStack) -> int:
     """Mark a data set's folder as in use until `stack` closes. Return the whole cache's bytes."""
-    with _usage(folder.parent) as usage:
+    with counted_bytes(folder.parent) as usage:
         folder.mkdir(exist_ok=True)
         # NFS gives a shared lock only on a file that is open for reading.
         lock = stack.enter_context((folder / IN_USE).open("a+"))
@@ -289,23 +289,6 @@ def _claim(folder: Path, limit: int, stack: ExitStack) -> int:
             usage.bytes = audio_cache_size(folder.parent)
         fcntl.flock(lock, fcntl.LOCK_SH)
         return usage.bytes
-
-
-@dataclass
-class _Usage:
-    bytes: int
-
-
-@contextmanager
-def _usage(root: Path) -> Iterator[_Usage]:
-    """Lock the whole cache, and yield its count of bytes to read and change."""
-    descriptor = os.open(root / "open_clap-usage", os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield (usage := _Usage(int.from_bytes(os.pread(descriptor, 8, 0))))
-        os.pwrite(descriptor, max(usage.bytes, 0).to_bytes(8), 0)
-    finally:
-        os.close(descriptor)
 
 
 def _data_sets(root: Path) -> list[Path]:

@@ -3,9 +3,11 @@
 import logging
 import os
 from collections.abc import Collection, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from open_clap.audio.specaugment import SpecAugmentConfig
 from open_clap.audio.stored import read_log_mel
 from open_clap.config import FrontEndConfig
 from open_clap.errors import AudioError, InputError, flag
-from open_clap.io.cache import stamp_of_files
+from open_clap.io.cache import name_of, stamp_of_files
 from open_clap.io.store import Store, key_of
 from open_clap.io.urls import redacted
 from open_clap.model import CLAP, Side
@@ -29,6 +31,7 @@ from training.data.batch import Batch
 from training.data.classes import Classes
 from training.data.clip_reader import ClipReader
 from training.data.dataset import ModelFrontEnd, Targets, TrainingSet
+from training.data.lanes import LaneOrder
 from training.data.loader import TRAINING_BYTES, Prefetch, count_workers, load_batches
 from training.data.order import Clips, Order
 from training.data.source import (
@@ -45,8 +48,10 @@ from training.data.sources.cache import IndexCache, counted
 from training.data.sources.catalog import Catalog
 from training.data.sources.selection import Exclusions
 from training.data.sources.spec import training_specs
+from training.data.sources.stream import Stream, fetching_ahead
 from training.data.stored_outputs import StoredOutputs
 from training.data.workers import Deadline, in_workers
+from training.distributed.launcher import find_placement
 from training.distributed.world import World
 from training.settings.methods import AugmentConfig
 from training.settings.sections import Settings
@@ -105,6 +110,16 @@ def lengths_of(
             store.put(key, found := read())
             store.flush()
     return np.frombuffer(found, "<f4")
+
+
+def _seconds_in(lengths: Sequence[Any], longest: float, clips: Clips) -> NDArray[np.float32]:
+    """Look up clips in several sources' `lengths`. A stream stands for its own."""
+    seconds = np.empty(len(clips), np.float32)
+    for some in lengths:
+        own = (clips >= 0) & (clips < len(some))
+        seconds[own] = some.seconds_of(clips[own]) if isinstance(some, Stream) else some[clips[own]]
+        clips = clips - len(some)
+    return seconds.clip(max=longest)
 
 
 def _some_lengths(
@@ -217,13 +232,36 @@ class Data:
     @property
     def workers(self) -> int:
         """The number of the training loader's workers on this rank."""
-        streams = any(source.is_streamed for source in self.sources)
-        return count_workers(self._settings.data, self._world.device, streams)
+        return count_workers(self._settings.data, self._world.device)
+
+    @property
+    def streams(self) -> dict[int, Stream]:
+        """The sources that are remote shards, by the index of each one's first clip."""
+        pairs = zip(accumulate(map(len, self.sources), initial=0), self.sources, strict=False)
+        return {first: source for first, source in pairs if isinstance(source, Stream)}
+
+    @property
+    def clips_to_judge_by(self) -> int:
+        """The fewest clips of which a share can be said to be bad. A lost shard's come together."""
+        if not isinstance(order := self.order, LaneOrder):
+            return 0
+        return min(order.clips, 10 * order.steps_in_a_shard * order.global_batch_size)
 
     def fingerprints(self) -> list[str]:
         total = sum(weights := self.order.weights or [])
         shares = [f"share={weight / total:.9g}" for weight in weights]
         return [*(source.fingerprint for source in self.sources), *shares]
+
+    def shard_fingerprints(self) -> dict[str, list[str]]:
+        """Identify remote shards by their bytes and, while they stay where they are, their tags."""
+        found: dict[str, list[str]] = {}
+        for first, stream in self.streams.items():
+            versions = stream.versions()
+            found[f"train_shards@{first}"] = [one.partition(" ")[0] for one in versions]
+            place = name_of(first, redacted(stream.urls[0]))[:8]
+            found[f"train_shards@{place}"] = [one and name_of(one)[:12] for one in versions]
+            found[f"train_shards@sizes-{first}"] = [name_of(stream.sizes.tolist())]
+        return found
 
     def classes(self) -> Classes:
         """Return the classes of `--class-label-path`, or else all the training labels, sorted."""
@@ -259,8 +297,6 @@ class Data:
         for name in ("lowpass_hz", "highpass_hz"):
             if max(getattr(augment, name), default=0) >= nyquist:
                 raise InputError(f"{flag(name)} must be below {nyquist:g}, half the sample rate")
-        for source in self.sources if augment.mixup else ():
-            source.require_index("--mixup reads its partners by index, and so")
         if teacher:
             self._front_end_of(teacher)
 
@@ -316,10 +352,8 @@ class Data:
         self, model: CLAP, steps: range, targets: Targets | None = None, teacher: CLAP | None = None
     ) -> Generator[Batch, None, None]:
         """Yield this rank's batch for each of these steps, which count from 0."""
-        settings, config, world = self._settings, self._settings.data, self._world
-        for source in self.sources:
-            source.begin(settings.loop.seed, steps.start, world.rank, world.size)
-        with self._audio_cache(steps) as cache:
+        config, world = self._settings.data, self._world
+        with self._fetching_ahead(steps) as reached, self._audio_cache(steps) as cache:
             models = [
                 self._front_end_of(one, cache)._replace(stored=stored)
                 for one, stored in zip((model, teacher), self.stored, strict=True)
@@ -339,7 +373,28 @@ class Data:
                 config.prefetch_factor,
             )
             plans = self.order.batches(steps, world.rank, world.size)
-            yield from load_batches(training_set.make_batch, plans, prefetch, world.device)
+            batches = load_batches(training_set.make_batch, plans, prefetch, world.device)
+            with closing(batches):
+                for batch in batches:
+                    reached.value += 1
+                    yield batch
+
+    def _fetching_ahead(self, steps: range) -> AbstractContextManager[Any]:
+        order, world, streams = self.order, self._world, self.streams
+        if not isinstance(order, LaneOrder):
+            return nullcontext(SimpleNamespace(value=steps.start))
+        # Where there are more ranks than bands, several need the same shards.
+        bands, limit = len(order.bands) - 1, next(iter(streams.values())).cache.limit
+        room = min(limit / find_placement().local_size * max(1, world.size / bands), limit)
+        lanes = zip(self.sources, order.lanes, strict=True)
+        each = (n * one.shard_bytes for one, n in lanes if isinstance(one, Stream))
+        if (needed := sum(each) * max(1, bands / world.size)) > room:
+            log.warning(
+                "shards will be fetched again and again: give --download-cache-gb %.3g or more or, "
+                "to a new run, a smaller --shuffle-window",
+                1.5 * limit * needed / room / 1e9,
+            )
+        return fetching_ahead(order, streams, steps, world.rank, world.size, room)
 
     def _dropping(self, model: CLAP, total_steps: int) -> TokenDropping | None:
         if not (patch_frames := model.audio_tower.patch_frames):
@@ -377,17 +432,26 @@ class Data:
                 f"a global batch size of {batch_size} is more than the {sum(sizes)} training clips"
                 ": give a smaller --global-batch-size"
             )
-        seconds = None
-        if config.group_by_length:
-            reading = self._settings.model.front_end, self.catalog.cache, config.read_timeout
-            seconds = np.concatenate([lengths_of(source, *reading) for source in self.sources])
-        return Order(
+        order = Order(
             sizes=sizes,
             global_batch_size=batch_size,
             seed=loop.seed,
             block=config.shuffle_block,
             weights=[weight or 1 for weight in weights] if any(weights) else None,
             classes=[*map(classes_of, self.sources)] if config.class_balanced else None,
-            seconds=seconds,
             mixup=self._settings.augment.mixup,
+        )
+        front_end, lengths = self._settings.model.front_end, list[Any]()
+        for source in self.sources if config.group_by_length else ():
+            reading = front_end, self.catalog.cache, config.read_timeout
+            lengths.append(source if isinstance(source, Stream) else lengths_of(source, *reading))
+        if not self.streams:
+            if config.shuffle_window:
+                raise InputError("--shuffle-window has no effect without remote shards")
+            return replace(order, seconds=np.concatenate(lengths)) if lengths else order
+        return LaneOrder(
+            **vars(order),
+            shard_sizes=[one.sizes if isinstance(one, Stream) else None for one in self.sources],
+            window=config.shuffle_window,
+            seconds_of=partial(_seconds_in, lengths, front_end.clip_seconds) if lengths else None,
         )

@@ -44,8 +44,6 @@ from training.data.stored_outputs import StoredOutputs
 from training.settings.methods import AugmentConfig
 
 MAX_ATTEMPTS = 100
-# The first replacements come from the same source, which so keeps its share.
-ATTEMPTS_IN_SOURCE = 3
 
 
 class ModelFrontEnd(NamedTuple):
@@ -319,10 +317,11 @@ class TrainingSet:
 
     def _sample(self, slot: Slot, attempt: int) -> TrainingSample:
         random = random_for(self.seed, Use.SAMPLE, slot.epoch, slot.position, attempt)
-        clip = random.randint(len(self)) if attempt > ATTEMPTS_IN_SOURCE else slot.clip
-        which = bisect_right(self._starts, clip) - 1
-        if 0 < attempt <= ATTEMPTS_IN_SOURCE:
-            clip = random.randint(self._starts[which], self._starts[which + 1])
+        clip, which = slot.clip, bisect_right(self._starts, slot.clip) - 1
+        if attempt:
+            other = self.sources[which].stand_in(clip - self._starts[which], attempt, random)
+            clip = random.randint(len(self)) if other is None else self._starts[which] + other
+            which = bisect_right(self._starts, clip) - 1
         reader, front_end = self.models[0].reader, self.models[0].reader.front_end
         item = self.sources[which].draw(clip - self._starts[which], random, reader)
 

@@ -30,20 +30,18 @@ log = logging.getLogger(__name__)
 # With a checkpoint's staging buffer, a rank stays under 1 GiB of pinned memory.
 TRAINING_BYTES, EVALUATION_BYTES = 576 << 20, 240 << 20
 MAX_AUTO_WORKERS = 24
-# Each reader of a stream has a connection, and a shuffle buffer of some 300 MB.
-MAX_STREAM_WORKERS = 6
 ALIGNMENT = 64
 
 MakeBatch = Callable[[Any, Empty], Batch]
 """From some rows of a plan to their batch, whose audio it writes into tensors from `Empty`."""
 
 
-def count_workers(config: DataConfig, device: torch.device, streams: bool = False) -> int:
+def count_workers(config: DataConfig, device: torch.device) -> int:
     """Choose the number of a loader's workers.
 
     One for each of a rank's cores, of which driving a GPU takes little. On a CPU, just one.
     """
-    most = 1 if device.type == "cpu" else MAX_STREAM_WORKERS if streams else MAX_AUTO_WORKERS
+    most = 1 if device.type == "cpu" else MAX_AUTO_WORKERS
     return config.workers_or(min(rank_cores(), most))
 
 

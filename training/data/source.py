@@ -32,6 +32,8 @@ LOG_MEL_SUFFIX = ".npy"
 Suspects = Callable[["Source"], Sequence[int]]
 PROBLEMS_SHOWN = 20
 CLIPS_SAMPLED, MANY_EVENTS = 5000, 100
+# The first replacements of a clip come from the same source, which so keeps its share.
+ATTEMPTS_IN_SOURCE = 3
 # So many absent files say nothing about a small table.
 ABSENT_BY_CHANCE = 2
 LABELS_SHOWN, COLUMNS_SHOWN, CHARACTERS_SHOWN = 5, 12, 100
@@ -150,10 +152,7 @@ class Omissions(NamedTuple):
 
 
 class Source(ABC):
-    """A set of clips. A subclass needs only `__len__` and `item`, for clips addressed by index.
-
-    The other methods are what a stream, which has no index, does in its own way.
-    """
+    """A set of clips. A subclass needs only `__len__` and `item`, for clips addressed by index."""
 
     name: str
     fingerprint: str
@@ -193,6 +192,10 @@ class Source(ABC):
         """Return a clip to train on. A source that makes its clips has the model's `ClipReader`."""
         return self.item(index)
 
+    def stand_in(self, index: int, attempt: int, random: np.random.RandomState) -> int | None:
+        """Choose a clip to try in place of an unusable one; None leaves it to all the sources."""
+        return random.randint(len(self)) if attempt <= ATTEMPTS_IN_SOURCE else None
+
     def stored(self) -> "Source":
         """Return the source whose files are read: this one, unless it mixes another's clips."""
         return self
@@ -218,7 +221,7 @@ class Source(ABC):
         return [] if files is None else files.unique().to_pylist()
 
     def require_index(self, needed_by: str) -> None:
-        """Raise an `InputError` unless clips can be read by their index."""
+        """Raise an `InputError` unless all the clips are at hand at once."""
         return
 
     def without(self, unwanted: Callable[[Item], bool], suspects: Suspects) -> "Source":
@@ -235,10 +238,6 @@ class Source(ABC):
         random = random_for(seed, Use.SUBSET)
         keys = random.permutation(groups.max() + 1)[groups] + random.rand(len(self))
         return Subset(self, np.sort(np.argsort(keys)[: int(proportion * len(self) + 1e-6)]))
-
-    def begin(self, seed: int, step: int, rank: int, ranks: int) -> None:
-        """Take note of where training starts. Called before the workers are."""
-        return
 
 
 class Subset(Source):

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -109,6 +109,10 @@ class ClipTable:
     def cells(self, clip: int, column: str) -> list[Any]:
         return self.arrow[USERS + column][clip].as_py()
 
+    def texts_in(self, clip: int, columns: Sequence[str]) -> dict[str, str]:
+        """Read a clip's first cell in each column, whose name is as a user typed it."""
+        return {name: cell_text(self.cells(clip, name.strip().lower())[0]) for name in columns}
+
     @cached_property
     def columns(self) -> list[str]:
         """The names of the user's."""
@@ -132,25 +136,27 @@ class ClipTable:
             lost=sum(one.lost for one in self.omitted),
         )
 
-    def write(self, path: Path) -> None:
+    def write(self, target: Path | IO[bytes]) -> None:
         import pyarrow as pa
 
         about = {"fingerprint": self.fingerprint, "omitted": self.omitted}
         text = json.dumps({**about, "reading": asdict(self.reading)})
         table = self.arrow.replace_schema_metadata({"about": text})
-        with pa.ipc.new_file(str(path), table.schema) as writer:
+        with pa.ipc.new_file(target, table.schema) as writer:
             writer.write_table(table)
 
 
-def read_table(path: Path, mapped: bool = True) -> ClipTable:
+def read_table(stored: Path | bytes, mapped: bool = True) -> ClipTable:
     import pyarrow as pa
 
-    with (pa.memory_map if mapped else pa.OSFile)(str(path)) as file:
+    path = stored if mapped and isinstance(stored, Path) else None
+    content = stored.read_bytes() if isinstance(stored, Path) and not path else stored
+    with pa.memory_map(str(path)) if path else pa.BufferReader(content) as file:
         table = pa.ipc.open_file(file).read_all()
     about = json.loads(table.schema.metadata[b"about"])
     omitted = [Omitted(*one) for one in about["omitted"]]
     reading = Reading(**about["reading"])
-    return ClipTable(table, omitted, about["fingerprint"], reading, path if mapped else None)
+    return ClipTable(table, omitted, about["fingerprint"], reading, path)
 
 
 def build_table(
@@ -206,11 +212,11 @@ class TableSource(Source):
         self.fingerprint, self.omissions = table.fingerprint, table.omissions()
         unused = [name for name in table.columns if name not in table.reading.columns]
         self.reading = replace(table.reading, unused=unused)
-        self._columns = {column: column.strip().lower() for column in columns}
+        self._columns = columns
         if not len(table):
             reasons = [*self.omissions.bad, *self.omissions.absent, "it is empty"]
             raise InputError(f"{name} has no usable clip: {reasons[0]}")
-        if lacking := {*self._columns.values()} - {*table.columns}:
+        if lacking := {name.strip().lower() for name in columns} - {*table.columns}:
             raise InputError(f"the column {min(lacking)} is asked for, and {name} has none")
         archives = pc.unique(arrow["file"].filter(arrow["offset"].is_valid()))
         self._stamps = {name: stamp(name) for name in map(os.fsdecode, archives.to_pylist())}
@@ -233,8 +239,7 @@ class TableSource(Source):
         return item
 
     def _read(self, index: int) -> tuple[str, Item]:
-        row, columns = self.table.row(index), self._columns.items()
-        cells = {given: cell_text(self.table.cells(index, name)[0]) for given, name in columns}
+        row, cells = self.table.row(index), self.table.texts_in(index, self._columns)
         item = Item(row.id, excerpt_of(row), row.member or row.file, annotations_of(row), cells)
         if len(row.events or ()) > MANY_EVENTS:
             self._crowded[index] = row.file, item

@@ -89,7 +89,7 @@ def in_workers(
         num_workers=workers,
         # Or starting the loader would draw from the generator that dropout uses.
         generator=torch.Generator(),
-        worker_init_fn=_set_up_worker,
+        worker_init_fn=set_up_worker,
         **options,
     )
     # Python ends its children with SIGTERM when it exits, and then waits for them.
@@ -158,7 +158,7 @@ class _Calls(Dataset):
             return error
 
 
-def _set_up_worker(_: int) -> None:
+def set_up_worker(_: int) -> None:
     # A worker that died of one would crash its rank before that could save.
     ignore_stop_signals()
     keep_freed_memory()

@@ -236,8 +236,9 @@ class SourceMeter:
 class HealthMeter:
     """Counts skipped steps and unusable clips, and stops a run that has too many of either."""
 
-    def __init__(self, world: World, config: DataConfig) -> None:
-        self._world, self._config = world, config
+    def __init__(self, world: World, config: DataConfig, least: int = 0) -> None:
+        """The bad clips are taken as a share of at least `least`."""
+        self._world, self._config, self._least = world, config, least
         self._skipped = torch.zeros((), dtype=torch.long, device=world.device)
         self._skipped_in_a_row = torch.zeros_like(self._skipped)
         self._new_problems: list[str] = []
@@ -264,7 +265,7 @@ class HealthMeter:
     def require_usable_clips(self) -> None:
         """Raise if too many were not. After `gather_problems`, all ranks reach one verdict."""
         reads = self._good_reads + self._bad_reads
-        if self._config.too_many_bad(self._bad_reads, reads):
+        if self._config.too_many_bad(self._bad_reads, max(reads, self._least)):
             raise InputError(
                 f"{self._bad_reads} of the {reads} training clips read were unusable, more than "
                 f"--max-bad-fraction {self._config.max_bad_fraction}; out.log names each one, "

@@ -209,7 +209,7 @@ ALTERNATIVES = [
 # What a fork does not take over from the run that it starts from.
 OWN_TO_A_RUN = (
     *("output", "logs", "name", "fork_from", "callbacks", "wandb_id", "trust_code"),
-    *("device", "dist_backend", "parallel"),
+    *("device", "dist_backend", "parallel", "remote_sync"),
 )
 
 # What held before these settings were added.

@@ -55,7 +55,9 @@ class ReadingConfig:
     it holds, or refused for it: splits, absent files, other columns and other tables. A stream
     takes its first folder's sizes.json for all."""
     train_num_samples: int | None = None
-    """Clips in a streamed source, in place of its sizes.json."""
+    """The clips in an epoch of remote shards, whose sizes are then guessed; or of an iterable."""
+    shard_sizes: str | None = None
+    """A sizes.json on this disk, for remote shards that have none. open-clap sizes writes it."""
 
     def __post_init__(self) -> None:
         require_positive(self, "train_num_samples")
@@ -109,6 +111,9 @@ class DataConfig:
     """Batch clips of similar length together, for a tower that takes any length."""
     shuffle_block: int | None = None
     """Shuffle blocks of this many neighbouring clips, so that a slow disk reads mostly in order."""
+    shuffle_window: int | None = None
+    """Clips in the remote shards that are open at once, over all nodes. By default 32768, or those
+    of a fifth of the shards if that is less."""
     prompt: tuple[str, ...] = ()
     """Templates that turn a label into a caption, with {} for the label. By default the model's
     own, or else "This is a sound of {}."; in zero-shot, a table's own captions if each label has
@@ -125,7 +130,7 @@ class DataConfig:
     """Stop once more than this share of the training clips are unusable, or of a table's files
     absent."""
     read_timeout: float = 60.0
-    """Seconds to wait for one clip, or for the next bytes of a stream."""
+    """Seconds to wait for one clip, for a download's next bytes, or for an outage to end."""
     index_folder: str | None = None
     """Where indexes are kept; by default ~/.cache/open_clap/index."""
     audio_cache: str | None = None
@@ -133,6 +138,11 @@ class DataConfig:
     $OPEN_CLAP_AUDIO_CACHE, or one in the first temporary folder that is on such a disk."""
     audio_cache_gb: float = 10.0
     """The most that this folder holds, and at most half of the free space; 0 is no cache."""
+    download_cache: str | None = None
+    """A folder on each node's own disk for remote training shards. By default
+    $OPEN_CLAP_DOWNLOAD_CACHE, or one beside the audio cache."""
+    download_cache_gb: float = 50.0
+    """The most that this folder holds, and at most half of the free space."""
     workers: int | None = None
     """Loader processes for each rank; with 0 the rank decodes its own clips. By default one on a
     CPU, and beside a GPU one for each of the rank's cores, up to 24."""
@@ -148,6 +158,7 @@ class DataConfig:
         require_range(self, "workers", "audio_cache_gb")
         require_range(self, "max_bad_fraction", below=1)
         require_positive(self, "prefetch_factor", "shuffle_block", "read_timeout")
+        require_positive(self, "shuffle_window", "download_cache_gb")
         require_slots(self.prompt)
         if not 0 < self.dataset_proportion <= 1:
             raise InputError(

@@ -41,7 +41,7 @@ def names_in(*some: type) -> set[str]:
 
 # The flags of every command that reads a whole source.
 READING = {
-    *names_in(ReadingConfig) - {"train_num_samples"},
+    *names_in(ReadingConfig) - {"train_num_samples", "shard_sizes"},
     *("dataset_type", "read_timeout", "index_folder", "workers"),
 }
 

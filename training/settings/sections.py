@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Literal
 
@@ -191,6 +192,9 @@ class RunConfig:
     """Parent of the run folder. Under torchrun, put -- after the module's name to use this flag."""
     name: str | None = None
     """The run's name; by default the time and the towers."""
+    remote_sync: str | None = None
+    """Keep a copy of the run folder at this s3://, gs:// or file:// URL. On an empty disk, the same
+    command resumes from it."""
     pretrained: str | None = None
     """The weights and the model settings of a run folder, one of its checkpoints, a model folder, a
     transformers CLAP name or folder, or a LAION-CLAP checkpoint."""
@@ -214,6 +218,8 @@ class RunConfig:
     """Only in YAML: each has a `class`, as file.py:Name, and that class's arguments."""
 
     def __post_init__(self) -> None:
+        if self.remote_sync and not re.match(r"(s3://|gs://|file:///)[^/?]", self.remote_sync):
+            raise InputError("--remote-sync takes a folder's s3://, gs:// or file:/// URL")
         if self.skip_mismatch and not any(getattr(self, name) for name in PRETRAINED):
             raise InputError("--skip-mismatch has no effect without pretrained weights")
 

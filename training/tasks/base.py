@@ -100,6 +100,7 @@ class Task(ABC):
         weights["teacher"] = settings.loss.teacher
         return {
             "train_audio": identity.of_audio(self.data.sources),
+            **self.data.shard_fingerprints(),
             "val_audio": identity.of_audio(data.source for data in self.validation),
             "tower_code": [*map(identity.of_code, (model.amodel, model.tmodel))],
             "loss_code": [identity.of_code(kind_of(one)) for one in settings.loss.terms()],

@@ -63,7 +63,7 @@ def test_workers_are_counted_from_the_ranks_cores(monkeypatch):
     for cores in (1, 12, 200):
         monkeypatch.setattr(loader, "rank_cores", lambda cores=cores: cores)
         found.append(count_workers(DataConfig(), gpu))
-    assert found == [1, 12, 24] and count_workers(DataConfig(), gpu, streams=True) == 6
+    assert found == [1, 12, 24]
     assert count_workers(DataConfig(), CPU) == 1 and count_workers(DataConfig(workers=0), gpu) == 0
 
 

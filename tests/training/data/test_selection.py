@@ -46,7 +46,7 @@ def test_a_stream_skips_what_is_excluded(tmp_path):
     write_files(write_shards(tmp_path, [5]), {"ids.txt": "1\n3"})
     stream = open_source(f"pipe:cat {tmp_path}/0.tar", training=True)
     Exclusions.read([str(tmp_path / "ids.txt")], catalog()).apply(stream)
-    assert {stream.item(0).id for _ in range(10)} == {"0", "2", "4"}
+    assert {item.id for item in items(stream)} == {"0", "2", "4"}
 
 
 def test_a_proportion_keeps_whole_shards_that_the_seed_chooses(tmp_path):
@@ -55,7 +55,7 @@ def test_a_proportion_keeps_whole_shards_that_the_seed_chooses(tmp_path):
     assert len(whole.share(0.3, 0)) == 12 and len(choices[0]) == 3
     assert choices[0] == choices[1] != choices[2]
     stream = open_source(f"pipe:cat {tmp_path}/{{0..9}}.tar", training=True).share(0.3, 0)
-    assert len(stream) == len({stream.item(0).annotations.captions[0] for _ in range(40)}) == 12
+    assert len(stream) == len({item.annotations.captions[0] for item in items(stream)}) == 12
 
 
 def test_a_number_is_excluded_only_from_the_part_that_lists_it(tmp_path):

@@ -19,7 +19,7 @@ from training.data.sources.columns import Condition, require_column
 from training.data.sources.evidence import find_splits, require_training_rows, require_words
 from training.data.sources.folder import METADATA_FILES, SPLIT_COLUMN, Folder
 from training.data.sources.formats.rows import TABLE_SUFFIXES, table_suffix
-from training.data.sources.remote import Stream, download_shards, expand_remote
+from training.data.sources.remote import download_shards, expand_remote
 from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
 from training.data.sources.spec import SHARD_SUFFIXES, SYNTHETIC, Spec, expand, shards_in
@@ -93,16 +93,18 @@ class Catalog:
         choice = TextChoice(selection, names, reading, needs._replace(words=True, everything=False))
         if spec.is_in_python:
             return self._dataset(spec, choice, conditions, training)
-        if spec.location in SYNTHETIC or (spec.is_remote and training):
-            if column := next(iter([*needs.columns, *(one.column for one in conditions)]), None):
+        if spec.location in SYNTHETIC:
+            if column := next(iter([*needs.columns, *selected]), None):
                 raise InputError(f"the column {column} is asked for, and {spec.name} has none")
-            if spec.location in SYNTHETIC:
-                return Synthetic(spec.name, SYNTHETIC[spec.location])
-            choice = choice._replace(needs=Needs(times=needs.times))
-            stream = Stream(
-                spec.name, spec.location, reading.train_num_samples, choice, self.config
-            )
-            require_one_split(redacted(url).partition("?")[0] for url in stream._shards)
+            return Synthetic(spec.name, SYNTHETIC[spec.location])
+        if spec.is_remote and training:
+            # Only now, as this imports torch.
+            from training.data.sources.stream import Stream
+
+            stream = Stream(spec.name, spec.location, choice, self.config)
+            require_one_split(redacted(url).partition("?")[0] for url in stream.urls)
+            if conditions:
+                stream.require_index("selecting by where")
             return stream
         if spec.is_remote:
             shards = download_shards(spec.location, self.cache)

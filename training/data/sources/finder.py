@@ -4,6 +4,7 @@ import hashlib
 import operator
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, lru_cache
@@ -58,6 +59,8 @@ class Finder:
         self._prefix = f"{root}/"
         self._claims: dict[str, str] = {}
         """The path on another machine that each file was taken for."""
+        self._downloaded = lru_cache(SHARDS_REMEMBERED)(self._download)
+        self._listing = threading.Lock()
         self._in_shard = lru_cache(SHARDS_REMEMBERED)(self._list_shard)
 
     def by_path(self, name: str) -> ClipRow | None:
@@ -78,7 +81,8 @@ class Finder:
         Args:
             fits: says whether a file with that id may be the one.
         """
-        found = self._entries.get(normalize("NFC", id_in(name)), [])
+        with self._listing:
+            found = self._entries.get(normalize("NFC", id_in(name)), [])
         found = [one for one in found if not fits or one.member or fits(one.file)]
         tail = "/" + name.strip().replace("\\", "/").removeprefix("./")
         stem = normalize("NFC", without_clip_suffix(tail))
@@ -125,7 +129,7 @@ class Finder:
                 members.setdefault(entry.member, []).append(entry)
         return members
 
-    def _downloaded(self, url: str) -> ClipRow | None:
+    def _download(self, url: str) -> ClipRow | None:
         try:
             path = self._cache.download(url)
         except AbsentError:

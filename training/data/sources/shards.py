@@ -80,7 +80,7 @@ class Member(NamedTuple):
         return id_in(self.key + self.suffix)
 
 
-class _StrictHeader(tarfile.TarInfo):
+class StrictHeader(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
         """Raise for a cut or damaged header, which tarfile takes for the archive's end."""
@@ -92,8 +92,8 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from error
 
 
-def members(file: IO[bytes], streamed: bool) -> Iterator[Member]:
-    """Yield the clips and sidecars. Unless the file is streamed, clips come without content.
+def members(file: IO[bytes]) -> Iterator[Member]:
+    """Yield the sidecars, and the clips without their content.
 
     A key is a name up to its suffix, so that ids may hold dots. But where neighbours are one
     sample by WebDataset's rule, as `0.audio.wav` and `0.caption.txt` are, they share its key.
@@ -103,7 +103,7 @@ def members(file: IO[bytes], streamed: bool) -> Iterator[Member]:
     """
     run: list[Member] = []
     try:
-        for member in _stored(file, streamed):
+        for member in _stored(file):
             if run and _key_and_field(member)[0] != _key_and_field(run[0])[0]:
                 yield from _as_one_sample(run)
                 run = []
@@ -120,29 +120,27 @@ def members(file: IO[bytes], streamed: bool) -> Iterator[Member]:
     yield from _as_one_sample(run)
 
 
-def _stored(file: IO[bytes], streamed: bool) -> Iterator[Member]:
-    mode: Any = "r|*" if streamed else "r:"
+def _stored(file: IO[bytes]) -> Iterator[Member]:
     earlier: dict[str, tarfile.TarInfo] = {}
-    with tarfile.open(fileobj=file, mode=mode, tarinfo=_StrictHeader) as archive:
+    with tarfile.open(fileobj=file, mode="r:", tarinfo=StrictHeader) as archive:
         while (header := archive.next()) is not None:
             name, is_link = header.name, header.islnk() or header.issym()
-            # A file's second name is stored as a link to its first. One that cannot be followed, as
-            # in a stream, is an empty file, which is named as bad.
+            # A file's second name is stored as a link to its first. One that cannot be followed
+            # is an empty file, which is named as bad.
             if is_link:
                 folder = Path(name).parent if header.issym() else ""
                 header = earlier.get(os.path.normpath(Path(folder, header.linkname)), header)
-            if header.isreg() and not streamed:
+            if header.isreg():
                 earlier[os.path.normpath(name)] = header
             key, suffix = key_and_suffix(name)
             suffix = suffix or OTHER_SIDECARS.get(split_suffix(name)[1], "")
             if not (header.isreg() or is_link) or not suffix or is_hidden(name.rpartition("/")[2]):
                 continue
-            content, is_sidecar = None, suffix not in CLIP_SUFFIXES
-            if header.isreg() and (streamed or is_sidecar):
-                limit = MAX_SIDECAR_BYTES + 1 if is_sidecar else header.size
+            content = None
+            if header.isreg() and suffix not in CLIP_SUFFIXES:
                 data = archive.extractfile(header)
                 assert data
-                content = data.read(min(limit, header.size))
+                content = data.read(min(MAX_SIDECAR_BYTES + 1, header.size))
             yield Member(name, key, suffix, header.offset_data, header.size, content, is_link)
 
 
@@ -253,8 +251,7 @@ def _index_shard(plan: tuple[Path, int | None], choice: TextChoice, cache: Index
             watch(plain := _unpacked(shard, cache))
         except DamageError as error:
             return build_table([Omitted(str(error), stated or 1)])
-        rows = _entries(shard, plain, stated, choice)
-        return build_table(rows, choice.needs.columns, merge=False)
+        return index_tar(plain, shard, stated, choice)[0]
 
     # Kept one by one too, so that an interrupted start and a new shard cost little.
     return cache.index(["shard", plan, choice], build, least_kept=0, mapped=False)
@@ -283,23 +280,30 @@ def _unpacked_path(shard: Path, cache: IndexCache) -> Path:
     return cache.entry("unpacked", shard, stamp(shard)) / f"{shard.name.partition('.tar')[0]}.tar"
 
 
-def _entries(
-    shard: Path, plain: Path, stated: int | None, choice: TextChoice
-) -> Iterator[ClipRow | Omitted]:
+def index_tar(
+    plain: Path, name: object, stated: int | None, choice: TextChoice
+) -> tuple[ClipTable, str | None]:
+    """Make the table of a shard that is said to have `stated` clips. Also say why it ends early."""
     samples, damage = _samples(plain, choice.reading.literal_reading)
-    usable = 0
-    for sample in samples:
-        try:
-            clip = clip_of(sample)
-            entry = ClipRow(clip.id, str(plain), clip.size, clip.offset, clip.name)
-            yield from filter(None, [describe(entry, sidecars_of(sample), choice)])
-            usable += 1
-        except AudioError as error:
-            yield Omitted(f"{shard}: {next(iter(sample.values())).key}: {error}")
-    if damage:
-        lost = max((stated or 0) - len(samples), 1)
-        of = f" of {stated}" if stated else ""
-        yield Omitted(f"{shard}: is cut off or damaged after {usable}{of} clips ({damage})", lost)
+
+    def entries() -> Iterator[ClipRow | Omitted]:
+        usable = 0
+        for sample in samples:
+            try:
+                clip = clip_of(sample)
+                entry = ClipRow(clip.id, str(plain), clip.size, clip.offset, clip.name)
+                yield from filter(None, [describe(entry, sidecars_of(sample), choice)])
+                usable += 1
+            except AudioError as error:
+                yield Omitted(f"{name}: {next(iter(sample.values())).key}: {error}")
+        if damage:
+            lost = max((stated or 0) - len(samples), 1)
+            of = f" of {stated}" if stated else ""
+            yield Omitted(
+                f"{name}: is cut off or damaged after {usable}{of} clips ({damage})", lost
+            )
+
+    return build_table(entries(), choice.needs.columns, merge=False), damage
 
 
 def _samples(shard: Path, literal: bool) -> tuple[list[Sample], str | None]:
@@ -309,7 +313,7 @@ def _samples(shard: Path, literal: bool) -> tuple[list[Sample], str | None]:
     try:
         size = shard.stat().st_size
         with shard.open("rb") as file:
-            for member in members(file, streamed=False):
+            for member in members(file):
                 if literal and (member.is_link or member.suffix in RARER_SUFFIXES):
                     continue
                 if member.offset + member.size > size:

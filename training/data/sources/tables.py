@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from open_clap.audio.frames import Header
 from open_clap.errors import AudioError, InputError
 from open_clap.io.cache import stamp
 from open_clap.io.formats import parse_json
-from open_clap.io.urls import redacted
+from open_clap.io.urls import is_url, redacted
 from training.data.source import Needs, Reading, cell_text
 from training.data.sources.cache import IndexCache, Watch, counted
 from training.data.sources.columns import (
@@ -43,6 +43,7 @@ from training.data.sources.formats.rows import TABLE_SUFFIXES, files_of, open_ro
 from training.data.sources.formats.text import open_text
 from training.data.sources.formats.toolkits import KALDI_AUDIO, LHOTSE, MADE_FROM, Command
 from training.data.sources.inference import ROWS_SAMPLED, Durations, Sample, as_flags, header_of
+from training.data.sources.remote import in_threads
 from training.data.sources.spec import id_in, local_or_remote
 from training.data.table import ClipRow, ClipTable, Omitted, build_table, excerpt_of
 from training.settings.data import ReadingConfig
@@ -187,6 +188,11 @@ class TableFiles:
         root = self._root or (by_id and self._found_in) or root
         origins = self._origins if ORIGIN in top and not config.literal_reading else None
         find = _finding(finder(root), given, by_id, origins)
+        if not by_id and (
+            isinstance(root, str) or is_url(cell_text(top.get(audio_column)).strip())
+        ):
+            rows = _fetched_ahead(chain(first, rows), find)
+            first = [*islice(rows, len(first))]
         # Rows that hold their audio are too large to keep more of.
         if isinstance(top.get(audio_column, ""), str):
             first += islice(rows, ROWS_SAMPLED - len(first))
@@ -435,6 +441,14 @@ def _finding(
         return at_path(cell) if isinstance(cell, str) and "." in cell else find(layout.names(row))
 
     return find_in
+
+
+def _fetched_ahead(rows: Iterator[Any], find: Callable[[Row], object]) -> Iterator[Any]:
+    """Download the audio of the next rows side by side. A failure is met again in its turn."""
+    behind, ahead = tee(rows)
+    for row, found in zip(behind, in_threads(find, (one[-1] for one in ahead)), strict=True):
+        found.exception()
+        yield row
 
 
 def find_audioset_names(table: Path, root: Path, names: Sequence[str] = AUDIOSET_FILES) -> Path:

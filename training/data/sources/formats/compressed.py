@@ -16,14 +16,14 @@ COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 MAX_EXPANSION, BYTES_ALWAYS_ALLOWED = 200, 1 << 28
 
 
-def _open_zstd(path: Path) -> Any:
+def _open_zstd(file: IO[bytes]) -> Any:
     import pyarrow as pa
 
-    return pa.input_stream(path, compression="zstd")
+    return pa.input_stream(file, compression="zstd")
 
 
 # By the first bytes, since a browser or a command may have undone what the name says.
-OPENERS: dict[bytes, Callable[[Path], Any]] = {
+OPENERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
@@ -46,27 +46,28 @@ def is_compressed(path: Path) -> bool:
 
 def open_decompressed(path: Path) -> io.BufferedReader:
     """Open any file. Damage to a compressed one raises an `InputError` where it is met."""
-    file = path.open("rb")
-    if not (opener := _opener(file.peek(10))):
-        return file
-    file.close()
-    return io.BufferedReader(_Expanding(opener(path), path))
+    return decompressed(path.open("rb"), path, path.stat().st_size)
 
 
-def require_plausible(path: Path, expanded_bytes: int, size: int) -> None:
+def decompressed(file: io.BufferedReader, name: Path | str, size: int) -> io.BufferedReader:
+    opener = _opener(file.peek(10))
+    return io.BufferedReader(_Expanding(opener(file), file, name, size)) if opener else file
+
+
+def require_plausible(path: Path | str, expanded_bytes: int, size: int) -> None:
     if expanded_bytes > BYTES_ALWAYS_ALLOWED + MAX_EXPANSION * size:
         raise InputError(
             f"{path} expands to over {MAX_EXPANSION} times its size: unpack it if that is right"
         )
 
 
-def _opener(head: bytes) -> Callable[[Path], Any] | None:
+def _opener(head: bytes) -> Callable[[Any], Any] | None:
     return next((opener for magic, opener in OPENERS.items() if re.match(magic, head)), None)
 
 
 class _Expanding(io.RawIOBase):
-    def __init__(self, stream: IO[bytes], path: Path) -> None:
-        self._stream, self._path, self._size, self._given = stream, path, path.stat().st_size, 0
+    def __init__(self, stream: IO[bytes], file: IO[bytes], path: Path | str, size: int) -> None:
+        self._stream, self._file, self._path, self._size, self._given = stream, file, path, size, 0
 
     def readable(self) -> bool:
         return True
@@ -85,4 +86,5 @@ class _Expanding(io.RawIOBase):
 
     def close(self) -> None:
         self._stream.close()
+        self._file.close()
         super().close()
