@@ -267,9 +267,13 @@ class Subset(Source):
 
 
 def tidy_texts(
-    captions: Iterable[str], labels: Iterable[str], needed: bool = True
+    captions: Sequence[str], labels: Sequence[str], needed: bool = True
 ) -> tuple[list[str], list[str]]:
     """Tidy texts as a user wrote them. The `AudioError` for bad ones names no clip."""
+    # What nearly every row of a large table has.
+    only = captions[0].strip() if len(captions) == 1 and not labels else ""
+    if only and only.isascii() and len(only) <= MAX_CAPTION_CHARACTERS:
+        return [only], []
     captions, labels = _tidy(captions), [*dict.fromkeys(_tidy(labels))] if labels else []
     if needed and not (captions or labels):
         raise AudioError("has no caption or label")

@@ -298,7 +298,9 @@ def _identities(rows: Sequence[Any], column: str | None) -> str:
             labels = [cell_text(cells and cells.get(column.strip().lower()))]
         elif events is not None:
             labels = [f"{on!r}\x1f{off!r}\x1f{name}" for on, off, name in events] or ["\x1f\x1f"]
-        name, texts = member or file.rpartition("/")[2], nul.join([*captions, "", *labels])
+        name = member or file.rpartition("/")[2]
+        is_usual = len(captions) == 1 and not labels
+        texts = captions[0] + nul if is_usual else nul.join([*captions, "", *labels])
         if channel is not None:
             name += f"\x1f{channel}"
         lines.append(f"{name}\0{size}\0{start!r}\0{end!r}\0{texts}\n")
@@ -320,11 +322,11 @@ def _as_arrow(rows: Sequence[Any]) -> Any:
     )
     values = zip(*rows, strict=True) if rows else [()] * len(ClipRow._fields)
     columns: dict[str, Any] = dict(zip(ClipRow._fields, values, strict=True))
+    names = columns["file"]
+    if any(columns["member"]):
+        names = [one or file for one, file in zip(columns["member"], names, strict=True)]
     # A name's suffix is that of its end, and ends repeat.
-    ends = [
-        (one or file)[-SUFFIX_CHARACTERS:]
-        for one, file in zip(columns["member"], columns["file"], strict=True)
-    ]
+    ends = [name[-SUFFIX_CHARACTERS:] for name in names]
     suffixes = {end: valid_unicode(split_suffix("x" + end)[1]) for end in {*ends}}
     columns["suffix"], schema["suffix"] = [*map(suffixes.get, ends)], text
     for name, escaped in {
@@ -335,8 +337,10 @@ def _as_arrow(rows: Sequence[Any]) -> Any:
         if not "".join(columns[name]).isascii():
             columns[name] = [*map(escaped, columns[name])]
     cells = columns.pop("cells")
-    if columns["channel"].count(None) == len(rows):
-        columns["channel"] = pa.nulls(len(rows), schema["channel"])
+    # Most columns of most tables are blank, and need not be converted cell by cell.
+    for name, some in columns.items():
+        if rows and not some[0] and some.count(some[0]) == len(rows):
+            columns[name] = pa.repeat(pa.scalar(some[0], schema[name]), len(rows))
     table = pa.table(columns, pa.schema(schema))
     for name in dict.fromkeys(chain.from_iterable(filter(None, cells))):
         own = _typed([row.get(name) if row else None for row in cells])

@@ -6,7 +6,6 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import compress
 from typing import Any, Literal, NamedTuple, Self
 
@@ -162,7 +161,7 @@ class TableLayout:
                 return None
             if label_names:
                 labels = [name_label(label, label_names) for label in labels]
-        if not self.has_events:
+        if not (self.event_times or self.has_phrases or self.label_form == "regions"):
             captions, labels = tidy_texts(captions, labels, self.needs.texts)
         elif found := tidy_with_events(
             captions, labels, lambda: self.events_of(row, labels), self.needs
@@ -177,7 +176,7 @@ class TableLayout:
         channel = channel_in(row.get(self.channel), self.first_channel) if self.channel else None
         return start, end, captions, labels, events, channel, cells
 
-    @cached_property
+    @property
     def has_events(self) -> bool:
         return bool(self.event_times) or self.has_phrases or self.label_form == "regions"
 

@@ -186,7 +186,7 @@ class TableFiles:
         root = self._root or _root_of(file, self._homes[file], given, [row for *_, row in first])
         root = self._root or (by_id and self._found_in) or root
         origins = self._origins if ORIGIN in top and not config.literal_reading else None
-        find = _finding(finder(root), given, by_id, origins)
+        find, at_path = _finding(finder(root), given, by_id, origins)
         # Rows that hold their audio are too large to keep more of.
         if isinstance(top.get(audio_column, ""), str):
             first += islice(rows, ROWS_SAMPLED - len(first))
@@ -217,12 +217,14 @@ class TableFiles:
                     audio = ClipRow(str(number), str(file), 0, number, file.name)
                 elif not isinstance(cell, str):
                     audio = embedded.add(cell, f"{file}, {unit} {number}")
+                elif at_path and "." in cell:
+                    audio = at_path(cell)
                 if not (audio := audio or find(row)):
                     if not (origins and origins.is_passed_over(row[ORIGIN])):
                         name = redacted(min(layout.names(row).options, key=len).strip())
                         yield Omitted(f"{file}, {unit} {number}: {name} is absent", lost=0)
                     continue
-                name, path, size, offset, member, _, _, _, _, front_end, _, _, _ = audio
+                name, path, size, offset, member = audio[:5]
                 name = (layout.id and id_in(layout.id_of(row))) or name
                 if length_column and end is None and not start:
                     end = durations.end_of(audio, layout, row, length_column)
@@ -238,7 +240,7 @@ class TableFiles:
                     end,
                     captions,
                     labels,
-                    front_end,
+                    audio.front_end,
                     events,
                     channel,
                     cells,
@@ -413,8 +415,11 @@ def _root_of(file: Path, home: Path | str, layout: TableLayout, rows: list[Row])
 
 def _finding(
     finder: Finder, layout: TableLayout, by_id: bool, origins: Origins | None
-) -> Callable[[Row], ClipRow | None]:
-    """Make the function that finds a row's audio. A path that comes again is not looked up."""
+) -> tuple[Callable[[Row], ClipRow | None], Callable[[str], ClipRow | None] | None]:
+    """Make the function that finds a row's audio, and any quicker one for its path alone.
+
+    A path that comes again is not looked up.
+    """
 
     def find(names: Names) -> ClipRow | None:
         if not names.options[0].strip():
@@ -426,7 +431,7 @@ def _finding(
     column = "" if layout.template else layout.audio or ""
     if origins and not (column or layout.template):
         near = lru_cache(NAMES_REMEMBERED)(partial(origins.find, finder))
-        return lambda row: near(layout.id_of(row), row[ORIGIN])
+        return lambda row: near(layout.id_of(row), row[ORIGIN]), None
     at_path = lru_cache(NAMES_REMEMBERED)(lambda path: find(layout.names({column: path})))
 
     def find_in(row: Row) -> ClipRow | None:
@@ -434,7 +439,7 @@ def _finding(
         # One with no dot may be a placeholder, which leaves it to the row's id.
         return at_path(cell) if isinstance(cell, str) and "." in cell else find(layout.names(row))
 
-    return find_in
+    return find_in, at_path if column else None
 
 
 def find_audioset_names(table: Path, root: Path, names: Sequence[str] = AUDIOSET_FILES) -> Path:
