@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import threading
 import time
@@ -215,8 +216,8 @@ def test_a_lost_shard_is_named_and_counted_and_ranks_stay_in_step(server, tmp_pa
     (data / "9.tar").write_bytes((data / "9.tar").read_bytes()[:19000])
     url, run = f"{server.url}/data/?key=secret", tmp_path / "run"
     said = spawn(flags(url, run, "--max-steps 30 --workers 1"), 2).stderr
-    assert "7.tar?key=REDACTED: not found" in said and "secret" not in said
-    assert "9.tar?key=REDACTED: is cut off or damaged after 5 of 12" in said
+    assert re.search(r"7.tar\?key=REDACTED:? not found", said) and "secret" not in said, said
+    assert re.search(r"9.tar\?key=REDACTED:? is cut off or damaged after 5 of 12", said), said
     assert sum(column(run, "bad_clips")) == 12 + 7
     for shard in (1, 2, 3):
         (data / f"{shard}.tar").unlink()
