@@ -54,8 +54,12 @@ RUNS = {
 }
 
 
+# The release read remote shards in an order of its own, so this goes on with other numbers.
+STREAMED = {"streamed": {"train_data": "pipe:cat shards/"}}
+
+
 def train(name):
-    own = {key: one() if callable(one) else one for key, one in RUNS[name].items()}
+    own = {key: one() if callable(one) else one for key, one in (RUNS | STREAMED)[name].items()}
     given = {key: one for key, one in (SETTINGS | own).items() if one is not None}
     Trainer(**given, output=name).fit()
     scores = records(Path(name), "results") if name == "defaults" else []
@@ -83,7 +87,8 @@ if __name__ == "__main__":
         os.chdir(scratch)
         _write_data()
         Path("expected.json").write_text(json.dumps({name: train(name) for name in RUNS}) + "\n")
-        for name in RUNS:
+        train("streamed")
+        for name in RUNS | STREAMED:
             unfinish(Path(name), keep_step=3)
         unwanted = "*.html", "*.log", "struct.txt", ".lock", ".0*", "tensorboard"
         shutil.copytree(".", target, ignore=shutil.ignore_patterns(*unwanted))

@@ -11,7 +11,7 @@ import pytest
 import open_clap
 from open_clap import InputError
 from tests.formats import samples, stopped_runs
-from tests.support.runs import snapshot
+from tests.support.runs import column, snapshot
 from tests.support.sources import write_tar
 
 VERSIONS = sorted(Path(__file__).parent.glob("version_*"))
@@ -49,6 +49,13 @@ def test_a_stopped_run_resumes_with_the_same_numbers(name, tmp_path, monkeypatch
     expected = json.loads(Path("expected.json").read_text())[name]
     assert stopped_runs.train(name) == pytest.approx(expected, rel=1e-4)
     assert "Resuming from step 3" in Path(name, "out.log").read_text()
+
+
+def test_a_streamed_run_resumes_at_its_step(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stopped"), tmp_path / "release"))
+    before = column(Path("streamed"), "loss")
+    assert (found := stopped_runs.train("streamed"))[:3] == before[:3] and len(found) == 6
+    assert "Resuming from step 3" in Path("streamed/out.log").read_text()
 
 
 def test_a_frame_head_gives_what_it_did():

@@ -179,9 +179,19 @@ def _on_disk(order: LaneOrder, epoch: int) -> dict[int, Clips]:
 
 @lru_cache(maxsize=64)
 def _shuffled_shards(order: LaneOrder, source: int, lap: int) -> tuple[Clips, Clips, Clips]:
-    """Return the shards in a lap's order, their bounds in it, and each one's first clip."""
+    """Return the shards in a lap's order, their bounds in it, and each one's first clip.
+
+    Those that are open together come from all over the source, which may be sorted by class.
+    """
     sizes = np.asarray(order.shard_sizes[source])
-    shards = random_for(order.seed, Use.STREAM, lap, source).permutation(len(sizes))
+    random, count = random_for(order.seed, Use.STREAM, lap, source), len(sizes)
+    # The source is cut into as many parts as there are lanes, and each turn takes one from each.
+    parts = np.arange(count) * min(order.lanes[source] * (len(order.bands) - 1), count) // count
+    firsts, ends = np.searchsorted(parts, parts), np.searchsorted(parts, parts, "right")
+    turns = np.where(parts % 2, ends - 1 - np.arange(count), np.arange(count) - firsts)
+    within = (np.argsort(parts + random.rand(count)) + random.randint(count)) % count
+    shards = np.empty(count, np.int64)
+    shards[np.argsort(turns + random.rand(count))] = within[np.argsort(turns + random.rand(count))]
     return shards, np.cumsum(np.append(0, sizes[shards])), np.cumsum(sizes) - sizes
 
 
