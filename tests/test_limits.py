@@ -58,11 +58,11 @@ def test_a_run_on_a_full_disk_names_the_file_and_goes_on_once_there_is_room(
 
 
 def test_embed_on_a_full_disk_keeps_the_earlier_file(model_folder, table, tmp_path, capsys):
-    (output := tmp_path / "out.npz").write_text("earlier")
+    np.savez(output := tmp_path / "out.npz", texts=["earlier"], embeddings=np.ones((1, 2)))
     arguments = ["--pretrained", model_folder, table.parent, "--output", output]
     with files_of_at_most(1000):
         assert refusal(capsys, "embed", *arguments).endswith(f"{output}: File too large")
-    assert [*tmp_path.iterdir()] == [output] and output.read_text() == "earlier"
+    assert [*tmp_path.iterdir()] == [output] and np.load(output)["texts"] == ["earlier"]
 
 
 @pytest.mark.parametrize("form", ["open_clap", "onnx"])

@@ -107,7 +107,8 @@ def test_sentence_transformers_never_takes_a_path_for_text(table, model):
 
 def test_integers_from_a_data_set_are_scaled_as_a_files_are(table):
     rate, samples = wavfile.read(path := table.parent / "0.wav")
-    found = waveform_of({"array": samples, "sampling_rate": rate}, rate)
+    front_end = open_clap.FrontEndConfig(sample_rate=rate, fmax=rate / 2)
+    found = waveform_of({"array": samples, "sampling_rate": rate}, front_end)
     np.testing.assert_allclose(found, read_audio(path, rate), atol=1e-6)
 
 

@@ -192,7 +192,7 @@ def test_a_bad_clip_is_left_out_and_no_table_is_overwritten(table, score, tmp_pa
     assert (result["num_pairs"], result["num_bad"]) == (1, 2)
     for given, target, message in [
         (output, output, "source itself"),
-        (output, source, "has no clap"),
+        (output, source, "is not a table of CLAP scores"),
     ]:
         with pytest.raises(InputError, match=message):
             score(given, output=target)

@@ -9,9 +9,8 @@ from tests.support.models import tiny_model, unsettle
 
 @pytest.mark.parametrize("quick", [False, True])
 def test_matches_the_tower_in_transformers(quick):
-    model = tiny_model(
-        tmodel="transformer", tokenizer="bytes", text_depth=2, text_heads=4, force_quick_gelu=quick
-    )
+    own = {"text_depth": 2, "text_heads": 4, "text_max_length": 77, "force_quick_gelu": quick}
+    model = tiny_model(tmodel="transformer", tokenizer="bytes", **own)
     tower = unsettle(model.text_tower)
     size = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 2}
     tokens = {"vocab_size": 259, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 258}

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn import functional as F
 
 from open_clap.audio.decode import read_audio
 from tests.support.runs import flags, prepare
@@ -9,11 +10,12 @@ from training.train import evaluate, train_step
 
 @torch.no_grad()
 def scores_one_by_one(model, paths, texts):
-    def centre(clip):
-        start = max(0, (len(clip) - 16000 + 1) // 2)
-        return torch.from_numpy(clip[None, start : start + 16000])
+    def embed(clip):
+        """A long one is heard at both ends."""
+        windows = [clip[None, :16000], clip[None, -16000:]]
+        return F.normalize(sum(model.encode_audio(torch.from_numpy(one)) for one in windows))
 
-    audio = torch.cat([model.encode_audio(centre(read_audio(path, 16000))) for path in paths])
+    audio = torch.cat([embed(read_audio(path, 16000)) for path in paths])
     return audio @ torch.cat([model.encode_text(*model.tokenizer(text)) for text in texts]).T
 
 

@@ -61,8 +61,8 @@ def test_a_frozen_probe_embeds_each_clip_once_learns_and_labels_new_files(
     result = run(
         "linear_probe", f"{arguments} --lp-freeze {head} --max-steps 300 --lr 0.03 --val-every 100"
     )
-    # The held-out sounds are copies of nine of the others.
-    assert clips_run["clips"] == 48 and set(column(tmp_path / "run", "lr")) == {0.03}
+    # The held-out sounds are copies of nine of the others. Fourteen take two windows.
+    assert clips_run["clips"] == 48 + 14 and set(column(tmp_path / "run", "lr")) == {0.03}
     assert min(result[f"held/{metric}"] for metric in ("acc", "map", "mauc")) > 0.85
     assert_identical(weights(tmp_path / "run"), open_clap.load(model_folder).state_dict())
 
@@ -132,7 +132,8 @@ def test_cross_validation_is_the_mean_of_its_folds(model_folder, tmp_path, clips
         f"--pretrained {model_folder} --train-data {table} --lp-freeze --max-steps 99 --lr 0.03"
     )
     result = run("linear_probe", f"{common} --fold-column Fold --output {tmp_path}/cv")
-    assert clips_run["clips"] == result["sounds/num_samples"] == 30
+    # Six are long enough for two windows.
+    assert clips_run["clips"] - 6 == result["sounds/num_samples"] == 30
     scores = [result[f"sounds/acc_fold_{fold}"] for fold in result["provenance"]["folds"]]
     assert result["sounds/acc"] == pytest.approx(fmean(scores)) and scores[2] < min(scores[:2])
 

@@ -57,6 +57,7 @@ def test_a_bad_download_is_never_kept(server, tmp_path, form, fault):
 def test_retry_after_is_honoured(server, tmp_path, monkeypatch, training, as_date):
     waits = []
     clock = SimpleNamespace(sleep=lambda seconds: waits.append((seconds, len(server.requests))))
+    clock.monotonic = time.monotonic
     monkeypatch.setattr(remote, "time", clock)
     write_shards(tmp_path, [4])
     when = formatdate(time.time() + 3600 / 10, usegmt=True) if as_date else 15
