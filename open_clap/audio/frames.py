@@ -134,7 +134,9 @@ def _open_rightly(excerpt: Excerpt) -> "InputContainer":
 
     # Before version 19, which lacks this option, PyAV refuses a file whose tags are not UTF-8.
     tags: dict = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    open_file: Any = partial(av.open, mode="r", options=dict(OPTIONS), **tags)
+    # Bytes may be a stranger's, and a playlist in them must not read this machine's files.
+    options = OPTIONS | ({"protocol_whitelist": "none"} if isinstance(excerpt.file, bytes) else {})
+    open_file: Any = partial(av.open, mode="r", options=options, **tags)
     try:
         container = open_file(_address(excerpt))
     except av.InvalidDataError:
