@@ -12,6 +12,8 @@ from tqdm import tqdm
 
 # One that begins with apostrophes is escaped too, so that the escape can be undone.
 FORMULA, NUMBER = r"'*\s*[=+@-]", r"[-+]\d+\.?\d*([eE][-+]?\d+)?"
+MARKS_VERSION = "marks_version"
+"""The column that shows a table to be a library's marks, whose cells are escaped like that."""
 
 
 def first_line(error: BaseException) -> str:

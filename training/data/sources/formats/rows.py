@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from open_clap.errors import InputError
 from open_clap.io.formats import parse_json
-from open_clap.messages import as_typed, first_line
+from open_clap.messages import MARKS_VERSION, as_typed, first_line
 from training.data.source import cell_text
 from training.data.sources.formats.cells import SCORE, Row, Rows
 from training.data.sources.formats.compressed import COMPRESSED_SUFFIXES, require_plausible
@@ -48,6 +48,8 @@ UNREAD = {
 }
 DATASET_INFO = "dataset_info.json"
 DAMAGE = (AttributeError, EOFError, LookupError, OSError, SyntaxError, TypeError, ValueError)
+ESCAPED = {SCORE, MARKS_VERSION}
+"""Either column shows that we wrote the table."""
 
 
 def table_suffix(name: str) -> str:
@@ -109,7 +111,7 @@ def _delimited(
         if not (first := next(filter(str.strip, copy), "")) or is_audacity(first):
             return read_audacity(lines, path)
     rows = read_csv(lines, path, lambda names: is_header(names) or is_raven(names), header)
-    if SCORE in rows.columns:
+    if ESCAPED & {*rows.columns}:
         return rows._replace(rows=((number, _unescaped(row)) for number, row in rows.rows))
     return read_raven(rows, path, literal) if is_raven(rows.columns) else rows
 
@@ -213,7 +215,9 @@ def _excel(
             names = max(names, found, key=len)
         filled = ((number, cells) for number, cells in rest if "".join(cells).strip())
         rows = ((number, dict(zip(names, cells, strict=False))) for number, cells in filled)
-        return Rows(names, ((n, _unescaped(x) if SCORE in names else x) for n, x in rows), "row")
+        return Rows(
+            names, ((n, _unescaped(x) if ESCAPED & {*names} else x) for n, x in rows), "row"
+        )
 
     with naming_damage(), warnings.catch_warnings(action="ignore"):
         with zipfile.ZipFile(path) as archive:
