@@ -27,6 +27,7 @@ nav:
       - data.md
       - training.md
       - models.md
+      - library.md
       - evaluation.md
       - scoring.md
       - detection.md

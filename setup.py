@@ -21,5 +21,6 @@ setup(
         "training.configs": ["*.yaml"],
         "training.reporting": ["*.html"],
         "training.slurm": ["*.sbatch", "*.sh"],
+        "training.jobs": ["*.html"],
     },
 )

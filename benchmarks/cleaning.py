@@ -20,8 +20,9 @@ from sklearn.metrics import roc_auc_score
 
 import open_clap
 from open_clap.audio.decode import read_audio, resample
-from open_clap.audio.encode import encode_losslessly
-from training.cli.data import DUPLICATE_COSINE
+from open_clap.audio.encode import encode_losslessly, to_16_bits
+from open_clap.audio.recording import Recording
+from open_clap.search.copies import RATE, Originals, fingerprint, sort_hashes
 from training.reporting.examples import as_mp3
 
 MODEL = "--pretrained=laion/clap-htsat-fused"
@@ -98,34 +99,7 @@ def training(esc10: Path, output: Path) -> dict[str, Any]:
     return {key: value for key, value in found.items() if "zero_shot_acc" in key}
 
 
-def copies(esc10: Path, _: Path) -> dict[str, Any]:
-    """Count the altered copies that pass for duplicates, and the other recordings that do."""
-    model = open_clap.load(MODEL.partition("=")[2])
-    rate = model.config.front_end.sample_rate
-    # A name is a fold, a recording and a take. One take of each recording is kept.
-    files = {path.name.rsplit("-", 1)[0]: path for path in sorted(esc10.glob("audio/*"))}
-    clips = [read_audio(path, rate) for path in files.values()]
-    originals = model.embed_audio(clips, sample_rate=rate)
-    changes = {
-        "MP3 at 64 kbit/s": lambda clip: as_mp3(torch.from_numpy(clip), rate),
-        "6 dB quieter": lambda clip: clip / 2,
-        "without its first 0.1 s": lambda clip: clip[rate // 10 :],
-        "resampled to 16 kHz": lambda clip: resample(resample(clip, rate, 16000), 16000, rate),
-    }
-    cosines = {"other recordings": (originals @ originals.T).tril(-1).amax(1)}
-    for name, change in changes.items():
-        altered = model.embed_audio([*map(change, clips[::4])], sample_rate=rate)
-        cosines[name] = (altered * originals[::4]).sum(1)
-    return {
-        name: {
-            str(at): f"{(x >= at).sum()} of {len(x)}" for at in (0.85, 0.9, 0.95, DUPLICATE_COSINE)
-        }
-        for name, x in cosines.items()
-    }
-
-
-def memory(_: Path, output: Path) -> dict[str, Any]:
-    """Score tables of very short stretches, each with its own caption, with a small model."""
+def tiny_model(output: Path) -> Path:
     if not (model := output / "tiny").exists():
         sizes = {
             f"{side}_{x}": n for side in ("audio", "text") for x, n in (("width", 32), ("depth", 1))
@@ -134,6 +108,72 @@ def memory(_: Path, output: Path) -> dict[str, Any]:
             amodel="patch-transformer", tmodel="text-transformer", **sizes
         )
         open_clap.save(open_clap.create_model(config), model)
+    return model
+
+
+def copies(esc10: Path, output: Path) -> dict[str, Any]:
+    """Count the altered copies that are found at their offsets, and the clips that are wrongly."""
+    # A name is a fold, a recording and a take. One take of each recording is kept.
+    takes = {path.name.rsplit("-", 1)[0]: path for path in sorted(esc10.glob("audio/*"))}
+    files, rate = [path.absolute() for path in takes.values()], 48000
+    rows: list[dict[str, Any]] = [
+        {"audio": path, "label": "original", "of": "", "at": 0} for path in files
+    ]
+    for number, path in enumerate(files[::4]):
+        clip, around = read_audio(path, rate), read_audio(files[4 * number + 1], rate)[::-1]
+        changes: dict[str, tuple[Any, int | None, float]] = {
+            "MP3 at 64 kbit/s": (as_mp3(torch.from_numpy(clip), rate), None, 0),
+            "6 dB quieter": (clip / 2, rate, 0),
+            "without its first 0.1 s": (clip[rate // 10 :], rate, 0.1),
+            "resampled to 16 kHz": (resample(clip, rate, 16000), 16000, 0),
+            "inside a longer one": (
+                np.concatenate([around, clip, around]),
+                rate,
+                -len(around) / rate,
+            ),
+        }
+        for kind, (changed, new_rate, at) in changes.items():
+            suffix = ".mp3"
+            if new_rate:
+                suffix, changed = encode_losslessly(to_16_bits(changed)[:, None], new_rate)
+            (copy := output.absolute() / f"copy{len(rows)}{suffix}").write_bytes(changed)
+            rows.append({"audio": copy, "label": kind, "of": path, "at": at})
+    counts, model = {}, f"--pretrained={tiny_model(output)}"
+    # One kind at a time, so that no copy is found by way of another.
+    for kind in dict.fromkeys(row["label"] for row in rows[len(files) :]):
+        table = write(output / "copies.csv", [x for x in rows if not x["of"] or x["label"] == kind])
+        command("training.score", table, model, "--duplicates", f"--output={output}/found.csv")
+        found = read(output / "found.csv")
+        right = sum(
+            row["duplicate_of"] == row["of"]
+            and abs(float(row["duplicate_offset"]) - float(row["at"])) < 0.01
+            for row in found[len(files) :]
+        )
+        wrong = sum(row["duplicate_of"] not in ("", row["of"]) for row in found)
+        counts[kind] = f"{right} of {len(found) - len(files)}, and {wrong} wrongly"
+    return counts
+
+
+def growth(*_: Path) -> dict[str, Any]:
+    """Time the fingerprints and the search alone, for clips of one second of noise."""
+    # The first call imports SciPy.
+    fingerprint(Recording.in_memory(torch.zeros(1)))
+    seconds = {}
+    for count in (1000, 10_000):
+        started, random = time.process_time(), np.random.default_rng(0)
+        clips = (random.standard_normal(RATE, np.float32) for _ in range(count))
+        prints = [fingerprint(Recording.in_memory(clip)) for clip in clips]
+        starts = np.cumsum([0, *(len(one.grain) for one in prints)])
+        keys = sort_hashes((one.peaks for one in prints), sum(len(x.peaks) for x in prints), starts)
+        originals = Originals(prints.__getitem__, starts, keys)
+        assert not any(map(originals.find, prints, range(count)))
+        seconds[str(count)] = time.process_time() - started
+    return {"seconds_by_clips": seconds}
+
+
+def memory(_: Path, output: Path) -> dict[str, Any]:
+    """Score tables of very short stretches, each with its own caption, with a small model."""
+    model = tiny_model(output)
     suffix, content = encode_losslessly(np.random.RandomState(0).rand(48000, 1).astype("f"), 48000)
     (audio := output / f"noise{suffix}").write_bytes(content)
     peaks = {}
@@ -145,8 +185,8 @@ def memory(_: Path, output: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    # A child's peak memory starts at its parent's, so `copies` loads its model last.
-    parts = {one.__name__: one for one in (finding, training, memory, copies)}
+    # A child's peak memory starts at its parent's, so the parts that grow this one come last.
+    parts = {one.__name__: one for one in (finding, training, memory, copies, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("esc10", type=Path, help="has all.csv, test.csv and audio/")
     parser.add_argument("--output", type=Path, default=Path("logs/cleaning"))

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from open_clap.model import CLAP, create_model
     from open_clap.probe import Probe
     from open_clap.scores import clap_score, fad, kad
-    from open_clap.search import SearchIndex
+    from open_clap.search.folder import SearchIndex
+    from open_clap.search.library import Library
     from open_clap.weights.folder import save
     from open_clap.weights.loading import interpolate, load
     from open_clap.weights.probe_folder import load_probe
@@ -26,6 +27,7 @@ __all__ = [
     "Event",
     "FrontEndConfig",
     "InputError",
+    "Library",
     "ModelConfig",
     "Probe",
     "SearchIndex",
@@ -46,8 +48,9 @@ _LAZY = {
     "CLAP": "model",
     "CLAP_Module": "integrations.laion_api",
     "Event": "events",
+    "Library": "search.library",
     "Probe": "probe",
-    "SearchIndex": "search",
+    "SearchIndex": "search.folder",
     **dict.fromkeys(["clap_score", "fad", "kad"], "scores"),
     "create_model": "model",
     "export_model": "export.formats",

@@ -27,7 +27,7 @@ from training.cli.main import main
 from training.data.sources.catalog import Catalog
 from training.data.sources.spec import Spec
 from training.distributed.world import World
-from training.jobs.score import nearest
+from training.jobs.copies import nearest
 from training.settings.data import DataConfig
 
 CAPTIONS = ["=1+1", "'=x", "-3.5", '@home, "é"', "＝SUM(A1)", "+ <script>a</script>", "'quoted'"]  # noqa: RUF001
@@ -229,7 +229,7 @@ def test_a_bad_comparison_is_named(table, condition, message):
 
 
 def test_the_nearest_clips_are_those_of_the_whole_matrix(monkeypatch):
-    monkeypatch.setattr("training.jobs.score.AT_ONCE", 7)
+    monkeypatch.setattr("training.jobs.copies.AT_ONCE", 7)
     rows, world = (
         torch.nn.functional.normalize(torch.randn(50, 3)),
         World(device=torch.device("cpu")),

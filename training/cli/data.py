@@ -27,7 +27,6 @@ CHECK = {*READING, "val_data", "train_where", "val_where", "exclude"}
 PACK = {*READING, *LOG_MEL_SETTINGS, "exclude", "prompt", "max_bad_fraction", "seed", "pretrained"}
 PACK |= {"label_times"}
 SCORE = {*IN_BULK, "val_data", "val_where"}
-DUPLICATE_COSINE = 0.97
 SOURCE = r"(?i)\.(csv|tsv|jsonl?|ndjson|parquet|arrow|xlsx|scp|tar|tgz)(\.(gz|bz2|xz|zst))?$|::|://"
 
 
@@ -105,7 +104,7 @@ def score(spelling: str, argv: list[str]) -> dict[str, Any]:
         open-clap train --config small --train-data 'scored.csv::where=clap_score>0.2'
 
     Run the same command again to finish a stopped job. --val-data names test sets, whose
-    near-duplicates in the source get the column test_duplicate_of.
+    copies in the source get the column test_duplicate_of.
     """
     usage = f"{spelling} SOURCE --pretrained MODEL --output FILE [flags]"
     parser = Parser(usage=usage, description=getdoc(score))
@@ -114,17 +113,16 @@ def score(spelling: str, argv: list[str]) -> dict[str, Any]:
     parser.add_argument(
         "--duplicates",
         action="store_true",
-        help="Add the column duplicate_of: an earlier clip that sounds nearly the same.",
+        help="Add the column duplicate_of: an earlier clip of the same recording.",
     )
     parser.add_argument(
         "--duplicate-cosine",
         type=float,
-        default=DUPLICATE_COSINE,
         metavar="X",
-        help=f"The least cosine between near-duplicates. [{DUPLICATE_COSINE}]",
+        help="Also name clips whose embeddings have this cosine. That compares all pairs.",
     )
     settings, own = parse_bulk(parser, argv, SCORE, find_placement().rank)
-    if not 0 < (least := own["duplicate_cosine"]) < 1:
+    if (least := own["duplicate_cosine"]) is not None and not 0 < least < 1:
         raise InputError(f"--duplicate-cosine must lie between 0 and 1, got {least}")
     from training.jobs.score import score_source
 

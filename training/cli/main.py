@@ -45,7 +45,9 @@ COMMANDS = {
     "cache": Command("data:cache", "Show or prune the caches."),
     "classify": Command("use:classify", "Score labels for audio files: any, or those of a probe."),
     "detect": Command("use:detect", "Find when sounds happen in recordings of any length."),
-    "search": Command("use:search", "Find the files or moments that best match a query."),
+    "index": Command("library:index", "Make a library of sounds, or update it.", "index"),
+    "search": Command("library:search", "Find the files or moments that best match a query."),
+    "serve": Command("library:serve", "Search, hear and mark a library's sounds in a browser."),
     "distance": Command("use:distance", "Measure FAD and KAD between two sets of audio."),
     "export": Command("use:export", "Write a model in another format, with its card."),
 }

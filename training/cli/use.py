@@ -36,18 +36,6 @@ def detect(spelling: str, argv: list[str]) -> dict[str, Any]:
     return _run(parser, argv, "detect:detect")
 
 
-def search(spelling: str, argv: list[str]) -> dict[str, Any]:
-    parser = _parser(spelling, "search")
-    parser.add_argument("folder")
-    parser.add_argument("query", help="a description, or the path of an audio file")
-    parser.add_argument("--top", type=_positive, default=10, help="how many hits to list [10]")
-    parser.add_argument("--moments", action="store_true", help="find stretches within the files")
-    _add_prompts(parser)
-    _add_truncation(parser)
-    parser.add_argument("--cache", help="a folder for the embeddings [~/.cache/open_clap/outputs]")
-    return _run(parser, argv, "files:search")
-
-
 def distance(spelling: str, argv: list[str]) -> dict[str, Any]:
     parser = _parser(spelling, "distance")
     for name in ("reference", "generated"):
@@ -107,11 +95,6 @@ def _parser(spelling: str, name: str, embeds: bool = True) -> Parser:
 def _add_prompts(parser: Parser) -> None:
     text = "a caption with {} for the label; repeat to average several [the model's own]"
     parser.add_argument("--prompt", action="append", default=[], help=text)
-
-
-def _add_truncation(parser: Parser) -> None:
-    text = "use only this many of each embedding's first numbers"
-    parser.add_argument("--truncate-dim", type=_positive, help=text)
 
 
 def _positive(text: str) -> int:

@@ -39,6 +39,8 @@ MOST_BLOCKS = 4096
 
 Describe = Callable[[range, Mapping[int, Tensor]], dict[str, Any]]
 """From a block, and its usable clips' embeddings (dim,), to Arrow columns with a row for each."""
+Work = Callable[[range], tuple[dict[str, Any], list[str]]]
+"""From a block to such columns, and the problems of its other clips."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,20 @@ class Blocks:
         return sum(self.world.gather_objects(self.outputs.num_cached))
 
     def run(self, source: Source, name: str, describe: Describe) -> tuple[pa.Table, list[str]]:
-        """Embed a source, whose files are to begin with `name`. Called on every rank.
+        """Embed a source, and return what `map` does. It is an error if no clip is usable."""
+        reader = ClipReader.create(self.model, [source], self.settings.data.read_timeout)
+
+        def work(block: range) -> tuple[dict[str, Any], list[str]]:
+            rows, problems = self._embed_block(source, reader, block)
+            return describe(block, rows), problems
+
+        table, problems = self.map(source, name, work)
+        if len(problems) == len(source):
+            raise InputError(f"no clip of {source.name} is usable; {problems[0]}")
+        return table, problems
+
+    def map(self, source: Source, name: str, work: Work) -> tuple[pa.Table, list[str]]:
+        """Go through a source, whose files are to begin with `name`. Called on every rank.
 
         The blocks and their batches do not depend on the number of ranks.
 
@@ -69,13 +84,11 @@ class Blocks:
         starts = range(0, count, size)
         paths = {range(at, min(at + size, count)): self.folder / f"{name}-{at}" for at in starts}
         own, turns = [*paths][world.rank :: world.size], range(-(-len(paths) // world.size))
-        reader = ClipReader.create(self.model, [source], self.settings.data.read_timeout)
         for turn in bar(turns, "block", None if world.is_main else False):
             with world.deferring_errors():
                 for block in own[turn : turn + 1]:
-                    rows, problems = self._embed_block(source, reader, block)
-                    about = {"problems": json.dumps(problems)}
-                    table = pa.table(describe(block, rows), metadata=about)
+                    columns, problems = work(block)
+                    table = pa.table(columns, metadata={"problems": json.dumps(problems)})
                     with (
                         new_file(paths[block]) as path,
                         pa.ipc.new_file(path, table.schema) as file,
@@ -84,8 +97,6 @@ class Blocks:
             world.sync_errors()
         tables = [*map(_read, paths.values())]
         problems = [one for some in tables for one in json.loads(some.schema.metadata[b"problems"])]
-        if len(problems) == count:
-            raise InputError(f"no clip of {source.name} is usable; {problems[0]}")
         if problems:
             log.warning("%s: left out %d clips:%s", source.name, len(problems), listed(problems))
         return pa.concat_tables(tables), problems
@@ -97,18 +108,19 @@ class Blocks:
             return {"clip": pa.array(rows, pa.int64()), "embedding": embedding_column(rows)}
 
         table, problems = self.run(source, name, describe)
-        return table["clip"].to_numpy(), self.as_array(table["embedding"], name), problems
+        embeddings = self.as_array(table["embedding"], name).reshape(len(table), -1)
+        return table["clip"].to_numpy(), embeddings, problems
 
-    def as_array(self, embeddings: pa.ChunkedArray, name: str) -> np.ndarray:
-        """Join a column from `embedding_column` into (clips, dim), mapped from one file."""
-        path, shape = self.folder / f"{name}.f32", (len(embeddings), self.model.config.embed_dim)
+    def as_array(self, lists: pa.ChunkedArray, name: str, dtype: Any = np.float32) -> np.ndarray:
+        """Join a column of lists of numbers into one flat array, mapped from a file."""
+        path = self.folder / f"{name}.numbers"
 
         def write() -> None:
             with new_file(path) as partial, partial.open("wb") as file:
-                file.writelines(chunk.flatten().to_numpy() for chunk in embeddings.chunks)
+                file.writelines(chunk.flatten().to_numpy() for chunk in lists.chunks)
 
         self.world.on_main(write)
-        return np.memmap(path, np.float32, "c", shape=shape)
+        return np.memmap(path, dtype, "c")
 
     def _embed_block(
         self, source: Source, reader: ClipReader, block: range

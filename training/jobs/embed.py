@@ -92,7 +92,7 @@ def embed_files_or_text(
     hardware, batch_size = settings.hardware, settings.evaluation.eval_batch_size
     # Among audio files, as in `clips/*`, a .txt file is skipped like any other that is not audio.
     listed = files if all(file.lower().endswith(".txt") for file in files) else []
-    texts = [*(text or ()), *(line for file in listed for line in _lines(Path(file)))]
+    texts = [*(text or ()), *(line for file in listed for line in read_lines(Path(file)))]
     paths = [] if listed else find_audio(files)
     if bool(paths) == bool(texts) or (texts and (window or hop)):
         raise InputError("give audio or text to embed, and not both; --window is for audio")
@@ -133,7 +133,7 @@ def _counts(arrays: dict[str, Any], model: CLAP, num_cached: int) -> dict[str, i
     return counts | ({"num_captions_cut": cut} if cut else {})
 
 
-def _lines(path: Path) -> list[str]:
+def read_lines(path: Path) -> list[str]:
     """Read a text from each line that is not blank."""
     try:
         content = path.read_bytes()

@@ -1,4 +1,4 @@
-"""The commands that use a trained model in one process: classify, search, distance and export."""
+"""The commands that use a trained model in one process: classify, distance and export."""
 
 import sys
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from open_clap.devices import working_device
 from open_clap.errors import InputError
-from open_clap.events import clock
 from open_clap.export.formats import export_model
 from open_clap.files import embed_files, find_audio, open_files, require_some_usable
 from open_clap.inference import embed_labels, score_labels
@@ -20,7 +19,6 @@ from open_clap.io.atomic import require_new
 from open_clap.io.claims import EMBEDDINGS
 from open_clap.messages import printable
 from open_clap.scores import fad, is_too_small_for_fad, kad, median_distance
-from open_clap.search import SearchIndex
 from open_clap.weights import loading
 from open_clap.weights.history import attach, history_of, with_scores
 from open_clap.weights.loading import load
@@ -63,36 +61,6 @@ def classify(
         tqdm.write(f"{printable(path)}: {', '.join(best)}", file=sys.stderr)
     require_some_usable(paths, skipped)
     return {"results": results, "skipped": skipped}
-
-
-def search(
-    pretrained: str,
-    device: str,
-    batch_size: int | None,
-    folder: str,
-    query: str,
-    top: int,
-    cache: str | None,
-    trust_code: bool = False,
-    moments: bool = False,
-    prompt: list[str] | None = None,
-    truncate_dim: int | None = None,
-) -> dict[str, Any]:
-    """Find the files, or the moments, that best match a query."""
-    if prompt and not moments:
-        raise InputError("--prompt is for --moments: otherwise the query is used as it is")
-    # A mistyped folder is found before the model is loaded.
-    find_audio([folder])
-    model = load(pretrained, device=working_device(device), trust_code=trust_code)
-    index = SearchIndex(model.truncate(truncate_dim), folder, cache=cache, batch_size=batch_size)
-    hits = index.moments(query, top, prompt=prompt or ()) if moments else index.search(query, top)
-    results = [hit._asdict() for hit in hits]
-    for hit in results:
-        when = f"{clock(hit['onset'])} to {clock(hit['offset'])}  " if moments else ""
-        print(f"{hit['score']:6.3f}  {when}{printable(hit['path'])}", file=sys.stderr)
-    counts = {"num_files": index.num_files, "num_cached": index.num_cached}
-    method = index.scorer.method if moments else {}
-    return {"results": results, **counts, "skipped": index.skipped, **method}
 
 
 def distance(

@@ -1,10 +1,10 @@
-"""Give each clip and caption of a source its CLAP score, and name its near-duplicates."""
+"""Give each clip and caption of a source its CLAP score, and name the clips that it repeats."""
 
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +21,15 @@ from open_clap.io.claims import SCORES, SCORES_PAGE, claim, replacing
 from open_clap.messages import valid_unicode
 from open_clap.scores import paired_scores
 from training.data.clip_reader import ClipReader
-from training.data.source import Item, Needs, Source, warn_of_omissions
+from training.data.source import Item, Needs, Source, Subset, warn_of_omissions
 from training.data.sources.catalog import Catalog
 from training.data.sources.formats.cells import SCORE
 from training.data.sources.spec import Spec, validation_specs
 from training.distributed.console import console
 from training.distributed.join import join_world
-from training.distributed.world import World
 from training.evaluation.reports.details import clip_name
 from training.jobs.blocks import Blocks, embedding_column, open_blocks
+from training.jobs.copies import Fingerprints, Match, nearest
 from training.jobs.scored_table import Pair, ScoredSource, write_pairs
 from training.reporting.examples import as_mp3, as_png, as_text, seen_and_heard
 from training.reporting.page import template
@@ -37,42 +37,6 @@ from training.reporting.trackers import Guard
 from training.settings.sections import BulkSettings
 
 log = logging.getLogger(__name__)
-
-# ---- Find clips whose embeddings are nearly the same.
-
-AT_ONCE = 2048
-
-
-def nearest(
-    clips: np.ndarray, others: np.ndarray | None, least: float, world: World
-) -> dict[int, int]:
-    """Map each clip to its nearest other one, if their cosine is at least `least`.
-
-    Called on every rank. All pairs are compared, a block at a time.
-
-    Args:
-        clips: (clips, dim), each row of unit length.
-        others: like `clips`. With None, each clip is compared with those before it.
-    """
-    found: dict[int, int] = {}
-    among, turn = clips if others is None else others, AT_ONCE * world.size
-    for first in range(world.rank * AT_ONCE, -(-len(clips) // turn) * turn, turn):
-        own = torch.from_numpy(clips[first : first + AT_ONCE]).to(world.device)
-        best, places = own.new_full([len(own)], -1), own.new_zeros(len(own), dtype=torch.long)
-        for start in range(
-            0, (first + 1 if others is None else len(among)) if len(own) else 0, AT_ONCE
-        ):
-            with torch.autocast(world.device.type, enabled=False):
-                cosines = own @ torch.from_numpy(among[start : start + AT_ONCE]).to(world.device).T
-            if others is None and start == first:
-                cosines.masked_fill_(torch.ones_like(cosines, dtype=torch.bool).triu(), -1)
-            values, columns = cosines.max(1)
-            places, best = torch.where(values > best, start + columns, places), best.maximum(values)
-        rows = (best >= least).nonzero()[:, 0]
-        found |= zip((first + rows).tolist(), places[rows].tolist(), strict=True)
-        world.sync_errors()
-    return {clip: other for some in world.gather_objects(found) for clip, other in some.items()}
-
 
 # ---- Show a source's scores: their histogram, and a page on which to hear the worst pairs.
 
@@ -110,17 +74,20 @@ def write_page(
         written.write_text(valid_unicode(page), encoding="utf-8")
 
 
-# ---- Give each clip and caption of a source its CLAP score, and name its near-duplicates.
+# ---- Give each clip and caption of a source its CLAP score, and name the clips that it repeats.
 
 PERCENTS = (1, 5, 10, 25, 50, 75, 90)
 WORST_SHOWN = 24
+TEXTS_AT_ONCE = 2048
+# For stored log-mels, which have no fingerprint.
+DUPLICATE_COSINE = 0.97
 
-Names = dict[int, str]
-"""By a usable clip's place among those, the name of the clip that it repeats."""
+Names = dict[int, tuple[str, float | None]]
+"""By a usable clip's place among those, the name of the clip that it repeats, and the offset."""
 
 
 def score_source(
-    settings: BulkSettings, location: str, output: str, duplicates: bool, least_cosine: float
+    settings: BulkSettings, location: str, output: str, duplicates: bool, cosine: float | None
 ) -> dict[str, Any]:
     """Do the work of `training.score`, on every rank."""
     with join_world(settings.hardware) as world, console(world.is_main):
@@ -138,22 +105,13 @@ def score_source(
         for source in (pairs.source, *tests):
             warn_of_omissions(source)
         with open_blocks(settings, world, target) as blocks:
-            matches, name = duplicates or bool(tests), "source"
+            keeps = bool(cosine) or any(one.has_log_mels for one in (pairs.source, *tests))
             key = name_of(pairs.source.fingerprint, spec, settings.data.reading)
             copies = target.with_name(f"{target.stem}-audio-{key[:12]}")
-            describe = partial(_score_block, blocks, pairs, copies, matches)
-            table, problems = blocks.run(pairs.source, name, describe)
+            describe = partial(_score_block, blocks, pairs, copies, keeps)
+            table, problems = blocks.run(pairs.source, "source", describe)
             num_cached = blocks.num_cached()
-            repeats: dict[str, Names] = {}
-            if matches:
-                own = blocks.as_array(table["embedding"], name)
-            if duplicates:
-                found = nearest(own, None, least_cosine, world).items()
-                repeats["duplicate_of"] = {
-                    row: _pair(table["pairs"][other][0]).own["audio"] for row, other in found
-                }
-            if tests:
-                repeats["test_duplicate_of"] = _in_tests(blocks, own, tests, least_cosine)
+            repeats = _repeats(blocks, pairs.source, table, duplicates, tests, cosine)
             result = world.on_main(lambda: _write(target, table, repeats, pairs.source, blocks))
         if copies.exists():
             log.info("The table names copies of the clips that had no file, in %s", copies)
@@ -201,14 +159,46 @@ def _score_block(
     return columns | ({"embedding": embedding_column(rows)} if keeps_embeddings else {})
 
 
-def _in_tests(blocks: Blocks, own: np.ndarray, tests: list[Source], least: float) -> Names:
-    """Name what each clip repeats, in the first of the test sets that has such a clip."""
-    found: Names = {}
-    for number, source in enumerate(tests):
-        clips, theirs, _ = blocks.embed(source, f"test{number}")
-        for row, other in nearest(own, theirs, least, blocks.world).items():
-            found.setdefault(row, clip_name(source, int(clips[other])))
-    return found
+def _repeats(
+    blocks: Blocks,
+    source: Source,
+    table: pa.Table,
+    duplicates: bool,
+    tests: list[Source],
+    cosine: float | None,
+) -> dict[str, Names]:
+    """Name what each clip repeats: an earlier one, and one of the first test set that has any."""
+    usable = Subset(source, table["clip"].to_numpy())
+    prints = cache(lambda: Fingerprints(blocks, usable, "source"))
+    embeddings = cache(
+        lambda: blocks.as_array(table["embedding"], "source").reshape(len(table), -1)
+    )
+
+    def find(test: Source | None, name: str) -> dict[int, Match]:
+        found: dict[int, Match] = {}
+        has_log_mels = source.has_log_mels or (test is not None and test.has_log_mels)
+        if cosine or has_log_mels:
+            clips, theirs = np.arange(len(table)), None
+            if test is not None:
+                clips, theirs, _ = blocks.embed(test, name)
+            alike = nearest(embeddings(), theirs, cosine or DUPLICATE_COSINE, blocks.world)
+            found = {row: Match(int(clips[other])) for row, other in alike.items()}
+        if has_log_mels:
+            return found
+        others = prints() if test is None else Fingerprints(blocks, test, name)
+        return found | prints().copies_of(others)
+
+    repeats: dict[str, Names] = {}
+    if duplicates:
+        repeats["duplicate"] = {
+            row: (_pair(table["pairs"][other][0]).own["audio"], offset)
+            for row, (other, offset) in find(None, "source").items()
+        }
+    for number, test in enumerate(tests):
+        names = repeats.setdefault("test_duplicate", {})
+        for row, (other, offset) in find(test, f"test{number}").items():
+            names.setdefault(row, (clip_name(test, other), offset))
+    return repeats
 
 
 def _write(
@@ -221,8 +211,12 @@ def _write(
 
     def rows() -> Iterator[tuple[Pair, dict[str, Any]]]:
         for at in order:
-            named = {column: names.get(int(owners[at]), "") for column, names in repeats.items()}
-            yield _pair(texts[at]), {SCORE: round(float(scores[at]), 6), **named}
+            found: dict[str, Any] = {SCORE: round(float(scores[at]), 6)}
+            for kind, names in repeats.items():
+                found[f"{kind}_of"], found[f"{kind}_offset"] = names.get(
+                    int(owners[at]), ("", None)
+                )
+            yield _pair(texts[at]), found
 
     write_pairs(target, rows)
     log.info("\n%s\n", histogram(scores))
@@ -238,7 +232,7 @@ def _write(
         log.info("Wrote %s. Hear the lowest scores in %s", target, page)
     cut = sum(
         blocks.model.tokenizer.count_cut(_pair(one).own["caption"] for one in some)
-        for some in batched(texts, AT_ONCE)
+        for some in batched(texts, TEXTS_AT_ONCE)
     )
     quantiles = zip(PERCENTS, np.percentile(scores, PERCENTS).tolist(), strict=True)
     return {
@@ -246,7 +240,7 @@ def _write(
         **{"num_samples": len(table), "num_pairs": len(scores), "num_captions_cut": cut},
         SCORE: float(scores.mean(dtype=float)),
         "quantiles": {f"{percent}%": round(value, 6) for percent, value in quantiles},
-        **{f"num_{column[:-3]}s": len(names) for column, names in repeats.items()},
+        **{f"num_{kind}s": len(names) for kind, names in repeats.items()},
     }
 
 

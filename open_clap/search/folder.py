@@ -86,7 +86,7 @@ class SearchIndex:
             sample_rate: of an array or a tensor, in Hz.
         """
         model, paths, outputs = self._model, self._begin(top), self._outputs
-        if by_sound := _is_sound(query):
+        if by_sound := is_sound(query):
             wanted = model.embed_audio([query], sample_rate=sample_rate).detach()
         else:
             wanted = model.embed_text(str(query))
@@ -109,7 +109,7 @@ class SearchIndex:
         Args:
             prompt: templates with {} for the phrase, as for `CLAP.frame_scores`.
         """
-        if _is_sound(query):
+        if is_sound(query):
             raise InputError("moments are found by a description, and not by a sound")
         model, paths, scorer = self._model, self._begin(top), self.scorer
         best: list[Moment] = []
@@ -174,7 +174,7 @@ class SearchIndex:
         self.num_files = len(paths) - len(self.skipped)
 
 
-def _is_sound(query: Audio) -> bool:
+def is_sound(query: Audio) -> bool:
     return not isinstance(query, str) or has_audio_suffix(query)
 
 
