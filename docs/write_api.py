@@ -12,7 +12,8 @@ SECTIONS = {
         CLAP.classify CLAP.frame_scores CLAP.detect CLAP.truncate CLAP.encode_audio
         CLAP.encode_text CLAP.forward Probe.classify""",
     "Scores and distances": "clap_score fad kad",
-    "Search": "SearchIndex SearchIndex.search SearchIndex.moments",
+    "Search": """SearchIndex SearchIndex.search SearchIndex.moments
+        Library Library.search Library.search_many Library.mark""",
     "Training": "training.Trainer training.Trainer.fit training.evaluate_model",
     "Other libraries": """CLAP_Module integrations.mteb.MTEBEncoder
         integrations.sentence_transformers.as_sentence_transformer""",
