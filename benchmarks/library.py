@@ -48,7 +48,7 @@ def in_turn(actions: dict[str, Callable[[int], object]], rounds: int) -> dict[st
 
 def write_library(folder: Path, model: open_clap.CLAP, vectors: np.ndarray) -> None:
     count = len(vectors)
-    given = {"file": [f"/sounds/{n // 1000}/{n}.wav" for n in range(count)]}
+    given: dict[str, list[Any]] = {"file": [f"/sounds/{n // 1000}/{n}.wav" for n in range(count)]}
     same = {"start": 0.0, "seconds": 5.0, "windows": 1}
     columns = [given.get(name) or [same.get(name)] * count for name in PLACE.names]
     sites = pa.array([[f"site{n % 10}"] for n in range(count)], pa.large_list(pa.large_string()))
@@ -96,7 +96,7 @@ def serving(folder: Path, count: int = 1_000_000) -> dict[str, Any]:
                 recall.append(np.isin(np.argpartition(-product(number), 10)[:10], found).mean())
                 mark = {"key": served(number)[0]["key"], "label": "dog", "right": number < 5}
                 get(f"{url}api/marks", json.dumps(mark).encode())
-            actions = {
+            actions: dict[str, Callable[[int], object]] = {
                 "numpy_and_text": product,
                 "served": served,
                 "with_where": lambda number: served(number, "&where=site=site3"),

@@ -344,7 +344,7 @@ class Library:
             numbers = np.flatnonzero(has_file.to_numpy())
             rows = clips.select(["file", "member", "channel", "start", "seconds"]).take(numbers)
             by_audio: dict[tuple[str, int | None], list[tuple[int, float, float]]] = {}
-            for clip, row in zip(numbers, rows.to_pylist(), strict=True):
+            for clip, row in zip(numbers.tolist(), rows.to_pylist(), strict=True):
                 span = clip, row["start"], row["start"] + row["seconds"]
                 by_audio.setdefault((_name(row), row["channel"]), []).append(span)
             for place in new:
