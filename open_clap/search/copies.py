@@ -112,7 +112,7 @@ def _count(bits: np.ndarray) -> int:
 HOLDERS_ASKED, ALIGNMENTS_TRIED = 8, 4
 # The cells that agree, less those that do not, reach almost this share in two recordings of one
 # clock. A copy must exceed it, and by more if it has few cells.
-ALIKE, SPREAD = 0.47, 6.5
+ALIKE, SPREAD, UNRELATED = 0.47, 6.5, 0.15
 # Of the shorter one's reliable cells. About half of it must be within the other.
 LEAST_OVERLAP = 0.4
 FLIPS = np.array([*product((0, 1), repeat=DOUBTFUL_BITS)], np.uint64)
@@ -154,8 +154,13 @@ class Originals:
         for original, near in self._alignments(copy, before):
             other = self.read(original)
             for shift in (near, near - 1, near + 1):
-                if (cells := _shared_cells(copy, other, shift)) > best:
-                    best, found = cells, Copy(original, shift * HOP / RATE)
+                cells, net = _compare(copy, other, shift)
+                overlaps = cells >= LEAST_OVERLAP * min(copy.num_reliable, other.num_reliable)
+                if overlaps and net > max(best, ALIKE * cells + SPREAD * cells**0.5):
+                    best, found = net, Copy(original, shift * HOP / RATE)
+                # A copy that is off by one frame still agrees more than this.
+                if shift == near and net <= UNRELATED * cells:
+                    break
         return found
 
     def _alignments(self, copy: Fingerprint, before: int) -> list[tuple[int, int]]:
@@ -167,7 +172,13 @@ class Originals:
         order = lowest.argsort()
         lowest, asking = lowest[order], peaks["frame"].repeat(len(FLIPS))[order]
         firsts = keys.searchsorted(lowest)
-        counts = keys.searchsorted(lowest + np.uint64(self.starts[before])) - firsts
+        # Few hashes have any holder, so only those are looked at further.
+        limit, last = np.uint64(self.starts[before]), len(keys) - 1
+        held = (
+            np.flatnonzero(keys[firsts.clip(max=last)] - lowest < limit) if len(keys) else order[:0]
+        )
+        lowest, asking, firsts = lowest[held], asking[held], firsts[held]
+        counts = keys.searchsorted(lowest + limit) - firsts
         asked, holders = (np.arange(HOLDERS_ASKED) < counts[:, None]).nonzero()
         frames = (keys[firsts[asked] + holders] - lowest[asked]).astype(np.int64)
         originals = self.starts.searchsorted(frames, "right") - 1
@@ -180,11 +191,9 @@ class Originals:
         return [*zip(originals[best].tolist(), shifts.tolist(), strict=True)]
 
 
-def _shared_cells(copy: Fingerprint, original: Fingerprint, shift: int) -> int:
-    """Count the cells that agree less those that do not; 0 if that is too few for a copy."""
+def _compare(copy: Fingerprint, original: Fingerprint, shift: int) -> tuple[int, int]:
+    """Count the cells that are reliable in both, and those that agree less those that do not."""
     one, other = copy.grain[max(-shift, 0) :], original.grain[max(shift, 0) :]
     one, other = one[: len(other)], other[: len(one)]
     cells = _count(reliable := one[:, 1] & other[:, 1])
-    net = cells - 2 * _count(reliable & (one[:, 0] ^ other[:, 0]))
-    overlaps = cells >= LEAST_OVERLAP * min(copy.num_reliable, original.num_reliable)
-    return net if overlaps and net > ALIKE * cells + SPREAD * cells**0.5 else 0
+    return cells, cells - 2 * _count(reliable & (one[:, 0] ^ other[:, 0]))
