@@ -1,6 +1,7 @@
 """The settings that say what the data is, and how it is read."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,7 @@ from open_clap.errors import InputError, flag, require_positive, require_range
 
 # A share of fewer clips than this says little about the data.
 MIN_CLIPS_TO_JUDGE = 200
+FIELD = r"\{([^{}]*?)\+?\}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,12 @@ class ReadingConfig:
     """What lies between the labels in a cell; by default a comma in a column named labels."""
     label_names: str | None = None
     """A table that names a table's labels or shards' classes, with columns such as id and name."""
+    name_pattern: str | None = None
+    """Takes columns from each file's name, as in {label}_{note}_{dynamic}. {} skips a part, and
+    {label+} may hold the separators too."""
+    caption_template: tuple[str, ...] = ()
+    """Each makes a caption from a clip's columns, as in "a {dynamic} {label} note". {labels} is all
+    its labels, and {name} its file's name as words."""
     start_column: str | None = None
     """The column that says where a clip starts within its file, in seconds; by default start, or
     the like. '' keeps each file whole."""
@@ -61,6 +69,35 @@ class ReadingConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "train_num_samples")
+        for text in filter(None, (self.name_pattern, *self.caption_template)):
+            if re.search("[{}]", re.sub(FIELD, "", text)):
+                raise InputError(f"{text!r} has a brace that is not around a column's name")
+        if (pattern := self.name_pattern) and not self.name_columns:
+            raise InputError(f"--name-pattern {pattern!r} names no column, such as {{label}}")
+        if pattern and ("}{" in pattern or pattern.count("+}") > 1):
+            raise InputError(f"--name-pattern {pattern!r} needs text between parts, and just one +")
+        if len({*self.name_columns}) < len(self.name_columns):
+            raise InputError(f"--name-pattern {pattern!r} has a column twice")
+        for template in self.caption_template:
+            if not all(columns_in(template) or [""]):
+                raise InputError(f"--caption-template {template!r} needs columns, as in {{label}}")
+
+    @property
+    def name_columns(self) -> list[str]:
+        return [*filter(None, columns_in(self.name_pattern or ""))]
+
+    @property
+    def template_columns(self) -> list[str]:
+        return [name for template in self.caption_template for name in columns_in(template)]
+
+    @property
+    def uses_metadata(self) -> bool:
+        return bool(self.name_pattern or self.caption_template)
+
+
+def columns_in(text: str) -> list[str]:
+    """List the columns that a name pattern or a caption template has in braces."""
+    return [name.strip().lower() for name in re.findall(FIELD, text)]
 
 
 @dataclass(frozen=True, kw_only=True)

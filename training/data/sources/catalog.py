@@ -15,9 +15,9 @@ from open_clap.io.connections import can_list, list_files
 from open_clap.io.urls import file_name, folder_of, is_folder, redacted, within
 from training.data.source import Needs, Source, Subset, require_few_absent
 from training.data.sources.cache import IndexCache
-from training.data.sources.columns import Condition, require_column
+from training.data.sources.columns import ALWAYS_KNOWN, Condition, name_cells, require_column
 from training.data.sources.evidence import find_splits, require_training_rows, require_words
-from training.data.sources.folder import METADATA_FILES, SPLIT_COLUMN, Folder
+from training.data.sources.folder import FOLDER_COLUMN, METADATA_FILES, SPLIT_COLUMN, Folder
 from training.data.sources.formats.rows import TABLE_SUFFIXES, table_suffix
 from training.data.sources.remote import download_shards, expand_remote
 from training.data.sources.shards import index_shards
@@ -75,6 +75,8 @@ class Catalog:
         if table := self._table(spec, where, needs, folders):
             require_one_split(table.files)
             source = TableSource(spec.name, table.index(self.cache), needs.columns)
+            if needs.texts:
+                self._require_names_fit(spec, source)
             if is_checked:
                 require_words(spec.name, source.table, reading, numbers=not needs.words)
             if is_one_set:
@@ -121,6 +123,14 @@ class Catalog:
         source = TableSource(spec.name, found, needs.columns)
         if spec.values("caption-column") and not len(source.column("captions").flatten()):
             raise InputError(f"no .json file of {spec.name} has {reading.caption_column[0]!r}")
+        if needs.texts:
+            known = [*dict.fromkeys([*ALWAYS_KNOWN, *reading.name_columns, *found.columns])]
+            for name in {*reading.template_columns} - {*known, *[FOLDER_COLUMN] * (not shards)}:
+                raise InputError(
+                    f"{spec.name} has no column {name!r} for --caption-template; its columns are "
+                    f"{', '.join(known)}"
+                )
+            self._require_names_fit(spec, source)
         if is_checked:
             # WebDataset's classes are numbers by convention.
             require_words(spec.name, found, reading, numbers=bool(shards) or not needs.words)
@@ -149,6 +159,19 @@ class Catalog:
         )
         if len(source) and not (own & others or spec.reading(config.reading).literal_reading):
             require_training_rows(source.stored(), own)
+
+    def _require_names_fit(self, spec: Spec, source: TableSource) -> None:
+        """Refuse a `--name-pattern` that fits no clip. A run's test sets may have other names."""
+        config, table = self.config, source.table
+        is_test = config.train_data and spec in map(Spec.parse, config.val_data)
+        pattern = spec.reading(config.reading).name_pattern
+        if pattern and (spec.values("name-pattern") or not is_test):
+            names = (name for row in table for name in (row.member or row.file, row.id))
+            if not any(name_cells(pattern, name) for name in names):
+                raise InputError(
+                    f"--name-pattern {pattern!r} fits no name in {spec.name}, such as "
+                    f"{table.row(0).id!r}; for one source alone, write SOURCE::name-pattern=..."
+                )
 
     def _table(
         self, spec: Spec, where: Sequence[str], needs: Needs, folders: Callable[[Path], Folder]

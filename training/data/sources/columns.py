@@ -5,13 +5,16 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import compress
 from typing import Any, Literal, NamedTuple, Self
 
 from open_clap.errors import AudioError, InputError, flag
 from open_clap.events import FRAMES_PER_SECOND
 from open_clap.io.formats import parse_json
+from training.data.captions import spoken
 from training.data.source import Needs, cell_text, cell_texts, split_suffix, tidy_texts
 from training.data.sources.formats.cells import (
     MISSING,
@@ -23,7 +26,8 @@ from training.data.sources.formats.cells import (
     seconds_in,
     unlisted,
 )
-from training.settings.data import ReadingConfig
+from training.data.sources.spec import id_in, without_clip_suffix
+from training.settings.data import FIELD, ReadingConfig, columns_in
 
 # ---- The conditions that select a table's rows, such as `fold=1,2` and `clap_score>0.2`.
 
@@ -63,6 +67,105 @@ class Condition:
 
     def values_in(self, row: Row) -> list[str]:
         return [*map(plain, cell_texts(unlisted(row.get(self.column))) or [""])]
+
+
+# ---- Columns from a file's name, and captions from columns.
+
+# A caption template may name these of any source.
+ALWAYS_KNOWN = ("label", "labels", "caption", "name")
+
+
+def name_cells(pattern: str, path: str) -> dict[str, str]:
+    """Return the columns that `--name-pattern` takes from a name; none if it does not fit."""
+    name = without_clip_suffix(path.replace("\\", "/"))
+    name = "/".join(name.split("/")[-1 - pattern.count("/") :])
+    first, other = (one.fullmatch(name) for one in _expressions(pattern))
+    if not (first and other):
+        return {}
+    if first.groups() != other.groups():
+        raise InputError(
+            f"--name-pattern {pattern!r} fits {name!r} in several ways: put a + after the column "
+            "that takes what is left over, as in {label+}"
+        )
+    cells = zip(columns_in(pattern), first.groups(), strict=True)
+    return {column: cell for column, cell in cells if column}
+
+
+@cache
+def _expressions(pattern: str) -> list[re.Pattern[str]]:
+    """Compile a pattern twice: with its parts as short as they can be, and as long."""
+    texts = map(re.escape, re.split(FIELD, without_clip_suffix(pattern))[::2])
+    takes_rest = [one.endswith("+}") for one in re.findall(r"\{.*?\}", pattern)]
+    start, *ends = texts
+    ways = [takes_rest, takes_rest if any(takes_rest) else [True] * len(ends)]
+    parts = (zip(way, ends, strict=True) for way in ways)
+    return [
+        re.compile(start + "".join(f"([^/]+{'' if long else '?'}){end}" for long, end in some))
+        for some in parts
+    ]
+
+
+def with_metadata(
+    config: ReadingConfig,
+    path: str,
+    cells: Row,
+    captions: Sequence[str],
+    labels: Sequence[str],
+    label_names: Mapping[str, str],
+    folder_labels: Sequence[str] = (),
+) -> tuple[list[str], list[str], dict[str, str]]:
+    """Apply `--name-pattern` and `--caption-template` to a clip. The `AudioError` names no clip.
+
+    What a table or a sidecar says wins over the name, and the name over the subfolder.
+
+    Returns:
+        The captions, the labels, and the other cells that the name adds.
+    """
+    captions, labels = [*filter(str.strip, captions)], [*filter(str.strip, labels)]
+    named = name_cells(pattern, path) if (pattern := config.name_pattern) else {}
+    if pattern and not named:
+        if not (captions or labels):
+            raise AudioError(f"has a name that does not fit --name-pattern {pattern!r}")
+        return captions, labels, {}
+    named = {name: cell for name, cell in named.items() if not cell_text(cells.get(name)).strip()}
+
+    def from_name(columns: Sequence[str]) -> list[str]:
+        return [named[one] for name in columns if (one := name.strip().lower()) in named]
+
+    # A column that a flag names adds to the others that it names.
+    if config.caption_column or not captions:
+        captions += map(spoken, from_name(config.caption_column or ["caption"]))
+    if config.label_column or not labels:
+        labels += (name_label(one, label_names) for one in from_name(config.label_column or LABEL))
+    labels = labels or [*folder_labels]
+    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[-.]", " ", id_in(path))
+    values = {"name": words, "label": labels, "caption": captions[:1], **cells, **named}
+    values |= {"labels": labels} | ({"label": labels} if label_names else {})
+    made = (_filled(template, values) for template in config.caption_template)
+    others = {name: cell for name, cell in named.items() if name not in (*LABEL, "caption")}
+    return [*dict.fromkeys(filter(None, made))] or captions, labels, others
+
+
+def makes_texts(config: ReadingConfig) -> bool:
+    """Whether a clip gets a caption or a label from its name or its other columns."""
+    columns = [*(config.caption_column or ["caption"]), *(config.label_column or LABEL)]
+    is_named = any(name.strip().lower() in config.name_columns for name in columns)
+    return is_named or bool(config.caption_template)
+
+
+def metadata_roles(config: ReadingConfig) -> dict[str, str]:
+    """Say which columns the templates use, and which of a name's are labels."""
+    labels = [name.strip().lower() for name in config.label_column or LABEL]
+    roles = dict.fromkeys(config.template_columns, "captions")
+    return roles | {name: "labels" for name in config.name_columns if name in labels}
+
+
+def _filled(template: str, values: Row) -> str:
+    """Make a caption. A clip that has nothing in one of the template's columns gets none."""
+    pieces = re.split(FIELD, template)
+    cells = (cell_texts(unlisted(values.get(column))) for column in columns_in(template))
+    pieces[1::2] = [", ".join(filter(None, map(spoken, texts))) for texts in cells]
+    return "".join(pieces) if all(pieces[1::2]) else ""
 
 
 # ---- Give columns their meaning: the audio, its stretch, the captions, the labels and the events.
@@ -149,6 +252,8 @@ class TableLayout:
     needs: Needs = field(default_factory=Needs)
     others: Sequence[str] = ()
     """The user's other columns, and any that the job asks for."""
+    metadata: ReadingConfig | None = None
+    """The settings, if they have a name pattern or caption templates."""
 
     def read(self, row: Row, label_names: Mapping[str, str]) -> Meaning | None:
         """Read all of a row but its audio. Return None for one that is of no use to this job."""
@@ -161,6 +266,12 @@ class TableLayout:
                 return None
             if label_names:
                 labels = [name_label(label, label_names) for label in labels]
+        named: dict[str, str] = {}
+        if self.metadata:
+            given = self.metadata, self.file_name(row), row, captions, labels, label_names
+            # A job that needs no text can use a clip of any name.
+            with suppress(*() if self.needs.texts else [AudioError]):
+                captions, labels, named = with_metadata(*given)
         if not (self.event_times or self.has_phrases or self.label_form == "regions"):
             captions, labels = tidy_texts(captions, labels, self.needs.texts)
         elif found := tidy_with_events(
@@ -174,6 +285,7 @@ class TableLayout:
             {name: _unless_a_file(row.get(name)) for name in self.others} if self.others else None
         )
         channel = channel_in(row.get(self.channel), self.first_channel) if self.channel else None
+        cells = {**(cells or {}), **named} if named else cells
         return start, end, captions, labels, events, channel, cells
 
     @property
@@ -221,6 +333,15 @@ class TableLayout:
             start = {YOUTUBE_START[0]: str(int(parts[2]) / 1000)}
             return Names([name, f"Y{name}", *_youtube_names(parts[1], start)], False)
         return Names(_youtube_names(name, row) if self.id in YOUTUBE_ID else [name], False)
+
+    def file_name(self, row: Row) -> str:
+        name = self.names(row).options[0]
+        return name.partition("?")[0] if "://" in name else name
+
+    def with_name_cells(self, row: Row) -> Row:
+        """Add the columns that `--name-pattern` gives, for selecting rows."""
+        pattern = self.metadata and self.metadata.name_pattern
+        return {**name_cells(pattern, self.file_name(row)), **row} if pattern else row
 
     def id_of(self, row: Row) -> str:
         return cell_text(row.get(self.id or "")).strip()
@@ -313,12 +434,16 @@ def find_layout(
     if not (layout and layout.has_events):
         layout = _find(columns, config, needs)
     asked = [name.strip().lower() for name in needs.columns]
-    for name in asked:
+    if needs.texts:
+        for name in {*config.template_columns} - {*ALWAYS_KNOWN, *config.name_columns}:
+            require_column(name, columns, "--caption-template")
+    for name in (one for one in asked if one not in config.name_columns):
         require_column(name, columns, "a loss term or --group-by")
     own = {*layout.captions, *{"label"} & {*layout.labels}, *{"audio"} & {layout.audio}}
     own |= {"start", "end"} & {layout.start, layout.end}
     others = [name for name in columns if name in asked or (name not in own and name[:1] > "\0")]
-    return replace(layout, needs=needs, others=others)
+    metadata = config if config.uses_metadata else None
+    return replace(layout, needs=needs, others=others, metadata=metadata)
 
 
 def tidy_with_events(
@@ -380,6 +505,8 @@ def _find(columns: Sequence[str], config: ReadingConfig, needs: Needs) -> TableL
             found = next(filter(None, matches), [])
         else:
             found = [n.strip().lower() for n in ([given] if isinstance(given, str) else given) if n]
+        if setting in ("caption_column", "label_column"):
+            found = [name for name in found if name in columns or name not in config.name_columns]
         for name in found:
             require_column(name, columns, flag(setting))
         return found
@@ -409,7 +536,7 @@ def _find(columns: Sequence[str], config: ReadingConfig, needs: Needs) -> TableL
     lacking = []
     if needs.audio and not (layout.audio or layout.template or layout.id):
         lacking.append("a column named audio (or --audio-column, --id-column or --audio-template)")
-    if needs.texts and not (layout.captions or layout.labels or has_phrases):
+    if needs.texts and not (layout.captions or layout.labels or has_phrases or makes_texts(config)):
         lacking.append("a column named caption or label (or --caption-column or --label-column)")
     if lacking:
         raise InputError(f"needs {', and '.join(lacking)}; {_listed(columns)}")

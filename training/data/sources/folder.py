@@ -18,7 +18,7 @@ from open_clap.io.folders import walk
 from open_clap.io.formats import parse_json
 from training.data.source import Needs, Reading, cell_texts, split_suffix, tidy_texts
 from training.data.sources.cache import IndexCache, Watch, counted
-from training.data.sources.columns import TableLayout, name_label
+from training.data.sources.columns import TableLayout, makes_texts, metadata_roles, name_label
 from training.data.sources.evidence import find_splits, mostly
 from training.data.sources.formats.cells import SCORE, Row
 from training.data.sources.formats.rows import TABLE_SUFFIXES, open_rows, table_suffix
@@ -169,13 +169,16 @@ class Folder:
         captioned = any(sidecars for _, sidecars in clips) and not self._by_subfolder
         labels = self._labels
         if self._needs.texts:
-            self._require_described(captioned)
+            self._require_described(captioned or makes_texts(self._config))
         if captioned and (len(set(labels)) < 2 or not all(labels)):
             labels = [""] * len(clips)
         notes = ["texts from the .txt and .json files beside the clips"] * captioned
         tables = [path for path in others if split_suffix(path)[1] in TABLE_SUFFIXES]
         notes += [f"{len(tables)} tables not read, such as {path}" for path in tables[:1]]
-        reading = Reading({FOLDER_COLUMN: "labels"} if any(labels) else {}, notes=notes)
+        roles = metadata_roles(self._config)
+        if any(labels) and (self._by_subfolder or "labels" not in roles.values()):
+            roles[FOLDER_COLUMN] = "labels"
+        reading = Reading(roles, notes=notes)
 
         def build(_: Watch) -> ClipTable:
             pairs = counted(zip(clips, labels, strict=True), root, "clips", len(clips))
@@ -222,10 +225,11 @@ class Folder:
         try:
             if self._infers and label.isdecimal():
                 label = name_label(label, choice.class_names)
-            labels = tidy_texts([], [label], needed=choice.needs.texts and not captioned)[1]
+            has_more = captioned or self._config.uses_metadata
+            labels = tidy_texts([], [label], needed=choice.needs.texts and not has_more)[1]
             row = ClipRow(id_in(path), path, Path(path).stat().st_size, labels=labels)
             found = {suffix: _read(file) for suffix, file in sidecars.items()} if captioned else {}
-            described = describe(row, found, choice) if captioned else row
+            described = describe(row, found, choice) if has_more else row
         except AudioError as error:
             return Omitted(f"{path}: {error}")
         except OSError as error:

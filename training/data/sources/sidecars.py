@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from open_clap.errors import AudioError
 from open_clap.io.formats import parse_json
 from training.data.source import LOG_MEL_SUFFIX, Needs, split_suffix
-from training.data.sources.columns import name_label, tidy_with_events
+from training.data.sources.columns import name_label, tidy_with_events, with_metadata
 from training.data.sources.spec import CLIP_SUFFIXES, RARER_SUFFIXES, without_clip_suffix
 from training.data.table import ClipRow
 from training.settings.data import ReadingConfig
@@ -92,12 +92,21 @@ def _described(row: ClipRow, sidecars: Mapping[str, bytes], choice: TextChoice) 
     captions = named(reading.caption_column) or _first(fields, keys) or lines
     labels = named(reading.label_column) or _first(fields, LABEL_KEYS)
     labels = labels or [name_label(label, names) for label in classes]
+    name = next(iter(named([reading.id_column]) or _first(fields, ["id"])), "") or row.id
+    added: dict[str, Any] = {}
+    if reading.uses_metadata:
+        # A shard's members may be numbered, with each clip's name as its id.
+        path, known = (not row.member and row.file) or name, {"folder": row.labels, **cells}
+        given = reading, path, known, captions, labels, names, row.labels
+        captions, labels, from_name = with_metadata(*given)
+        used = (cells.keys() & reading.template_columns) - {"label", "labels", "caption"}
+        added = {key: cells[key] for key in sorted(used)} | from_name
     if not (found := tidy_with_events(captions, labels, lambda: _events(fields, labels), needs)):
         return None
     others = cells.keys() - {*OWN_KEYS} | {name.strip().lower() for name in needs.columns}
     packed, front_end = packed if isinstance(packed, dict) else {}, fields.get("front_end")
     return row._replace(
-        id=next(iter(named([reading.id_column]) or _first(fields, ["id"])), "") or row.id,
+        id=name,
         captions=found[0],
         labels=found[1] if found[1] or found[2] is not None else row.labels,
         events=found[2],
@@ -107,7 +116,8 @@ def _described(row: ClipRow, sidecars: Mapping[str, bytes], choice: TextChoice) 
             key: one
             for key, one in cells.items()
             if key in others and (key in packed or not isinstance(one, dict | list))
-        },
+        }
+        | added,
     )
 
 

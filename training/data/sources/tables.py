@@ -28,6 +28,7 @@ from training.data.sources.columns import (
     Names,
     TableLayout,
     find_layout,
+    metadata_roles,
     require_column,
 )
 from training.data.sources.evidence import (
@@ -134,8 +135,9 @@ class TableFiles:
     def values(self, column: str) -> set[str]:
         """What the selected rows have in a column, spelt as a condition would select it."""
         condition = Condition(column.strip().lower())
-        rows = (row for file in self.files for *_, row in self._rows(file, condition.column))
-        return {value for row in rows for value in condition.values_in(row)}
+        rows = (row for file in self.files for row in self._rows(file, condition.column))
+        cells = (layout.with_name_cells(row) for layout, *_, row in rows)
+        return {value for row in cells for value in condition.values_in(row)}
 
     def first_rows(self) -> list[tuple[TableLayout, Row]]:
         return [(one[0], one[-1]) for one in islice(self._rows(self.files[0]), ROWS_SAMPLED)]
@@ -285,6 +287,7 @@ class TableFiles:
         if layout.presence or layout.label_form in ("flags", "vector"):
             notes.append("rows with no label that is heard are left out")
         roles |= {length_column: "duration"} if length_column else {}
+        roles = metadata_roles(self._config) | roles
         earlier = self._reading
         self._reading = Reading(
             earlier.columns | roles,
@@ -309,22 +312,24 @@ class TableFiles:
             with _naming(file):
                 layout = find_layout(columns, config, self._needs)
                 for name in (*needed, *(condition.column for condition in self._conditions)):
-                    require_column(name, columns, "selecting rows")
+                    if name not in config.name_columns:
+                        require_column(name, columns, "selecting rows")
             selected, seen, width = False, set[str](), len(columns)
             for number, row in rows:
                 # In JSON, the first stretch may come after thousands of whole files.
                 if len(columns) != width:
                     wider, width = find_layout(columns, config, self._needs), len(columns)
                     layout = replace(layout, **{x: getattr(wider, x) for x in (*TIMES, "others")})
+                cells = layout.with_name_cells(row) if conditions else row
                 try:
-                    is_wanted = not conditions or all(one.holds(row) for one in conditions)
+                    is_wanted = not conditions or all(one.holds(cells) for one in conditions)
                 except ValueError as error:
                     raise InputError(f"{file}, {unit} {number}: {error}") from None
                 if is_wanted:
                     selected = True
                     yield layout, unit, number, row
                 elif not selected and len(seen) < VALUES_SHOWN:
-                    seen |= {f"{c.column}={v}" for c in self._conditions for v in c.values_in(row)}
+                    seen |= {f"{c.column}={v}" for c in conditions for v in c.values_in(cells)}
         if not selected and len(self.files) == 1:
             reason = f" with {' and '.join(self._where)}; it has {', '.join(sorted(seen))}"
             raise InputError(f"{file} has no row{reason if seen else ''}")
