@@ -30,6 +30,8 @@ class EmbeddedSet(NamedTuple):
     """(captions, dim), clip after clip."""
     counts: list[int]
     """How many captions each clip has."""
+    class_texts: list[str] | None = None
+    """The captions, if they stand for classes and so are right for every clip that has them."""
 
 
 def protocols_for(config: ModelConfig) -> tuple[str, ...]:
@@ -106,7 +108,8 @@ def _retrieve(
     for number, text in enumerate(texts.split([*map(len, captions)])):
         data, embedded = sets[number], audio[number]
         if can_be_ranked(data.name, embedded.rows, text):
-            scored.append(EmbeddedSet(embedded.rows, text, [*map(len, by_set[number])]))
+            shared = captions[number] if data.is_by_class else None
+            scored.append(EmbeddedSet(embedded.rows, text, [*map(len, by_set[number])], shared))
             found, outcome = stoppable(partial(_retrieval, model, scored[-1:])), outcomes[data.name]
             sample = _sample(model, scored[-1], captions[number])
             outcome.retrieved = Retrieved(embedded.clips, captions[number], found, sample)
@@ -115,6 +118,8 @@ def _retrieve(
             if cut := model.tokenizer.count_cut(captions[number]):
                 outcome.metrics["num_captions_cut"] = cut
             distinct = text[[*{one: row for row, one in enumerate(captions[number])}.values()]]
+            if shared:
+                outcome.metrics["num_distinct_captions"] = len(distinct)
             outcome.metrics |= _likeness(embedded.rows, "audio") | _likeness(distinct, "text")
     if len(scored) == sets[0].sets_in_all > 1:
         counts: dict[str, float] = {}
@@ -131,7 +136,11 @@ def _retrieval(model: CLAP, sets: Sequence[EmbeddedSet]) -> Retrieval:
     )
     counts = (count for one in sets for count in one.counts)
     clip_of = [clip for clip, count in enumerate(counts) for _ in range(count)]
-    return Retrieval(audio, text, clip_of, _scale(model))
+    firsts, first = None, dict[str, int]()
+    if any(one.class_texts for one in sets):
+        texts = (text for one in sets for text in one.class_texts or [""] * len(one.text))
+        firsts = [first.setdefault(text, at) if text else at for at, text in enumerate(texts)]
+    return Retrieval(audio, text, clip_of, _scale(model), firsts)
 
 
 def _classify(model: CLAP, data: ValidationSet, embedded: Embedded, outcome: Outcome) -> None:

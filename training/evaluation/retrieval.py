@@ -12,6 +12,8 @@ from training.losses.cross_entropy import cross_entropies
 DIRECTIONS = ("text_to_audio", "audio_to_text")
 MEANS = ("R@1", "R@5", "R@10", "mAP@10")
 LAION_KEY = "audio_to_text_mAP@10_laion"
+# Ranking takes the square of a query's right answers in memory, and only the best ten count.
+MOST_ANSWERS = 500
 METRICS = (
     *(f"{way}_{name}" for way in DIRECTIONS for name in (*MEANS, "mean_rank", "median_rank")),
     *(LAION_KEY, "loss"),
@@ -21,7 +23,14 @@ METRICS = (
 class Retrieval:
     """Retrieval in both directions: each caption must find its clip, and each clip a caption."""
 
-    def __init__(self, audio: Tensor, text: Tensor, clip_of: Sequence[int], scale: float) -> None:
+    def __init__(
+        self,
+        audio: Tensor,
+        text: Tensor,
+        clip_of: Sequence[int],
+        scale: float,
+        firsts: Sequence[int] | None = None,
+    ) -> None:
         """Score every pair, a block at a time.
 
         Args:
@@ -29,15 +38,19 @@ class Retrieval:
             text: (captions, dim).
             clip_of: the clip that each caption belongs to; every clip has at least one.
             scale: the factor from cosines to logits.
+            firsts: for each caption, the first one that it is a copy of. Copies are then one
+                candidate, which is right for all their clips.
         """
         captions_of: list[list[int]] = [[] for _ in range(len(audio))]
         for caption, clip in enumerate(clip_of):
             captions_of[clip].append(caption)
-        self.clip_of = torch.tensor(clip_of)
-        self.queries = {
-            "text_to_audio": rank(text, audio, [[clip] for clip in clip_of]),
-            "audio_to_text": rank(audio, text, captions_of),
-        }
+        self.clip_of, self._has_copies = torch.tensor(clip_of), firsts is not None
+        if firsts is None:
+            own = [[clip] for clip in clip_of]
+            figures = rank(text, audio, own), rank(audio, text, captions_of)
+        else:
+            figures = _rank_distinct(audio, text, captions_of, firsts)
+        self.queries = dict(zip(DIRECTIONS, figures, strict=True))
         self._loss = _loss(scale * audio, text, self.clip_of.to(audio.device), captions_of)
 
     def metrics(self, resamples: int = 0) -> dict[str, float]:
@@ -56,7 +69,28 @@ class Retrieval:
             f"{way}_{name}": mean_over_queries(self.queries[way][name], clip_of)
             for way, clip_of in zip(DIRECTIONS, (self.clip_of, None), strict=True)
             for name in MEANS
+            # A caption's rank among many right clips would not stay as they are resampled.
+            if clip_of is None or not self._has_copies
         }
+
+
+def _rank_distinct(
+    audio: Tensor, text: Tensor, captions_of: list[list[int]], firsts: Sequence[int]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Rank both ways with each distinct caption once. The figures are still for all captions."""
+    rows, places = torch.tensor(firsts).unique(return_inverse=True)
+    answers = [sorted({*places[some].tolist()}) for some in captions_of]
+    distinct, clips_of = text[rows], [list[int]() for _ in rows]
+    for clip, some in enumerate(answers):
+        for place in some:
+            clips_of[place].append(clip)
+    for place, clips in enumerate(clips_of):
+        if len(clips) > MOST_ANSWERS:
+            best = (audio[clips] * distinct[place]).sum(1).topk(MOST_ANSWERS).indices
+            clips_of[place] = [clips[at] for at in best.tolist()]
+    of_text = {name: values[places] for name, values in rank(distinct, audio, clips_of).items()}
+    of_audio = rank(audio, distinct, answers)
+    return of_text, of_audio | {"best": rows[of_audio["best"]]}
 
 
 @torch.no_grad()

@@ -116,13 +116,21 @@ class ValidationSet:
             some = ", ".join(map(repr, lacking[:EXAMPLES_SHOWN]))
             log.warning("%s: %d classes have no description: %s", self.name, len(lacking), some)
 
+    @cached_property
+    def is_by_class(self) -> bool:
+        """Whether its texts are labels, or captions that are shared like labels."""
+        if not self.labels or self.embedder.loading.shared_captions == "compete":
+            return False
+        captions = [text for clip in self.annotations for text in clip.captions]
+        return 2 * len({*captions}) <= len(captions)
+
     def note_shared_captions(self) -> None:
         """Say if many clips share captions, or a perfect model's low recall looks like a fault."""
         captions = {text for clip in self.annotations for text in clip.texts(self.prompts)}
         if 2 * len(captions) <= len(self.source):
-            instead = "; zero-shot accuracy says more" if self.labels else ""
             shared = f"its {len(self.source)} clips share {len(captions)} captions"
-            log.info("%s: %s, so no model has a high R@1%s", self.name, shared, instead)
+            effect = "any of a caption's clips is right" if self.is_by_class else "no R@1 is high"
+            log.info("%s: %s, so %s", self.name, shared, effect)
 
     def require_usable_clip(self, model: CLAP) -> None:
         """Find out now, not after hours of training, if times are wrong or nothing is decoded."""

@@ -163,6 +163,9 @@ class DataConfig:
     label_times: Literal["follow", "ignore"] = "follow"
     """Where labels have an onset and an offset, a training crop gets just those that sound in it.
     ignore is for times that are not within the files: a clip keeps all its labels, unchecked."""
+    shared_captions: Literal["match", "compete"] = "match"
+    """In retrieval on a labelled set whose texts repeat: a text matches every clip that has it, or
+    else its copies compete, which caps the recall."""
     max_bad_fraction: float = 0.1
     """Stop once more than this share of the training clips are unusable, or of a table's files
     absent."""
