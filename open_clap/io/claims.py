@@ -43,6 +43,11 @@ EVENTS = Kind(
 )
 PLOT = Kind("a plot of detected events", (".png", ".svg", ".pdf"), PICTURE_MARK)
 SCORES = Kind("a table of CLAP scores", (".csv", ".parquet"), r"\A\W*audio\b.*\bclap_score\b")
+LABELS = Kind(
+    "a table of predicted labels",
+    (".csv", ".parquet"),
+    r'\A(\ufeff"audio",("\w+",)*"label","score"\r?\n|audio (\w+ )*label score\Z)',
+)
 SCORES_PAGE = Kind("a page of CLAP scores", (".html",), r"\A(.*\n){4}<title>CLAP scores of ")
 EMBEDDINGS = Kind(
     "a file of embeddings",

@@ -1,11 +1,13 @@
-"""The commands that use a trained model, in one process."""
+"""The commands that use a trained model. Only `classify --output` takes several processes."""
 
 import argparse
 import logging
 from pkgutil import resolve_name
 from typing import Any
 
+from open_clap.errors import InputError
 from training.cli.main import COMMANDS
+from training.distributed.launcher import find_placement
 from training.settings.parser import Parser
 
 FILES_HELP = "audio files, or folders to look through"
@@ -13,11 +15,25 @@ FILES_HELP = "audio files, or folders to look through"
 
 def classify(spelling: str, argv: list[str]) -> dict[str, Any]:
     parser = _parser(spelling, "classify")
-    parser.add_argument("files", nargs="+", metavar="FILE", help=FILES_HELP)
+    text = f"{FILES_HELP}; with --output, also anything that --train-data takes"
+    parser.add_argument("files", nargs="+", metavar="FILE", help=text)
     parser.add_argument("--labels", nargs="+", metavar="LABEL", help="leave out for a probe")
     _add_prompts(parser)
     parser.add_argument("--cosines", action="store_true", help="in place of probabilities")
-    return _run(parser, argv, "files:classify")
+    text = "a .csv or .parquet table of each clip's best label and its score, which is a source"
+    parser.add_argument("--output", default=argparse.SUPPRESS, metavar="FILE", help=text)
+    options, others = parser.parse_known_args([word for word in argv if word != "--"])
+    if "output" not in options:
+        if spelling.startswith("python") and find_placement().size > 1:
+            raise InputError("several processes classify one source into a table: give --output")
+        return _run(parser, argv, "files:classify")
+    from training.settings.flags import parse_command
+    from training.settings.schema import READING
+
+    settings, _ = parse_command(others, Parser(), {*READING, "dist_backend"})
+    from training.jobs.label import label_source
+
+    return label_source(settings, **vars(options))
 
 
 def detect(spelling: str, argv: list[str]) -> dict[str, Any]:
