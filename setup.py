@@ -18,7 +18,7 @@ setup(
     package_data={
         "open_clap": ["py.typed"],
         "open_clap.kernels": ["*.cpp", "*.h"],
-        "training.configs": ["*.yaml"],
+        "training.configs": ["*.yaml", "*.txt"],
         "training.reporting": ["*.html"],
         "training.slurm": ["*.sbatch", "*.sh"],
     },

@@ -1,5 +1,5 @@
 # The quickest way to adapt published weights: both towers run once over your clips, and only the
-# projections learn. `finetune` trains everything, which takes far longer and can get further.
+# audio projection learns. `finetune` trains the audio tower too, which takes far longer.
 pretrained: laion/clap-htsat-fused
 freeze-audio: true
 freeze-text: true
@@ -9,9 +9,15 @@ cache-views: 1
 time-masks: 0
 mel-masks: 0
 
+# So that the model keeps what it knew.
+freeze-text-side: true
+anchor: 4
+general-negatives: 0.2
+
 batch-size: 32
-epochs: 60
-lr: 1e-3
+epochs: 40
+min-steps: 600
+lr: 2e-3
 warmup: 20
 max-warmup-share: 0.5
 wd: 0.01
@@ -20,8 +26,8 @@ grad-clip-norm: 1
 
 # The scores to beat.
 val-at-start: true
-val-frequency: 20
-save-frequency: 20
+val-every: 300
+save-every: 300
 log-every: 200
 keep-checkpoints: 2
 report-to: tensorboard

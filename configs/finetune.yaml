@@ -2,10 +2,18 @@
 # weights; --pretrained names others.
 pretrained: laion/clap-htsat-fused
 
+# So that the model keeps what it knew.
+freeze-text-side: true
+frozen-dropout: false
+anchor: 10
+general-negatives: 0.2
+
 batch-size: 32
 epochs: 10
-# Low, so that what the model already knows survives.
+# The tower's rate is low, as the anchor holds just the projection.
 lr: 1e-5
+groups:
+  projections: {lr: 1e-3}
 warmup: 20
 max-warmup-share: 0.5
 wd: 0.01

@@ -103,12 +103,14 @@ class CLAP(nn.Module):
         patches: tuple[Tensor, Tensor | None] | None = None,
         audio_pooled: Tensor | None = None,
         text_pooled: Tensor | None = None,
+        random_features: Tensor | None = None,
     ) -> Any:
         """Compute what a loss needs from a loader's batch.
 
         Args:
             patches: the `kept` and `layout` of the `AudioInput`, for a tower that takes them.
             audio_pooled, text_pooled: a tower's stored outputs (batch, its dim). It is not run.
+            random_features: (any number, the audio tower's dim), to project as `random_embeddings`.
 
         Returns:
             With `return_dict`, these by name, and otherwise a tuple in this order:
@@ -148,6 +150,8 @@ class CLAP(nn.Module):
             outputs["logit_scale_mlp"] = self.logit_scale_t.exp().repeat(rows)
         elif self.logit_bias is not None and self.logit_bias.requires_grad:
             outputs["logit_bias"] = self.logit_bias.repeat(rows)
+        if random_features is not None:
+            outputs["random_embeddings"] = self.embed_pooled("audio", random_features)
         if output_tokens:
             outputs |= {"audio_tokens": of_audio.tokens.float(), "audio_mask": of_audio.mask}
             outputs |= {"text_tokens": of_text.tokens.float(), "text_mask": of_text.mask}

@@ -308,7 +308,8 @@ class _Run:
             raise InputError(
                 f"{error}. Move {folder.model} away, and the same command writes it again"
             ) from error
-        log.info("%s\nRun folder: %s", results_table(result), folder.path)
+        summary = self._world.on_main(lambda: self.task.summary(folder))
+        log.info("%s%s\nRun folder: %s", results_table(result), summary, folder.path)
         return self.end(Ending(result, folder.model))
 
     def _lock(self) -> None:

@@ -11,7 +11,7 @@ from open_clap.io.urls import without_secrets
 from open_clap.messages import printable
 from open_clap.model import CLAP
 from open_clap.plugins import is_plugin
-from open_clap.weights.history import BLEND, SCORES, TRAINING, shared_name
+from open_clap.weights.history import BLEND, MOVED, SCORES, TRAINING, shared_name
 
 CARD = """---
 {front_matter}
@@ -119,7 +119,8 @@ def _scores(last: Stage) -> str:
                 clips += f", of which {shared:.0f} were trained on"
             start = f"{last.start_scores[key]:.4g}" if key in last.start_scores else "Not scored"
             rows.append([key, clips, f"{value:.4g}", start])
-    return _table([row[: 4 if last.start_scores else 3] for row in rows]) if rows[1:] else UNSCORED
+    table = _table([row[: 4 if last.start_scores else 3] for row in rows]) if rows[1:] else UNSCORED
+    return table + (f"\n{MOVED}: {_text(last.facts[MOVED])}.\n" if MOVED in last.facts else "")
 
 
 def _stage(number: int, stage: Stage) -> str:

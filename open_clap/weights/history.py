@@ -63,6 +63,7 @@ def _is_hub_name(name: str) -> bool:
 # ---- Keep a history true of its model.
 
 TRAINING, BLEND, CHANGE, START = "Training", "Blend", "Change", "Starting weights"
+MOVED = "Embeddings moved"
 UNRECORDED = {"Data and recipe": "Not recorded"}
 
 
@@ -128,7 +129,7 @@ def changed_settings(before: ModelConfig, after: ModelConfig) -> dict[str, str]:
 
 RECIPE = (
     *("loss", "losses", "optimizer", "lr", "warmup", "schedule", "wd", "global_batch_size"),
-    *("epochs", "max_steps", "early_stop_patience", "precision", "seed", "mixup"),
+    *("epochs", "max_steps", "min_steps", "early_stop_patience", "precision", "seed", "mixup"),
     *("freeze_audio", "freeze_text", "freeze_projections", "train_where", "exclude"),
 )
 """The settings that every recipe has, where they are set."""
@@ -180,10 +181,12 @@ def at_step(
     results: Mapping[str, Any] | None,
     start_results: Mapping[str, Any] | None,
     ema: bool = False,
+    moved: str = "",
 ) -> History:
     """Complete a run's stage for the weights of one step, or for their moving average."""
     *earlier, run = history.stages
     facts = run.facts | {"Weights": f"{'The moving average (EMA) at' if ema else 'Of'} step {step}"}
+    facts |= {MOVED: moved} if moved else {}
     run = Stage(run.kind, facts, main_scores(results, ema), main_scores(start_results), step)
     return replace(history, stages=(*earlier, run))
 

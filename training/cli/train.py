@@ -1,5 +1,6 @@
 """The commands that train, and those that go with a run: `download` and `report`."""
 
+import sys
 from inspect import getdoc
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,7 @@ def download(spelling: str, argv: list[str]) -> dict[str, Any]:
 
 
 def report(spelling: str, argv: list[str]) -> dict[str, Any]:
-    """Put runs on the same plots, with the settings in which they differ.
+    """Print runs' scores side by side, and put them on the same plots with their settings.
 
         open-clap report runs/first runs/second --output compare.html
 
@@ -112,7 +113,9 @@ def report(spelling: str, argv: list[str]) -> dict[str, Any]:
     flags = parser.parse_args(argv)
     output = claim(flags.output, REPORT)
     from training.checkpoint.folder import RunFolder
+    from training.evaluation.reports.tables import side_by_side
     from training.reporting.page import write_report
 
-    write_report([RunFolder(path.expanduser()) for path in flags.runs], output)
-    return {"output": str(output), "num_runs": len(flags.runs)}
+    scores = write_report([RunFolder(path.expanduser()) for path in flags.runs], output)
+    print(side_by_side(scores), file=sys.stderr)
+    return {"output": str(output), "num_runs": len(flags.runs), "scores": scores}

@@ -29,6 +29,7 @@ class Use(IntEnum):
     PHRASES = 15
     TOKENS = 16
     VIEWS = 17
+    ANCHOR = 32
 
 
 def random_for(seed: int, use: Use, *place: int) -> np.random.RandomState:

@@ -19,6 +19,7 @@ PLAIN = ("audio_embeddings", "text_embeddings", "logit_scale")
 TRANSFORMED = ("audio_mlp", "text_mlp", "logit_scale_mlp")
 TOKENS = ("audio_tokens", "audio_mask", "text_tokens", "text_mask", "ema_tokens", "ema_mask")
 FRAMES = ("frame_embeddings", "frame_logits")
+RANDOM = ("random_features", "random_embeddings")
 
 
 class Embeddings(NamedTuple):
@@ -110,6 +111,11 @@ class Pairs:
     """(rows, dim), for a term whose `reads` has "swapped": the captions in the reverse order."""
     has_swapped: Tensor | None = None
     """(rows,), False where a caption tells no order."""
+    random_features: Tensor | None = None
+    """(some, the audio tower's dim), for a term whose `reads` has "random_features": Gaussian noise
+    that is new at each step, and the same on every rank and in every micro-batch."""
+    random_embeddings: Tensor | None = None
+    """(some, dim): what the audio projection makes of those."""
     annotations: Any = None
     """The `BatchAnnotations` behind the three properties below."""
 
@@ -198,7 +204,7 @@ def local_pairs(
     outputs: Mapping[str, Tensor], part: Batch, classes: Callable[[], Classes]
 ) -> Pairs:
     """Make what a per-clip term sees: one micro-batch with its tokens, and no other rank's."""
-    tokens: dict[str, Any] = {name: outputs.get(name) for name in (*TOKENS, *FRAMES)}
+    tokens: dict[str, Any] = {name: outputs.get(name) for name in (*TOKENS, *FRAMES, *RANDOM)}
     return Pairs(
         embeddings=Embeddings(*(outputs[name] for name in PLAIN)),
         rows=range(len(part.clips)),

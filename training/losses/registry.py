@@ -20,7 +20,7 @@ from training.settings.methods import TERMS, LossConfig
 Loss = Callable[[Pairs, LossConfig], Tensor]
 """Returns (own rows,), in float32."""
 
-READABLE = ("frames", "swapped", "ema_tokens")
+READABLE = ("frames", "swapped", "ema_tokens", "random_features")
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,22 @@
-"""The models that give a loss its targets: a frozen one, and the trained one's moving average."""
+"""The models that give a loss its targets: a frozen one, the moving average, and the start."""
 
 from collections.abc import Mapping
 from copy import deepcopy
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
+from open_clap.config import fill_prompts
+from open_clap.inference import inferring
 from open_clap.model import CLAP
+from open_clap.outputs import TowerOutputs
 from training.data.batch import Batch
 from training.distributed.parallel import unsharded
+from training.losses.pairs import Pairs
 from training.optim.precision import Precision
+from training.settings.installation import shipped_folder
+from training.settings.methods import LossConfig
 
 
 class Teacher:
@@ -62,3 +69,51 @@ class AveragedTower:
 
     def _frozen(self, averages: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: one for name, one in self._model.named_parameters() if name not in averages}
+
+
+# ---- The loss terms that keep what the starting model knew, without any of its audio.
+# What they remember of that model is saved with each checkpoint.
+
+# A phrase this close to a clip's caption says the same, and so is no negative.
+SAME_MEANING = 0.9
+
+
+class Anchor(nn.Module):
+    """One minus the cosine between the tuned and the starting audio projection, on random features.
+
+    The projection so changes for the training clips, and as little as it can for any others.
+    """
+
+    reads = ("random_features",)
+
+    def build(self, model: CLAP) -> None:
+        self.start = deepcopy(model.audio_projection).requires_grad_(False)
+
+    def forward(self, pairs: Pairs, config: LossConfig) -> Tensor:
+        before = F.normalize(self.start(pairs.random_features))
+        return 1 - (before * pairs.random_embeddings).sum(1).mean()
+
+
+class GeneralNegatives(nn.Module):
+    """Each clip must pick its caption from among phrases of everyday sounds.
+
+    Otherwise new labels are only told from each other, and lose to any old label beside them.
+    """
+
+    def build(self, model: CLAP) -> None:
+        with inferring(model, gradients=False), TowerOutputs() as outputs:
+            rows = outputs.embed_text(model, general_phrases(model))
+        self.phrases = nn.Parameter(rows, requires_grad=False)
+
+    def forward(self, pairs: Pairs, config: LossConfig) -> Tensor:
+        audio, text, scale = pairs.embeddings
+        audio, text = audio[pairs.own], text[pairs.own]
+        own, others = (audio * text).sum(1, keepdim=True), audio @ self.phrases.T
+        others = (scale * others).masked_fill(text @ self.phrases.T > SAME_MEANING, -torch.inf)
+        return -torch.cat([scale * own, others], 1).log_softmax(1)[:, 0]
+
+
+def general_phrases(model: CLAP) -> list[str]:
+    """List everyday sounds, each in the model's first prompt."""
+    sounds = (shipped_folder("configs") / "general-sounds.txt").read_text().splitlines()
+    return [fill_prompts(model.notes.prompts, sound)[0] for sound in sounds]

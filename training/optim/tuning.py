@@ -49,19 +49,22 @@ def freeze(model: CLAP, config: TuningConfig) -> None:
             r"\w+_(projection|transform)\.|logit_scale", name
         ):
             parameter.requires_grad_(False)
+        if config.freeze_text_side and name.startswith("text_"):
+            parameter.requires_grad_(False)
     for side in ("audio", "text"):
         tower, layers = getattr(model, f"{side}_tower"), getattr(config, f"freeze_{side}_layers")
         if layers > (count := count_layers(tower)):
             raise InputError(f"--freeze-{side}-layers {layers}: that tower has only {count}")
         for parameter, depth in depths(tower).items():
-            if getattr(config, f"freeze_{side}") or (layers and depth <= layers):
+            if config.freezes(side) or (layers and depth <= layers):
                 parameter.requires_grad_(False)
 
 
-def hold_frozen_statistics(model: nn.Module) -> None:
+def hold_statistics(model: nn.Module, also_trained: bool) -> None:
     """Put frozen batch norms in evaluation mode, or they would go on changing. Dropout stays on."""
     for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and not module.weight.requires_grad:
+        is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+        if is_batch_norm and (also_trained or not module.weight.requires_grad):  # type: ignore[union-attr]
             module.eval()
 
 

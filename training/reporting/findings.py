@@ -155,7 +155,8 @@ def forgetting(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
             if start[key] - now > allowed:
                 yield (
                     f"The model is forgetting: {key} has fallen from {start[key]:.3f} at the start "
-                    f"to {now:.3f}. Try a lower --lr, or training.compare --interpolate 0.5."
+                    f"to {now:.3f}. Try a higher --anchor, a lower --lr, or "
+                    "training.compare --interpolate 0.5."
                 )
 
 

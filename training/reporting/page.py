@@ -110,7 +110,8 @@ OF_A_SET = [
 ]
 
 
-def write_report(folders: Sequence[RunFolder], output: Path) -> None:
+def write_report(folders: Sequence[RunFolder], output: Path) -> dict[str, dict[str, float]]:
+    """Write the page. Return each run's latest headline scores, by `<set>/<metric>`."""
     names = [folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder.path) for folder in folders]
@@ -120,7 +121,7 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
         runs=runs,
         edges={"LEFT": LEFT, "RIGHT": RIGHT, "BOTTOM": BOTTOM},
         findings=[(run.name, text) for run in runs for text in findings(run)],
-        scores=_scores(runs, sets),
+        scores=(scores := _scores(runs, sets)),
         training=[*filter(None, _training_charts(runs))],
         sets={name: [*filter(None, _set_charts(runs, name))] for name in sets},
         settings=_settings(runs),
@@ -128,6 +129,10 @@ def write_report(folders: Sequence[RunFolder], output: Path) -> None:
     # A file's name need not be valid Unicode.
     with replacing(output, REPORT) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
+    latest: dict[str, dict[str, float]] = {name: {} for name in names}
+    for run, name, metrics in scores["rows"]:
+        latest[run] |= {f"{name}/{metric}": value for metric, value in metrics.items()}
+    return latest
 
 
 @cache

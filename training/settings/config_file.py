@@ -218,9 +218,34 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "long_clips": "centre",
     "label_times": "ignore",
     "literal_reading": True,
+    "shared_captions": "compete",
+}
+# What the shipped configs had then, where they have changed since.
+_UNANCHORED = {"anchor": 0.0, "general_negatives": 0.0, "freeze_text_side": False}
+FORMER_CONFIGS: dict[str, dict[str, Any]] = {
+    "finetune": {**_UNANCHORED, "groups": {}, "frozen_dropout": True},
+    "finetune-frozen": {
+        **_UNANCHORED,
+        **{"lr": 1e-3, "epochs": 60, "val_frequency": 20, "save_frequency": 20},
+    },
+}
+# A shipped config's settings that hold a side to its start, each with the flags that lift it:
+# those that replace that side, or say how to tune it.
+_NEW_TEXT = ("tmodel", "pretrained_text", "skip_mismatch")
+LIFTED_BY = {
+    "anchor": ("amodel", "pretrained_audio", "skip_mismatch"),
+    "general_negatives": _NEW_TEXT,
+    "freeze_text_side": (*_NEW_TEXT, "freeze_text_layers", "freeze_text_after", "lora_towers"),
+    "groups": ("split_opt",),
 }
 
 Layer = Mapping[str, Any]
+
+
+def shipped_name(config: str | None) -> str | None:
+    """Return the name of the shipped config that `--config` stands for, if it is one."""
+    path = None if config is None else _find(config).resolve()
+    return next((name for name, one in shipped_configs().items() if one.resolve() == path), None)
 
 
 def merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -237,6 +262,8 @@ def merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
             merged |= {"loss": LossConfig.loss, "losses": []}
         if "warmup" in layer:
             merged["max_warmup_share"] = None
+        if layer.get("epochs") or layer.get("max_steps"):
+            merged["min_steps"] = None
         if layer.get("name") or layer.get("logs"):
             merged["output"] = None
         merged |= layer
@@ -251,10 +278,13 @@ def named_folder(given: Layer) -> Path | None:
     return Path(given.get("logs") or RunConfig.logs, name).expanduser() if name else None
 
 
-def earlier_defaults(given: Layer) -> dict[str, Any]:
+def earlier_defaults(given: Layer, shipped: str | None = None) -> dict[str, Any]:
     """Return the settings that let a run go on as it began, if that was under other defaults.
 
     Such a run is also spared the checks of its data that came with the new ones.
+
+    Args:
+        shipped: the name of the shipped config that it is given.
     """
     folder = named_folder(given)
     # A probe may have a run for each checkpoint and fold.
@@ -266,7 +296,8 @@ def earlier_defaults(given: Layer) -> dict[str, Any]:
                 path.parent.glob("model")
             )
             if has_saved and FORMER_DEFAULTS.keys().isdisjoint(recorded):
-                return FORMER_DEFAULTS | {"text_max_length": recorded["text_max_length"]}
+                former = FORMER_DEFAULTS | FORMER_CONFIGS.get(shipped or "", {})
+                return former | {"text_max_length": recorded["text_max_length"]}
     return {}
 
 

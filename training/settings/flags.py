@@ -10,6 +10,7 @@ from open_clap.config import ModelConfig, flat_settings, with_defaults, with_imp
 from open_clap.errors import InputError, choices_of, flag
 from open_clap.plugins import refuse_code
 from training.settings.config_file import (
+    LIFTED_BY,
     Layer,
     earlier_defaults,
     inherited,
@@ -17,6 +18,7 @@ from training.settings.config_file import (
     nested_value,
     read_config_file,
     shipped_configs,
+    shipped_name,
 )
 from training.settings.data import LayoutConfig
 from training.settings.evaluation import ProbeConfig
@@ -139,12 +141,16 @@ def parse_command(
 
     layers = [{} if config is None else read_config_file(config), dict(overrides or {})]
     layers.append({name: convert(name, text, flag(name)) for name, text in given.items()})
+    if shipped := shipped_name(config):
+        for name, lifting in LIFTED_BY.items():
+            if any(map(layers[-1].get, lifting)):
+                layers[0].pop(name, None)
     layers[-1] |= typed or {}
     layers = [with_implied(layer) for layer in layers]
     chosen = merge(layers)
     if "fork_from" in names:
         # Above a shipped config, which may have changed too, and below all that the user gave.
-        layers.insert(int(config in shipped_configs()), earlier_defaults(chosen))
+        layers.insert(bool(shipped), earlier_defaults(chosen, shipped))
         layers.insert(0, inherited(chosen))
     merged = merge([dict(defaults(merge(layers))), *layers])
     has_weights = any(merged.get(name) for name in PRETRAINED)
@@ -216,12 +222,13 @@ SCORING = {
     *names_in(LayoutConfig, ModelConfig)
     - {"datasetinfos", "full_train_dataset", "drop_path", "frame_head"},
     *("pretrained", "trust_code", "val_data", "val_where", "prompt", "long_clips"),
+    "shared_captions",
     *("device", "precision", "dist_backend", "parallel", "hang_timeout", "join_timeout"),
     *("eval_batch_size", "truncate_dim", "bootstrap", "prefetch_factor", "threads"),
     *WRITING,
 }
 IN_BULK = SCORING - WRITING - names_in(LayoutConfig) - {"val_data", "val_where", "bootstrap"}
-IN_BULK = IN_BULK - {"workers", "prefetch_factor", "long_clips"} | {"kernels"}
+IN_BULK = IN_BULK - {"workers", "prefetch_factor", "long_clips", "shared_captions"} | {"kernels"}
 
 
 def parse_evaluation(

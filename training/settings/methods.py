@@ -19,6 +19,8 @@ TERMS = {
     "nested": "contrastive:nested",
     "caption": "per_clip:Captioning",
     "self-distillation": "per_clip:SelfDistillation",
+    "anchor": "teacher:Anchor",
+    "general-negatives": "teacher:GeneralNegatives",
 }
 """Our loss terms, each with its place in `training.losses`. Only a run imports that, and torch."""
 # The terms that read each setting. A user's own term may read any.
@@ -66,9 +68,15 @@ class LossConfig:
     """The share of the loss that the soft targets have."""
     teacher_temperature: float = 1.0
     """Divides the teacher's logits; above 1, its targets are softer."""
+    anchor: float = 0.0
+    """Add with this weight a term that holds the audio projection to the starting one, so that
+    other sounds keep their embeddings. Batch norms then keep their statistics too."""
+    general_negatives: float = 0.0
+    """Add with this weight a term in which each clip must prefer its caption to phrases of everyday
+    sounds, so that new labels work beside old ones."""
 
     def __post_init__(self) -> None:
-        require_range(self, "kappa", "hard_negatives")
+        require_range(self, "kappa", "hard_negatives", "anchor", "general_negatives")
         require_positive(self, "teacher_weight", "teacher_temperature")
         self._check_entries()
         if self.teacher_weight > 1:
@@ -92,12 +100,14 @@ class LossConfig:
                 require_unused(self, "gives way to the term's weight in losses", "teacher_weight")
 
     def terms(self, has_mlps: bool = False) -> list[dict[str, Any]]:
-        """Return `losses`, or the list that the flags stand for on a model with or without MLPs."""
-        if self.losses or self.loss != "infonce":
-            return self.losses or [{"name": self.loss}]
+        """List the terms that `losses` and the flags stand for, on a model with or without MLPs."""
         share = self.teacher_weight if self.teacher else 0
-        own = {"name": "mlp" if has_mlps else "infonce", "weight": 1 - share}
-        return [one for one in (own, {"name": "teacher", "weight": share}) if one["weight"]]
+        weights = {"mlp" if has_mlps else "infonce": 1 - share, "teacher": share}
+        given: list[dict[str, Any]] = []
+        if self.losses or self.loss != "infonce":
+            given, weights = self.losses or [{"name": self.loss}], {}
+        weights |= {"anchor": self.anchor, "general-negatives": self.general_negatives}
+        return given + [{"name": name, "weight": one} for name, one in weights.items() if one]
 
     @property
     def names(self) -> set[str]:
@@ -185,6 +195,8 @@ class TuningConfig:
     """For linear layers and convolutions that are not pretrained; by default each tower's own."""
     freeze_text: bool = False
     """Leave the text tower as it is. Its projection is still trained."""
+    freeze_text_side: bool = False
+    """Leave the text tower and its projection as they are, so every text keeps its embedding."""
     freeze_text_after: int = -1
     """Freeze it once this many epochs are done; with -1, never."""
     freeze_audio: bool = False
@@ -211,13 +223,18 @@ class TuningConfig:
         require_range(self, "freeze_text_after", low=-1)
         require_range(self, "ema_decay", below=1)
         require_positive(self, "lora_rank", "lora_alpha", "ema_decay")
-        if self.freeze_text:
-            require_unused(self, "adds nothing to --freeze-text", "freeze_text_layers")
-            require_unused(self, "adds nothing to --freeze-text", "freeze_text_after")
+        for name in ("freeze_text", "freeze_text_side"):
+            if getattr(self, name):
+                reason = f"adds nothing to {flag(name)}"
+                require_unused(self, reason, "freeze_text_layers", "freeze_text_after")
         if self.freeze_audio:
             require_unused(self, "adds nothing to --freeze-audio", "freeze_audio_layers")
         if not self.lora_rank:
             require_unused(self, "needs --lora-rank", "lora_alpha", "lora_towers")
+
+    def freezes(self, side: str) -> bool:
+        """Whether the whole of a side's tower is frozen from the start."""
+        return self.freeze_audio if side == "audio" else self.freeze_text or self.freeze_text_side
 
 
 @dataclass(frozen=True, kw_only=True)

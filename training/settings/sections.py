@@ -76,6 +76,8 @@ class LoopConfig:
     """Passes over the training data."""
     max_steps: int | None = None
     """Optimizer steps, in place of --epochs."""
+    min_steps: int | None = None
+    """Go on for this many steps if the epochs have fewer. Giving a length without it lifts it."""
     seed: int = 4242
     """Decides the starting weights, the order of the data, crops, masks and dropout."""
     log_every: int = 100
@@ -99,7 +101,7 @@ class LoopConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "batch_size", "global_batch_size", "micro_batch_size")
-        require_positive(self, "epochs", "max_steps", "log_every", "save_minutes")
+        require_positive(self, "epochs", "max_steps", "min_steps", "log_every", "save_minutes")
         require_range(self, "seed", "val_frequency", "val_every", "save_frequency", "save_every")
         for one, other in (("batch_size", "global_batch_size"), ("epochs", "max_steps")):
             if getattr(self, one) is None and getattr(self, other) is None:
@@ -286,7 +288,7 @@ class Settings:
     @property
     def runs_towers_once(self) -> bool:
         tuning = self.tuning
-        return self.shortcuts.cache_frozen and tuning.freeze_audio and tuning.freeze_text
+        return self.shortcuts.cache_frozen and tuning.freezes("audio") and tuning.freezes("text")
 
     @property
     def embeds_once(self) -> bool:
@@ -343,7 +345,8 @@ class StepSchedule:
 
     @property
     def total_steps(self) -> int:
-        return self._in_steps(self.config.max_steps, self.config.epochs)
+        config = self.config
+        return config.max_steps or max(self._in_steps(None, config.epochs), config.min_steps or 0)
 
     def epoch_of(self, step: int) -> int:
         """The epoch that a step is part of; both count from 1."""

@@ -26,6 +26,7 @@ from training.data.source import warn_of_omissions
 from training.distributed.world import World
 from training.evaluation.embed import Embedder
 from training.evaluation.outcome import Outcome
+from training.evaluation.reports.tables import changes_table
 from training.evaluation.validation_set import ValidationSet, open_validation
 from training.optim.optimizers import Optimizers
 from training.settings.from_weights import checkpoint_named
@@ -254,11 +255,11 @@ class Task(ABC):
     def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
         """Score the whole model, by `<set>/<metric>`, with the same result on every rank."""
 
-    def end_history(self, model: CLAP, folder: Path, step: int) -> None:
+    def end_history(self, model: CLAP, folder: Path, step: int, moved: str = "") -> None:
         """Complete the history of a model that is about to be written to `folder`, in the run's."""
         records = {one["step"]: one for one in read_records(RunFolder(folder.parent).results)}
         scores = records.get(step), self.start_results
-        model.history = at_step(self._history, step, *scores, ema=folder.name == EMA_FOLDER)
+        model.history = at_step(self._history, step, *scores, folder.name == EMA_FOLDER, moved)
 
     @abstractmethod
     def export(self, model: Any, folder: Path, step: int) -> None:
@@ -267,3 +268,9 @@ class Task(ABC):
     @abstractmethod
     def result(self, folder: RunFolder) -> dict[str, Any]:
         """Check a finished run's model, and read what the command prints for it."""
+
+    def summary(self, folder: RunFolder) -> str:
+        """Say in a few lines what a finished run has changed, if its start is known."""
+        if not (history := read_history(folder.model)):
+            return ""
+        return changes_table(history.stages[-1], [data.name for data in self.validation])

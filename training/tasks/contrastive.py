@@ -3,17 +3,21 @@
 import logging
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from open_clap.config import TrainingNotes
 from open_clap.errors import InputError, flag
+from open_clap.inference import inferring
 from open_clap.model import CLAP, MoreTexts, Side
 from open_clap.towers.packing import lay_out
 from open_clap.towers.tokenizer import Tokenizer
@@ -29,6 +33,7 @@ from training.data.batch import Batch
 from training.data.captions import NO_EVENT
 from training.data.data import Data
 from training.data.seeding import Use, torch_seed_for
+from training.data.sources.synthetic import Synthetic
 from training.distributed.parallel import own_shard, unsharded
 from training.distributed.world import World
 from training.evaluation.contrastive import metric_keys, protocols_for, score_sets
@@ -36,20 +41,24 @@ from training.evaluation.outcome import flat_metrics
 from training.evaluation.validation_set import ValidationSet, with_frozen_towers
 from training.losses.pairs import global_pairs, local_pairs
 from training.losses.registry import create_terms
-from training.losses.teacher import AveragedTower, Teacher
+from training.losses.teacher import AveragedTower, Teacher, general_phrases
 from training.optim.optimizers import Group, Optimizers, module_groups
 from training.optim.precision import Precision
-from training.optim.tuning import add_lora, freeze, hold_frozen_statistics
+from training.optim.tuning import add_lora, freeze, hold_statistics
 from training.reporting.meters import ModelFlops
 from training.settings.config_file import CONFIG_FILE, read_config_file
 from training.settings.evaluation import ProbeConfig
 from training.settings.from_weights import saved_progress
+from training.settings.methods import TuningConfig
 from training.settings.sections import Settings
 from training.tasks.base import Task
 from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs
 
 log = logging.getLogger(__name__)
 
+LANDMARKS_FILE = "start_embeddings.npz"
+# Random features in a step. More make the anchor less noisy, and cost nothing beside a tower.
+FEW_FEATURES, MANY_FEATURES = 32, 256
 UNTRAINED_MLPS = (
     "--clap-mlploss scores by MLPs that no loss term trains: add the term mlp, read "
     "pairs.transformed in your own, or give --no-clap-mlploss"
@@ -94,15 +103,21 @@ class ContrastiveTask(Task):
         self._reads_ema = any("ema_tokens" in term.reads for term in terms)
         if self._reads_ema and not settings.tuning.ema_decay:
             raise InputError("a loss term reads the moving average: add --ema-decay, such as 0.99")
-        self._reads = reads = {one for term in terms for one in term.reads} - {"ema_tokens"}
+        reads = {one for term in terms for one in term.reads}
+        self._reads_random, self._step = "random_features" in reads, 0
+        self._reads = reads = reads - {"ema_tokens", "random_features"}
         if "frames" in reads and not settings.model.frame_head:
             raise InputError("a loss term reads frames: add --frame-head")
-        super().__init__(settings, world, Data(settings, world, datasets, columns, reads=reads))
+        # A recipe for a few clips must take fewer than its batch.
+        shrink_to = world.size if settings.loop.min_steps else None
+        data = Data(settings, world, datasets, columns, shrink_to=shrink_to, reads=reads)
+        super().__init__(settings, world, data)
         if reads:
             self.why_no_graphs = "a loss term runs the text tower a second time"
         self._start, self._classes = start, cache(self.data.classes)
         self._global_terms = [term for term in terms if not term.per_clip]
         self._per_clip_terms = [term for term in terms if term.per_clip]
+        self._token_terms = [t for t in self._per_clip_terms if t.reads != ("random_features",)]
         self.term_weights = {term.name: term.weight for term in terms}
         held = {term.name: term.module for term in terms if term.module is not None}
         self.loss_modules.update(held)
@@ -161,7 +176,14 @@ class ContrastiveTask(Task):
         if settings.tuning.lora_rank or settings.shortcuts.cache_frozen:
             frozen = (n for n, one in self.model.named_parameters("model") if not one.requires_grad)
             self.base_names = [name for name in frozen if name.split(".")[1].endswith("_tower")]
-        is_new = not checkpoints_in(RunFolder(Path(settings.run.output or "")).checkpoints)
+        saved = checkpoints_in(RunFolder(Path(settings.run.output or "")).checkpoints)
+        self._landmarks: dict[str, np.ndarray] = {}
+        """How the starting weights embed inputs that are not trained on."""
+        if (is_new := not saved) and self.starts_trained and not settings.run.fork_from:
+            self._landmarks = landmarks(self.model, settings.tuning) if self.world.is_main else {}
+        for checkpoint in saved:
+            with suppress(EOFError, OSError, ValueError, BadZipFile):
+                self._landmarks = dict(np.load(checkpoint / LANDMARKS_FILE))
         if head := self.model.frame_head:
             head.requires_grad_("frames" in self._reads)
             # The output layer of a head that was never trained is all zeros.
@@ -187,6 +209,8 @@ class ContrastiveTask(Task):
 
     def describe(self, folder: Path) -> None:
         describe(self.model, folder)
+        if self._landmarks:
+            np.savez(folder / LANDMARKS_FILE, **self._landmarks)  # type: ignore[arg-type]
 
     def parts(self) -> dict[str, nn.Module]:
         return {"model": self.model}
@@ -227,9 +251,10 @@ class ContrastiveTask(Task):
         if freezing := step >= self._text_frozen_from:
             self.model.text_tower.requires_grad_(False)
             self._text_frozen_from = math.inf
-        tuning = self.settings.tuning
-        if tuning.freeze_audio or tuning.freeze_audio_layers or tuning.lora_rank:
-            hold_frozen_statistics(self.model.audio_tower)
+        self._step, tuning, is_anchored = step, self.settings.tuning, "anchor" in self.term_weights
+        if tuning.freeze_audio or tuning.freeze_audio_layers or tuning.lora_rank or is_anchored:
+            # The statistics of a few kinds of sound would shift every other.
+            hold_statistics(self.model.audio_tower, also_trained=is_anchored)
         shortcuts = self.settings.shortcuts
         if shortcuts.cache_frozen or not shortcuts.frozen_dropout:
             for tower in (self.model.audio_tower, self.model.text_tower):
@@ -243,9 +268,10 @@ class ContrastiveTask(Task):
         return *audio, batch.ids, batch.mask, self._layout(batch)
 
     def forward(self, model: Callable[..., Any], batch: Batch, tokens: bool) -> dict[str, Tensor]:
-        wanted = tokens and bool(self._per_clip_terms)
+        wanted = tokens and bool(self._token_terms)
         more = more_texts(batch, self.model.tokenizer) if tokens and self._reads else None
-        return model(
+        random = self._random_features(batch) if tokens and self._reads_random else {}
+        return random | model(
             *self.inputs(batch),
             return_dict=True,
             output_tokens=wanted,
@@ -253,6 +279,7 @@ class ContrastiveTask(Task):
             patches=self._patches(batch),
             audio_pooled=batch.audio_pooled,
             text_pooled=batch.text_pooled,
+            **random,
         )
 
     def global_terms(self, outputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
@@ -300,7 +327,10 @@ class ContrastiveTask(Task):
         return flat_metrics(self.outcomes)
 
     def export(self, model: Any, folder: Path, step: int) -> None:
-        self.end_history(model, folder, step)
+        now = landmarks(model, self.settings.tuning) if self._landmarks else {}
+        cosines = {name: (now[name] * self._landmarks[name]).sum(1).mean() for name in now}
+        moved = ", ".join(f"{cosine:.3f} for {name}" for name, cosine in cosines.items())
+        self.end_history(model, folder, step, moved and f"their cosine with the start is {moved}")
         save(model, folder)
 
     def result(self, folder: RunFolder) -> dict[str, Any]:
@@ -311,7 +341,7 @@ class ContrastiveTask(Task):
     def _frozen(self, model: CLAP) -> tuple[Frozen, Frozen]:
         """List the towers whose outputs can be stored: the model's, and any teacher's."""
         tuning, both = self.settings.tuning, list[Side](["audio", "text"])
-        own = Frozen(model, [side for side in both if getattr(tuning, f"freeze_{side}")])
+        own = Frozen(model, [side for side in both if tuning.freezes(side)])
         if not self._teacher:
             return own, Frozen(model, [])
         return own, Frozen(self._teacher.model, both, hears_effects=False, sees_stripes=False)
@@ -320,8 +350,8 @@ class ContrastiveTask(Task):
         own, taught = self._frozen(self.model)
         if not (own.sides or taught.sides):
             raise InputError("--cache-frozen needs --freeze-audio, --freeze-text or --teacher")
-        if own.sides and self._per_clip_terms:
-            name = self._per_clip_terms[0].name
+        if own.sides and self._token_terms:
+            name = self._token_terms[0].name
             raise InputError(
                 f"--cache-frozen stores no tokens, which the loss term {name} may read"
             )
@@ -353,6 +383,14 @@ class ContrastiveTask(Task):
             return {}
         return {"chance_loss": sum(w * of_term[name] for name, w in self.term_weights.items())}
 
+    def _random_features(self, batch: Batch) -> dict[str, Tensor]:
+        settings = self.settings
+        seed = torch_seed_for(settings.loop.seed, Use.ANCHOR, self._step)
+        count = FEW_FEATURES if settings.tuning.freeze_audio else MANY_FEATURES
+        generator = torch.Generator().manual_seed(seed)
+        features = torch.randn(count, self.model.audio_tower.dim, generator=generator)
+        return {"random_features": _beside(batch, features)}
+
     def _layout(self, batch: Batch) -> Tensor | None:
         model = self.model
         if not (model.text_tower.packs and batch.caption_lengths) or batch.text_pooled is not None:
@@ -369,6 +407,27 @@ class ContrastiveTask(Task):
         kept = batch.kept if is_fixed else batch.kept[:, : max(batch.kept_counts)]
         layout = lay_out(batch.kept_counts, most, most if is_fixed else None)
         return kept, None if layout is None else _beside(batch, layout)
+
+
+def landmarks(model: CLAP, tuning: TuningConfig) -> dict[str, np.ndarray]:
+    """Embed fixed inputs that stand for what a run does not train on, by their description.
+
+    A frozen audio tower is not run: random features stand for what it gives.
+    """
+    found = {}
+    with inferring(model, gradients=False):
+        if tuning.freeze_audio:
+            generator = torch.Generator().manual_seed(0)
+            features = torch.randn(MANY_FEATURES, model.audio_tower.dim, generator=generator)
+            found["random audio features"] = model.embed_pooled("audio", features.to(model.device))
+        else:
+            sounds = Synthetic("", "test")
+            clips: Any = [sounds.item(at).audio for at in range(0, len(sounds), 41)]
+            waveforms = [clip.waveform for clip in clips]
+            found["test tones"] = model.embed_audio(waveforms, sample_rate=clips[0].rate)
+        if not tuning.freeze_text_side:
+            found["everyday phrases"] = model.embed_text(general_phrases(model)[::10])
+    return {name: rows.cpu().numpy() for name, rows in found.items()}
 
 
 def more_texts(batch: Batch, tokenizer: Tokenizer) -> MoreTexts:

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
+from open_clap.config import Stage
 from open_clap.messages import printable
+from open_clap.weights.history import MOVED, OF_FRAMES
 from training.evaluation.event_metrics import METRICS
 from training.evaluation.outcome import Classified
 from training.evaluation.reports.details import CLASS_COLUMNS, class_rows
@@ -45,6 +47,27 @@ def results_table(results: Mapping[str, Any]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
+def changes_table(run: Stage, sets: Sequence[str]) -> str:
+    """Lay out each set's main scores before and after a run, and how far its embeddings moved."""
+    rows, both = [["", "before", "after"]], run.scores.keys() & run.start_scores.keys()
+    for name in sets:
+        main = "zero_shot_acc" if f"{name}/zero_shot_acc" in both else "text_to_audio_mAP@10"
+        for key in (f"{name}/{one}" for one in (main, *OF_FRAMES) if f"{name}/{one}" in both):
+            rows.append([printable(key), f"{run.start_scores[key]:.3f}", f"{run.scores[key]:.3f}"])
+    lines = aligned(rows) if rows[1:] else []
+    lines += [f"{MOVED}: {run.facts[MOVED]}"] if MOVED in run.facts else []
+    return "".join(f"{line}\n" for line in ["", *lines]) if lines else ""
+
+
+def side_by_side(scores: Mapping[str, Mapping[str, float]]) -> str:
+    """Lay out scores with a column for each run, and a row for each metric that any has."""
+    rows = [["", *map(printable, scores)]]
+    for key in {key: None for own in scores.values() for key in own}:
+        cells = (f"{own[key]:.3f}" if key in own else "-" for own in scores.values())
+        rows.append([printable(key), *cells])
+    return "\n".join(aligned(rows)) if rows[1:] else "These runs have no scores yet."
+
+
 def weakest_classes(classified: Classified) -> str:
     """List the classes that did worst.
 
@@ -71,6 +94,8 @@ def _retrieval_rows(own: Mapping[str, float], clips: int) -> list[list[str]]:
     rows = [["", *names]]
     for way in ("audio_to_text", "text_to_audio"):
         rows.append([way.replace("_", " "), *(_shown(own, f"{way}_{name}") for name in names)])
+    if "num_distinct_captions" in own:
+        return rows
     return [*rows, ["text to audio by chance", *(f"{min(1, k / clips):.3f}" for k in (1, 5, 10))]]
 
 
