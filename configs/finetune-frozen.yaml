@@ -26,8 +26,8 @@ grad-clip-norm: 1
 
 # The scores to beat.
 val-at-start: true
-val-every: 300
-save-every: 300
+val-every: 600
+save-every: 600
 log-every: 200
 keep-checkpoints: 2
 report-to: tensorboard

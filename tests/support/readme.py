@@ -34,6 +34,11 @@ def write_inputs(folder):
         for number in range(2):
             write_wav(folder / name / f"{number}.wav", tone(300 + 200 * number, 2, 16000), 16000)
     shutil.copy(folder / "real/0.wav", folder / "recordings/farm.wav")
+    (folder / "notes").mkdir()
+    for number, name in enumerate(
+        ["oboe_G4_forte", "oboe_A4_piano", "horn_G3_forte", "horn_C3_mp"]
+    ):
+        write_wav(folder / f"notes/{name}.wav", tone(200 + 70 * number, 0.5, 16000), 16000)
     (folder / "sounds").mkdir()
     for number, name in enumerate(re.findall(r"^sounds/[^,]+", table, re.M)):
         frame = av.AudioFrame.from_ndarray(tone(400 + 900 * number, 1, 16000)[None], "fltp", "mono")
