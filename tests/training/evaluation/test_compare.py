@@ -30,7 +30,7 @@ def test_differences_are_those_of_the_two_evaluations(table, model_folder, tuned
     a, b = (
         evaluate_model(one, table, caption_column="", workers=0) for one in (model_folder, tuned)
     )
-    for key in (f"sounds/{one}" for one in ("zero_shot_acc", "zero_shot_map", "text_to_audio_R@5")):
+    for key in (f"sounds/{one}" for one in ("zero_shot_acc", "zero_shot_map", "audio_to_text_R@1")):
         assert result[f"{key}/difference"] == pytest.approx(b[key] - a[key])
         assert result[f"{key}/low"] <= result[f"{key}/difference"] <= result[f"{key}/high"]
     assert result["sounds/zero_shot_acc/p_value"] < 0.05 and result["sounds/classes_gained"]
