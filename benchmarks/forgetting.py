@@ -143,9 +143,9 @@ def main() -> None:
                 found = dict(measure(train, test, data, seed, start, outputs))
                 records.append({"case": case, "seed": seed, "methods": found})
                 flags.output.write_text("".join(json.dumps(one) + "\n" for one in records))
-    for case in sorted({tuple(one["case"]) for one in records}):
-        runs = [one["methods"] for one in records if tuple(one["case"]) == case]
-        print(f"{case[0]}, {case[1]} clips a class, mean of {len(runs)} seeds")
+    for task, shots in sorted({tuple(one["case"]) for one in records}):
+        runs = [one["methods"] for one in records if one["case"] == [task, shots]]
+        print(f"{task}, {shots} clips a class, mean of {len(runs)} seeds")
         for method, names in runs[0].items():
             means = (f"{name} {fmean(run[method][name] for run in runs):.3f}" for name in names)
             print(f"  {method:<16} {'  '.join(means)}")

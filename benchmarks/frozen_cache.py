@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 SHARED = """--config finetune --epochs 2 --log-every 1 --no-val-at-start --report-to none
     --time-masks 0 --mel-masks 0 --no-frozen-dropout --precision fp32 --save-frequency 0
-    --anchor 0 --general-negatives 0 --no-freeze-text-side"""
+    --anchor 0 --general-negatives 0 --no-freeze-text-side --no-label-captions"""
 FROZEN = {"both towers": "--freeze-audio --freeze-text", "the audio tower": "--freeze-audio"}
 
 

@@ -13,6 +13,8 @@ mel-masks: 0
 freeze-text-side: true
 anchor: 4
 general-negatives: 0.2
+# The text side cannot learn that a label means its captions, so the clips learn both.
+label-captions: true
 
 batch-size: 32
 epochs: 40

@@ -5,15 +5,20 @@ pretrained: laion/clap-htsat-fused
 # So that the model keeps what it knew.
 freeze-text-side: true
 frozen-dropout: false
-anchor: 10
+anchor: 20
 general-negatives: 0.2
+# The text side cannot learn that a label means its captions, so the clips learn both.
+label-captions: true
 
 batch-size: 32
 epochs: 10
-# The tower's rate is low, as the anchor holds just the projection.
-lr: 1e-5
+# The anchor needs these to undo what the first steps forget.
+min-steps: 120
+# The anchor holds just the projection, so the tower's rate is low, and halves with each layer down.
+lr: 2e-5
 groups:
-  projections: {lr: 1e-3}
+  audio: {layer-decay: 0.5}
+  projections: {lr: 5e-4}
 warmup: 20
 max-warmup-share: 0.5
 wd: 0.01

@@ -74,17 +74,18 @@ def test_the_gradient_is_that_of_the_terms_written_out(table):
 
 
 def test_two_ranks_give_the_gradient_of_one(table, tmp_path, parallel):
-    # The noise moves the projection off its start, where the anchor has no gradient.
-    terms = TERMS + " --weight-noise 0.05"
+    # The noise moves the weights off their start, where neither term has a gradient.
+    terms = TERMS + " --weight-noise 0.2"
     split = f"--parallel {parallel} --micro-batch-size 4"
     module, env = "tests.support.gradients_of_methods", {"METHODS": terms}
     spawn(flags(table, tmp_path / "seen", split), 2, module, env=env)
-    expected, weaker = (
-        first_gradient(flags(table, "unused", terms + more)) for more in ("", " --anchor 1")
+    expected, *weaker = (
+        first_gradient(flags(table, "unused", terms + more))
+        for more in ("", " --anchor 1", " --general-negatives 0.1")
     )
     torch.testing.assert_close(torch.load(tmp_path / "seen")[terms], expected, atol=1e-5, rtol=1e-4)
     name = "audio_projection.0.weight"
-    assert (expected[name] - weaker[name]).abs().max() > 1e-3
+    assert all((expected[name] - one[name]).abs().max() > 1e-3 for one in weaker)
 
 
 @pytest.mark.parametrize("config", FORMER_CONFIGS)
@@ -124,7 +125,8 @@ def test_a_run_of_the_former_recipe_resumes_by_the_same_command(
     unbroken = column(run, "loss")
     unfinish(run, keep_step=saved_steps(run)[-2])
     record = json.loads((path := run / "run.json").read_text())
-    for name in (*FORMER_DEFAULTS, "anchor", "general_negatives", "freeze_text_side", "min_steps"):
+    newer = "anchor", "general_negatives", "freeze_text_side", "min_steps", "label_captions"
+    for name in (*FORMER_DEFAULTS, *newer):
         del record["settings"][name]
     path.write_text(json.dumps(record))
     tune(config, *given)
@@ -147,6 +149,13 @@ def test_a_side_that_the_flags_replace_is_not_held(model_folder, given, terms, t
     settings = parse_settings(f"--config finetune --pretrained {model_folder} {given}".split())
     assert [one["name"] for one in settings.loss.terms()] == terms.split()
     assert settings.tuning.freeze_text_side == text_is_frozen
+
+
+def test_a_clip_with_a_caption_learns_its_label_too(table):
+    state, batches, data = prepare(flags(table, "unused", "--label-captions --prompt {}"))
+    assert data.dataset_for(state.task.model).captions(0) == ["take 0 of a low hum", "low hum"]
+    drawn = {bytes(t for t in row if t < 256) for one in batches for row in one.ids.tolist()}
+    assert b"low hum" in drawn and any(text.startswith(b"take") for text in drawn)
 
 
 def test_few_clips_get_enough_steps_unless_a_length_is_given(table, model_folder, tmp_path):

@@ -335,6 +335,7 @@ class Data:
         return TrainingSet(
             sources=self.sources,
             prompts=config.prompt,
+            label_captions=config.label_captions,
             models=[self._front_end_of(model)],
             fixed_length=model.audio_tower.fixed_length,
             spec_augment=settings.spec_augment if stripes else no_stripes,

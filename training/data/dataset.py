@@ -82,6 +82,8 @@ class TrainingSet:
 
     sources: Sequence[Source]
     prompts: Sequence[str]
+    label_captions: bool = False
+    """Whether a clip that has captions is also trained on its labels' prompts."""
     models: Sequence[ModelFrontEnd]
     """The model that is trained, and then its teacher, if it has one."""
     targets: Targets | None = None
@@ -118,7 +120,13 @@ class TrainingSet:
     def captions(self, clip: int) -> Sequence[str]:
         which = bisect_right(self._starts, clip) - 1
         about = self.sources[which].annotations(clip - self._starts[which])
-        return replace(about, events=None).texts(self.prompts)
+        return self._texts(replace(about, events=None))
+
+    def _texts(self, about: Annotations) -> Sequence[str]:
+        texts = about.texts(self.prompts)
+        if self.label_captions and about.captions:
+            return [*texts, *Annotations(labels=about.labels).texts(self.prompts)]
+        return texts
 
     def wanted(self, clip: int, view: int) -> Wanted:
         """Say how a view is cut from its file, unless it takes more than the seed to know that."""
@@ -339,7 +347,7 @@ class TrainingSet:
                 models = [one._replace(reader=one.reader.uncached) for one in models]
             audio = [_read(one, item, places, clip, view) for one in models]
         about = item.annotations
-        captions = about.texts(self.prompts)
+        captions = self._texts(about)
         choice, swapped = random.randint(len(captions)), ""
         if "swapped" in self.reads and about.captions:
             swapped = swap_order(captions[choice])

@@ -90,6 +90,7 @@ class Anchor(nn.Module):
         self.start = deepcopy(model.audio_projection).requires_grad_(False)
 
     def forward(self, pairs: Pairs, config: LossConfig) -> Tensor:
+        assert pairs.random_embeddings is not None
         before = F.normalize(self.start(pairs.random_features))
         return 1 - (before * pairs.random_embeddings).sum(1).mean()
 

@@ -64,7 +64,7 @@ def hold_statistics(model: nn.Module, also_trained: bool) -> None:
     """Put frozen batch norms in evaluation mode, or they would go on changing. Dropout stays on."""
     for module in model.modules():
         is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-        if is_batch_norm and (also_trained or not module.weight.requires_grad):  # type: ignore[union-attr]
+        if is_batch_norm and (also_trained or not module.weight.requires_grad):
             module.eval()
 
 

@@ -222,8 +222,9 @@ FORMER_DEFAULTS: dict[str, Any] = {
 }
 # What the shipped configs had then, where they have changed since.
 _UNANCHORED = {"anchor": 0.0, "general_negatives": 0.0, "freeze_text_side": False}
+_UNANCHORED |= {"label_captions": False}
 FORMER_CONFIGS: dict[str, dict[str, Any]] = {
-    "finetune": {**_UNANCHORED, "groups": {}, "frozen_dropout": True},
+    "finetune": {**_UNANCHORED, "lr": 1e-5, "epochs": 10, "groups": {}, "frozen_dropout": True},
     "finetune-frozen": {
         **_UNANCHORED,
         **{"lr": 1e-3, "epochs": 60, "val_frequency": 20, "save_frequency": 20},
@@ -236,7 +237,7 @@ LIFTED_BY = {
     "anchor": ("amodel", "pretrained_audio", "skip_mismatch"),
     "general_negatives": _NEW_TEXT,
     "freeze_text_side": (*_NEW_TEXT, "freeze_text_layers", "freeze_text_after", "lora_towers"),
-    "groups": ("split_opt",),
+    "groups": ("split_opt", "layer_decay", "amodel", "pretrained_audio"),
 }
 
 Layer = Mapping[str, Any]

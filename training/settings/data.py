@@ -155,6 +155,9 @@ class DataConfig:
     """Templates that turn a label into a caption, with {} for the label. By default the model's
     own, or else "This is a sound of {}."; in zero-shot, a table's own captions if each label has
     just one."""
+    label_captions: bool = False
+    """Train on a clip's labels in the prompts even if it has captions, so that classify knows the
+    labels too."""
     text_augment_selection: Literal["all", "augment_only"] | None = None
     """Train on the captions under text_augment_all, or text_augment_t5, where a .json has them."""
     long_clips: Literal["whole", "centre"] = "whole"

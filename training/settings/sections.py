@@ -346,7 +346,8 @@ class StepSchedule:
     @property
     def total_steps(self) -> int:
         config = self.config
-        return config.max_steps or max(self._in_steps(None, config.epochs), config.min_steps or 0)
+        of_epochs = (config.epochs or 0) * self.steps_per_epoch
+        return config.max_steps or max(of_epochs, config.min_steps or 0)
 
     def epoch_of(self, step: int) -> int:
         """The epoch that a step is part of; both count from 1."""
@@ -372,7 +373,10 @@ class StepSchedule:
         return self.config.save_most_recent and step % self.steps_per_epoch == 0
 
     def _in_steps(self, steps: int | None, epochs: int | None) -> int:
-        return steps or (epochs or 0) * self.steps_per_epoch
+        # Where `min_steps` stretches a run, it is not evaluated or saved any more often.
+        stretched = self.total_steps // (self.config.epochs or self.total_steps)
+        per_epoch = self.steps_per_epoch if self.config.max_steps else stretched
+        return steps or (epochs or 0) * per_epoch
 
     def _due(self, step: int, every: int) -> bool:
         return step == self.total_steps or (every > 0 and step % every == 0)
