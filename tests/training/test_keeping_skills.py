@@ -175,7 +175,7 @@ def test_a_run_ends_with_its_scores_before_and_after(table, model_folder, tmp_pa
         ending = (tmp_path / name / "out.log").read_text().rpartition("before")[2]
         assert re.search(rf"sounds/zero_shot_acc +{before:.3f} +{after:.3f}", ending)
         cosines.append(re.findall(r"Embeddings moved: .* (-?\d\.\d+) for random", ending)[0])
-    assert float(cosines[0]) < 0.9 < float(cosines[1])
+    assert 1 - float(cosines[0]) > 3 * (1 - float(cosines[1])) > 0
     export = f"--pretrained {tmp_path}/held --format open_clap --output {tmp_path}/export"
     call("export", export.split(), "export")
     card = (tmp_path / "export/README.md").read_text()
