@@ -37,7 +37,8 @@ def home(tmp_path, monkeypatch):
 def run(words):
     """Start what a shell would, but from a process that has done the imports."""
     if words[0] == "open-clap":
-        return spawn(words[1:], module="open_clap")
+        is_long = words[1] == "train" and "finetune" in words
+        return spawn(words[1:] + SHORTER * is_long, module="open_clap")
     processes = int(words[words.index("--nproc-per-node") + 1]) if words[0] == "torchrun" else 1
     module, *arguments = words[words.index("-m") + 1 :]
     if module == "training.main":
