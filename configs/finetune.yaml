@@ -2,10 +2,23 @@
 # weights; --pretrained names others.
 pretrained: laion/clap-htsat-fused
 
+# So that the model keeps what it knew.
+freeze-text-side: true
+frozen-dropout: false
+anchor: 20
+general-negatives: 0.2
+# The text side cannot learn that a label means its captions, so the clips learn both.
+label-captions: true
+
 batch-size: 32
 epochs: 10
-# Low, so that what the model already knows survives.
-lr: 1e-5
+# The anchor needs these to undo what the first steps forget.
+min-steps: 120
+# The anchor holds just the projection, so the tower's rate is low, and halves with each layer down.
+lr: 2e-5
+groups:
+  audio: {layer-decay: 0.5}
+  projections: {lr: 5e-4}
 warmup: 20
 max-warmup-share: 0.5
 wd: 0.01
