@@ -104,11 +104,11 @@ def rate(clips: int = 2048, rounds: int = 3) -> dict[str, Any]:
 
 
 def main() -> None:
-    parts = {one.__name__: one for one in (plan, shuffle, rate)}
+    parts: dict[str, Any] = {"plan": plan, "shuffle": shuffle, "rate": rate}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for name in parser.parse_args().parts:
-        print(json.dumps({name: parts[name]()}))  # type: ignore[operator]
+        print(json.dumps({name: parts[name]()}))
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def main_as_module(name: str) -> None:
     """Run a command that was started as `python -m training.MODULE ...`."""
-    spelling = f"python -m training.{COMMANDS[name].module}"
+    spelling = f"python -m training.{COMMANDS[name].module or name}"
     _as_program(lambda: call(name, sys.argv[1:], spelling), has_ranks=True, ends_process=True)
 
 
