@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 MAX_CAPTION_CHARACTERS = 20_000
 LOG_MEL_SUFFIX = ".npy"
+_ONE_THREAD = threading.Lock()
 
 Suspects = Callable[["Source"], Sequence[int]]
 PROBLEMS_SHOWN = 20
@@ -176,6 +178,11 @@ class Source(ABC):
 
     @abstractmethod
     def item(self, index: int) -> Item: ...
+
+    def item_in_turn(self, index: int) -> Item:
+        """Return `item` to one of the threads that decode ahead. A source is not thread-safe."""
+        with _ONE_THREAD:
+            return self.item(index)
 
     def annotations(self, index: int) -> Annotations:
         return self.item(index).annotations

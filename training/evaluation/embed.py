@@ -99,7 +99,7 @@ class Embedder:
             lambda clip: Wanted(source.excerpt(clip), how),
             partial(_read_batch, source, reader, is_whole and not model.config.fusion),
             reader.row_bytes,
-            lambda clip: windows_of(source.item(clip), reader),
+            lambda clip: windows_of(source.item_in_turn(clip), reader),
         )
         rows = mean_projections(project, found.values(), self.world.device)
         keys = [one.key for one in found.values()]

@@ -130,7 +130,7 @@ class Blocks:
         rows = self.outputs.embed_recordings(
             self.model,
             {clip: Wanted(source.excerpt(clip), how) for clip in block},
-            lambda clip: windows_of(source.item(clip), reader),
+            lambda clip: windows_of(source.item_in_turn(clip), reader),
             lambda _, error: problems.append(str(error)),
             self.settings.evaluation.eval_batch_size,
         )

@@ -41,7 +41,7 @@ class Fingerprints:
 
     def __init__(self, blocks: Blocks, source: Source, name: str) -> None:
         def read(clip: int) -> Fingerprint:
-            if isinstance(audio := source.item(clip).audio, Samples):
+            if isinstance(audio := source.item_in_turn(clip).audio, Samples):
                 return fingerprint(Recording.in_memory(resample(*audio, RATE)))
             return fingerprint(Recording.open(audio, RATE))
 

@@ -152,7 +152,7 @@ class Embedding:
         inputs, problems, seconds = outputs.inputs_of(model), list[str](), dict[int, float]()
 
         def cut(clip: int) -> Iterable[Clip]:
-            seconds[clip], windows = self._open(source.item(clip))
+            seconds[clip], windows = self._open(source.item_in_turn(clip))
             return windows
 
         def skip(_: int, error: AudioError) -> None:
