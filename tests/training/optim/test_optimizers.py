@@ -26,6 +26,7 @@ def test_split_optimizers_match_plain_pytorch_across_skipped_steps(kind, clip):
     twin = copy.deepcopy(model)
     config = OptimConfig(
         **{"optimizer": kind, "grad_clip_norm": clip, "split_opt": True, "warmup": 10},
+        max_warmup_share=None,
         **{"lr": 0.1, "lr_pretrained": 0.03, "wd_new": 0.4, "wd_pretrained": 0.1},
         **{"beta1_new": 0.7, "beta2_pretrained": 0.8, "eps_new": 1e-3, "momentum_pretrained": 0.5},
     )
