@@ -75,7 +75,7 @@ class SlowHandler(SimpleHTTPRequestHandler):
         pass
 
 
-def rate(clips: int = 2048, rounds: int = 3) -> dict[str, Any]:
+def rate(clips: int = 2048, rounds: int = 1) -> dict[str, Any]:
     """Clips a second in one loader's first epoch, from a disk and with 50 ms for each request."""
     from benchmarks.clips import write_clips
     from benchmarks.loader import run

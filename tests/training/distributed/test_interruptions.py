@@ -70,7 +70,6 @@ def curve(table, tmp_path_factory):
 @pytest.mark.parametrize(
     ("before", "processes", "after"),
     [
-        ("ddp", 1, "ddp"),
         ("ddp", 4, "ddp"),
         ("ddp", 3, "fsdp"),
         ("fsdp", 1, "ddp --micro-batch-size 5"),

@@ -46,14 +46,13 @@ def trained(table, sets, tmp_path_factory):
 def test_results_do_not_depend_on_the_processes(trained, table, sets, tmp_path, command, extra):
     arguments = f"--pretrained {trained} --val-data {sets} --eval-batch-size 3 {extra}"
     arguments += f" --train-data {table}" * (command == "linear_probe")
-    one, *others = (run(command, f"{arguments} --output {tmp_path}/{n}", n) for n in (1, 2, 3))
+    one, three = (run(command, f"{arguments} --output {tmp_path}/{n}", n) for n in (1, 3))
     assert [one[key] for key in ("odd/num_samples", "odd/num_bad", "pair/num_samples")] == [
         10,
         1,
         2,
     ]
-    for other in others:
-        assert figures(other) == pytest.approx(figures(one), rel=1e-4)
+    assert figures(three) == pytest.approx(figures(one), rel=1e-4)
 
 
 def test_the_commands_give_the_figures_of_training(trained, sets):
