@@ -9,6 +9,7 @@ that two recordings share propose an alignment, and their grain there confirms i
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -163,14 +164,24 @@ class Originals:
                     break
         return found
 
+    @cached_property
+    def _filter(self) -> np.ndarray:
+        """A Bloom filter of a byte for each key. One read rules out most hashes that none holds."""
+        found, bits = np.zeros(len(self.keys) | 1, np.uint8), _frame_bits(self.starts)
+        for keys in np.array_split(self.keys, len(self.keys) // 2**20 + 1):
+            np.bitwise_or.at(found, *_filter_place(keys >> bits, len(found)))
+        return found
+
     def _alignments(self, copy: Fingerprint, before: int) -> list[tuple[int, int]]:
         """List the originals and shifts in frames that the most hashes vote for."""
         peaks, bits, keys = copy.peaks, _frame_bits(self.starts), self.keys
         flips = (np.uint64(1) << peaks["doubtful"].astype(np.uint64)) @ FLIPS.T
-        lowest = (peaks["hash"][:, None] ^ flips).ravel() << bits
+        hashes = (peaks["hash"][:, None] ^ flips).ravel()
+        byte, bit = _filter_place(hashes, len(self._filter))
+        passed = np.flatnonzero(self._filter[byte] & bit)
         # In order, the searches mostly read the same pages.
-        order = lowest.argsort()
-        lowest, asking = lowest[order], peaks["frame"].repeat(len(FLIPS))[order]
+        order = passed[hashes[passed].argsort(kind="stable")]
+        lowest, asking = hashes[order] << bits, peaks["frame"][order // len(FLIPS)]
         firsts = keys.searchsorted(lowest)
         # Few hashes have any holder, so only those are looked at further.
         limit, last = np.uint64(self.starts[before]), len(keys) - 1
@@ -189,6 +200,12 @@ class Originals:
         best = examples[np.argsort(-votes, kind="stable")[:ALIGNMENTS_TRIED]]
         shifts = frames[best] - self.starts[originals[best]] - asking[asked[best]]
         return [*zip(originals[best].tolist(), shifts.tolist(), strict=True)]
+
+
+def _filter_place(hashes: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each hash's byte in a filter of `size` bytes, and the mask of its bit there."""
+    hashes = hashes.view(np.int64)
+    return (hashes >> 3) % size, np.uint8(1) << (hashes & 7).astype(np.uint8)
 
 
 def _compare(copy: Fingerprint, original: Fingerprint, shift: int) -> tuple[int, int]:
