@@ -185,9 +185,7 @@ class Originals:
         firsts = keys.searchsorted(lowest)
         # Few hashes have any holder, so only those are looked at further.
         limit, last = np.uint64(self.starts[before]), len(keys) - 1
-        held = (
-            np.flatnonzero(keys[firsts.clip(max=last)] - lowest < limit) if len(keys) else order[:0]
-        )
+        held = np.flatnonzero(keys[firsts.clip(max=last)] - lowest < limit)
         lowest, asking, firsts = lowest[held], asking[held], firsts[held]
         counts = keys.searchsorted(lowest + limit) - firsts
         asked, holders = (np.arange(HOLDERS_ASKED) < counts[:, None]).nonzero()

@@ -49,9 +49,8 @@ def classify(
             (path, score_labels(model, row[None].to(model.device), classes, cosines)[0])
             for path, row in embedded
         )
-    elif prompt or cosines or not find_probe(pretrained):
-        raise InputError("give --labels: only a probe has its own, and it takes no prompt")
     else:
+        require_probe(pretrained, prompt, cosines)
         probe = load_probe(pretrained, device=working_device(device), trust_code=trust_code)
         scored = probe.score(open_files(probe.model, paths, skipped), batch_size)
     results = []
@@ -61,6 +60,12 @@ def classify(
         tqdm.write(f"{printable(path)}: {', '.join(best)}", file=sys.stderr)
     require_some_usable(paths, skipped)
     return {"results": results, "skipped": skipped}
+
+
+def require_probe(pretrained: str, prompt: list[str], cosines: bool) -> None:
+    """Check that `classify` can do without --labels."""
+    if prompt or cosines or not find_probe(pretrained):
+        raise InputError("give --labels: only a probe has its own, and it takes no prompt")
 
 
 def distance(

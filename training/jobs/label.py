@@ -20,7 +20,7 @@ from open_clap.inference import batched, embed_labels, inferring
 from open_clap.io.cache import name_of
 from open_clap.io.claims import LABELS, claim, replacing
 from open_clap.weights.loading import load
-from open_clap.weights.probe_folder import find_probe, load_probe
+from open_clap.weights.probe_folder import load_probe
 from training.data.source import Item, Needs, Source, Subset, listed, warn_of_omissions
 from training.data.sources.catalog import Catalog
 from training.data.sources.spec import Spec, id_in
@@ -29,6 +29,7 @@ from training.distributed.console import console
 from training.distributed.join import join_world
 from training.evaluation.embed import Embedder
 from training.evaluation.reports.details import write_csv
+from training.jobs.files import require_probe
 from training.jobs.scored_table import Pair, ScoredSource
 from training.settings.sections import Settings
 
@@ -78,8 +79,8 @@ def label_source(
     trust_code: bool,
 ) -> dict[str, Any]:
     """Write each clip's best label, of `labels` or of a probe's classes. Called on every rank."""
-    if not labels and (prompt or cosines or not find_probe(pretrained)):
-        raise InputError("give --labels: only a probe has its own, and it takes no prompt")
+    if not labels:
+        require_probe(pretrained, prompt, cosines)
     with join_world(replace(settings.hardware, device=device)) as world, console(world.is_main):
         clips = world.run_on_all_ranks(lambda: _Clips(files, Catalog.create(settings.data)))
         if os.path.realpath(Path(output).expanduser()) in map(os.path.realpath, clips.files):

@@ -272,7 +272,7 @@ class TableLayout:
             # A job that needs no text can use a clip of any name.
             with suppress(*() if self.needs.texts else [AudioError]):
                 captions, labels, named = with_metadata(*given)
-        if not (self.event_times or self.has_phrases or self.label_form == "regions"):
+        if not self.has_events:
             captions, labels = tidy_texts(captions, labels, self.needs.texts)
         elif found := tidy_with_events(
             captions, labels, lambda: self.events_of(row, labels), self.needs
@@ -326,8 +326,7 @@ class TableLayout:
         cell = row.get(self.audio or "")
         path = cell_text(cell.get("path") if isinstance(cell, dict) else cell)
         if path.strip() and path != WAVCAPS_PLACEHOLDER:
-            file = path.partition("?")[0] if "://" in path else path
-            return Names([path], bool(split_suffix(file)[1]))
+            return Names([path], bool(split_suffix(_without_query(path))[1]))
         name = self.id_of(row)
         if self.id == SEGMENT_ID and (parts := re.fullmatch(r"(.+)_(\d+)", name)):
             start = {YOUTUBE_START[0]: str(int(parts[2]) / 1000)}
@@ -335,8 +334,7 @@ class TableLayout:
         return Names(_youtube_names(name, row) if self.id in YOUTUBE_ID else [name], False)
 
     def file_name(self, row: Row) -> str:
-        name = self.names(row).options[0]
-        return name.partition("?")[0] if "://" in name else name
+        return _without_query(self.names(row).options[0])
 
     def with_name_cells(self, row: Row) -> Row:
         """Add the columns that `--name-pattern` gives, for selecting rows."""
@@ -478,6 +476,10 @@ def _event(onset: Any, offset: Any, label: str) -> tuple[float, float, str]:
     if last < first:
         raise AudioError(f"has an event that ends at {last:g} s, before its onset at {first:g} s")
     return first, last + (last == first) / FRAMES_PER_SECOND, label
+
+
+def _without_query(path: str) -> str:
+    return path.partition("?")[0] if "://" in path else path
 
 
 def _unless_a_file(cell: Any) -> Any:
