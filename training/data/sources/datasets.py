@@ -29,7 +29,8 @@ from open_clap.errors import AudioError, InputError
 from open_clap.io.folders import local_scratch
 from training.data.source import Item, Reading, Samples, Source, cell_text
 from training.data.sources.cache import counted
-from training.data.sources.columns import Condition, TableLayout, find_layout, require_column
+from training.data.sources.columns import TableLayout, find_layout, require_column
+from training.data.sources.conditions import Condition
 from training.data.sources.evidence import require_same_clips
 from training.data.sources.inference import ROWS_SAMPLED, Sample, header_of
 from training.data.sources.sidecars import SIDECAR_SUFFIXES, TextChoice, describe

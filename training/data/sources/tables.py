@@ -24,13 +24,13 @@ from training.data.sources.columns import (
     SEGMENT_ID,
     TIMES,
     YOUTUBE_ID,
-    Condition,
     Names,
     TableLayout,
     find_layout,
     metadata_roles,
     require_column,
 )
+from training.data.sources.conditions import Condition
 from training.data.sources.evidence import (
     AUDIOSET_ID,
     are_flags,
