@@ -136,14 +136,14 @@ class ModelConfig:
 
     amodel: str = "HTSAT-tiny"
     """Audio tower: HTSAT-tiny, HTSAT-base, HTSAT-large, PANN-6, PANN-10, PANN-14, a variant such as
-    PANN-14-fmax-18k, spectrogram-transformer, patch-transformer, the Hugging Face name or folder
-    of a Whisper, wav2vec2 or AST model, or your own, as file.py:Class."""
+    PANN-14-fmax-18k, small-cnn, spectrogram-transformer, patch-transformer, the Hugging Face name
+    or folder of a Whisper, wav2vec2 or AST model, or your own, as file.py:Class."""
     enable_fusion: bool = False
     """Let HTS-AT or PANN hear all of a long clip, by fusing three crops into an overview of it."""
     fusion_type: FusionType | None = None
     """How and where the crops are fused; by default aff_2d."""
     audio_width: int = 256
-    """Channels of spectrogram-transformer or patch-transformer."""
+    """Channels of small-cnn, spectrogram-transformer or patch-transformer."""
     audio_depth: int = 6
     """Layers of spectrogram-transformer or patch-transformer."""
     audio_heads: int = 4

@@ -59,7 +59,7 @@ class RunMonitor:
 
         weights = task.weights()
         frozen = {name: weights[name] for name in task.base_names}
-        self.base = store_base(frozen, folder.path, settings.run, world) if frozen else None
+        self.base = store_base(frozen, folder.path, settings.start.run, world) if frozen else None
         self._retention = Retention(folder.checkpoints, settings.keeping, score)
         self.checkpoints = CheckpointManager(
             folder.checkpoints,

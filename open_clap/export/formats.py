@@ -1,14 +1,14 @@
 """Export a model by the name of a format."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from open_clap.config import CLIP_DEFAULTS, ELIDED
+from open_clap.config import CLIP_DEFAULTS, ELIDED, Stage
 from open_clap.errors import InputError
 from open_clap.export.card import model_card
 from open_clap.export.to_laion import write_laion
@@ -21,6 +21,7 @@ from open_clap.io.urls import without_secrets
 from open_clap.model import CLAP
 from open_clap.weights.folder import write_folder
 from open_clap.weights.history import (
+    CHANGE,
     NAMING_FILES,
     OF_FRAMES,
     attach,
@@ -28,6 +29,7 @@ from open_clap.weights.history import (
     hub_id,
     shared_name,
 )
+from open_clap.weights.onnx_import import AudioGraph
 from open_clap.weights.probe_folder import find_probe
 
 
@@ -48,7 +50,7 @@ def _write_sentence_transformer(model: CLAP, folder: Path) -> str:
     )
 
 
-WRITERS: dict[str, Callable[[CLAP, Path], str]] = {
+WRITERS: dict[str, Callable[..., str]] = {
     "transformers": write_transformers,
     "laion": write_laion,
     "onnx": write_onnx,
@@ -66,6 +68,8 @@ def export_model(
     *,
     license: str | None = None,
     drop_head: bool = False,
+    int8: bool = False,
+    labels: Sequence[str] = (),
 ) -> None:
     """Write a model that is on the CPU, with its card, to a new folder that appears whole.
 
@@ -73,7 +77,13 @@ def export_model(
         source: what the model was loaded from, for the card.
         license: the Hub's id of the licence that you give the weights, such as `apache-2.0`.
         drop_head: leave out a frame head, or the classifier of a probe in `source`.
+        int8: for ONNX, store the weights in 8 bits, in a quarter of the space.
+        labels: for ONNX, write these labels' embeddings in place of the text tower.
     """
+    if (int8 or labels) and format != "onnx":
+        raise InputError("--int8 and --labels are for --format onnx")
+    if isinstance(model.audio_tower, AudioGraph):
+        raise InputError("an ONNX export cannot be exported again: name the model that it is from")
     if format not in WRITERS:
         raise InputError(f"--format must be one of {', '.join(WRITERS)}, got {format!r}")
     if license and not re.fullmatch(r"[a-z][a-z0-9.+-]*", license := license.lower()):
@@ -101,7 +111,11 @@ def export_model(
         # A place of its own, since another export may be on its way to the same folder.
         with TemporaryDirectory(".partial", ".export-", target.parent) as own:
             (partial := partial_path(whole := Path(own, "model"))).mkdir()
-            usage = WRITERS[format](shared, partial)
+            if int8:
+                # The scores of the weights in 32 bits are not theirs.
+                attach(shared, shared.history.then(Stage(CHANGE, {"Weights": "Rounded to 8 bits"})))
+            options = {"int8": int8, "labels": labels} if format == "onnx" else {}
+            usage = WRITERS[format](shared, partial, **options)
             card = model_card(shared, partial, format, usage, source, license)
             (partial / "README.md").write_text(card, encoding="utf-8")
             publish(whole)

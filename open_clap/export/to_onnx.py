@@ -1,8 +1,11 @@
 """Export to ONNX: one graph for each tower, from samples or token ids to unit embeddings."""
 
+import json
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,23 +13,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.nn.utils.parametrize import register_parametrization
 
 from open_clap.audio.fit import central_views
+from open_clap.config import fill_prompts
 from open_clap.errors import InputError
 from open_clap.export.refusal import refuse_unless
+from open_clap.inference import embed_labels
 from open_clap.messages import first_line
 from open_clap.model import CLAP
 from open_clap.towers.tokenizer import ByteTokenizer
+from open_clap.weights.folder import NOTES_KEY, pack_notes
+from open_clap.weights.onnx_import import DESCRIPTION_FILE, FORMAT_VERSION, LABELS_FILE
 
 MIN_COSINE = 0.9999
 
-USAGE = """The graphs give `audio_embeds` and `text_embeds`, float32 (batch, {dim}), unit rows.
+# Smaller tensors would save next to nothing in 8 bits.
+LEAST_QUANTIZED = 4096
+
+USAGE = """Each graph gives float32 embeddings (batch, {dim}) of unit length.
 
 | File | Input | Type and shape | Content |
 |---|---|---|---|
 | `audio.onnx` | `waveform` | float32 (batch, {samples}{or_more}) | Mono at {rate} Hz; fill a \
 short clip by `{filling}`, then with zeros. {long} |
-{lengths}| `text.onnx` | `input_ids` | int64 (batch, tokens) | {tokens}; at most {max_length} |
+{lengths}{text}{frames}"""
+TEXT = """| `text.onnx` | `input_ids` | int64 (batch, tokens) | {tokens}; at most {max_length} |
 | | `attention_mask` | int64 (batch, tokens) | 1 at tokens, 0 at the padding after them |
 
 ```python
@@ -35,7 +47,21 @@ import onnxruntime
 session = onnxruntime.InferenceSession("text.onnx")
 (embeddings,) = session.run(None, {{"input_ids": ids, "attention_mask": mask}})
 ```
-{frames}"""
+"""
+LABELS = """
+`labels.json` has an embedding for each label, and the factor from cosines to logits.
+
+```python
+import json
+import numpy as np
+import onnxruntime
+
+known = json.load(open("labels.json"))
+(audio,) = onnxruntime.InferenceSession("audio.onnx").run(None, inputs)
+logits = known["logit_scale"] * audio @ np.array(known["embeddings"]).T
+print([known["labels"][best] for best in logits.argmax(1)])
+```
+"""
 LENGTHS = "| | `lengths` | int64 (batch) | Each clip's samples before those zeros |\n"
 FUSED = "Give a long one whole and with no padding: the graph fuses it."
 UNFUSED = "For a long one, take the normalised mean over clips that cover it."
@@ -62,10 +88,47 @@ class _Graph(nn.Module):
         return self.function(self.model, **inputs)
 
 
-def write_onnx(model: CLAP, folder: Path) -> str:
+class _Int8(nn.Module):
+    """Holds a weight as 8-bit steps, with a scale for each output channel."""
+
+    def forward(self, steps: Tensor, scales: Tensor) -> Tensor:
+        return steps.float() * scales
+
+    def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        peaks = weight.abs().amax([*range(1, weight.ndim)], keepdim=True)
+        scales = peaks.clamp(min=torch.finfo().eps) / 127
+        return (weight / scales).round().to(torch.int8), scales
+
+
+def quantized(model: CLAP) -> CLAP:
+    """Copy a model, with its matrices and kernels in 8 bits.
+
+    Activations stay float32. So there is nothing to calibrate, the front end keeps its range, and
+    a clip's embedding does not depend on its batch.
+    """
+    model = deepcopy(model).requires_grad_(False)
+    for module in [*model.modules()]:
+        for name, weight in [*module.named_parameters(recurse=False)]:
+            if weight.ndim > 1 and weight.numel() >= LEAST_QUANTIZED:
+                register_parametrization(module, name, _Int8())
+    return model
+
+
+def write_onnx(model: CLAP, folder: Path, int8: bool = False, labels: Sequence[str] = ()) -> str:
+    """Write the graphs. With `labels`, their embeddings take the place of the text tower."""
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise InputError(f"exporting to ONNX needs: pip install {' '.join(missing)}")
     config, front_end = model.config, model.config.front_end
+    about = {
+        "format_version": FORMAT_VERSION,
+        "config": asdict(config),
+        NOTES_KEY: pack_notes(model),
+    }
+    about["log_scale"] = model.logit_scale_a.item()
+    (folder / DESCRIPTION_FILE).write_text(json.dumps(about, indent=2) + "\n")
+    if labels:
+        _write_labels(model, labels, folder / LABELS_FILE)
+    model = quantized(model) if int8 else model
     batch, samples = Dim("batch"), front_end.clip_samples
     with_lengths = model.audio_tower.reads_lengths
     clips = [_audio_inputs(rows, samples, with_lengths) for rows in (2, 3)]
@@ -78,11 +141,8 @@ def write_onnx(model: CLAP, folder: Path) -> str:
     if config.frame_head:
         clips = [_audio_inputs(rows, samples, True) for rows in (2, 3)]
         _export(model, _encode_frames, clips, {0: batch}, folder / "frames.onnx")
-    texts = [_text_inputs(model, rows) for rows in (2, 3)]
-    axes = {0: batch, 1: Dim("tokens", max=config.text_max_length)}
-    _export(model, _encode_text, texts, axes, folder / "text.onnx")
-    model.tokenizer.save(folder / "tokenizer")
     return USAGE.format(
+        text=LABELS if labels else _write_text_side(model, folder),
         dim=config.embed_dim,
         samples=samples,
         or_more=" or more" if config.fusion else "",
@@ -91,11 +151,31 @@ def write_onnx(model: CLAP, folder: Path) -> str:
         rate=front_end.sample_rate,
         filling=front_end.data_filling,
         lengths=LENGTHS if with_lengths else "",
-        tokens=f"{ByteTokenizer.START}, the UTF-8 bytes, then {ByteTokenizer.END}"
-        if isinstance(model.tokenizer, ByteTokenizer)
-        else "From the Hugging Face tokenizer in `tokenizer/`",
-        max_length=config.text_max_length,
     )
+
+
+def _write_text_side(model: CLAP, folder: Path) -> str:
+    texts, most = [_text_inputs(model, rows) for rows in (2, 3)], model.config.text_max_length
+    axes = {0: Dim("batch"), 1: Dim("tokens", max=most)}
+    _export(model, _encode_text, texts, axes, folder / "text.onnx")
+    model.tokenizer.save(folder / "tokenizer")
+    tokens = "From the Hugging Face tokenizer in `tokenizer/`"
+    if isinstance(model.tokenizer, ByteTokenizer):
+        tokens = f"{ByteTokenizer.START}, the UTF-8 bytes, then {ByteTokenizer.END}"
+    return TEXT.format(tokens=tokens, max_length=most)
+
+
+def _write_labels(model: CLAP, labels: Sequence[str], path: Path) -> None:
+    """Write each label's embedding, and those of the prompts that it is the mean of."""
+    means = embed_labels(model, labels, ())
+    texts = [text for label in means for text in fill_prompts(model.notes.prompts, label)]
+    known = {
+        "labels": [*means],
+        "logit_scale": model.logit_scale_a.exp().item(),
+        "embeddings": [row.tolist() for row in means.values()],
+        "texts": dict(zip(texts, model.embed_text(texts).tolist(), strict=True)),
+    }
+    path.write_text(json.dumps(known) + "\n")
 
 
 def _encode_text(model: CLAP, input_ids: Tensor, attention_mask: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from open_clap.search.folder import is_sound
 from open_clap.search.manifest import MARKS, Manifest
 from open_clap.search.marks import Place, fit_marks, read_marks, tidy_label, write_mark
 from open_clap.weights.checkpoint import fingerprint
+from open_clap.weights.history import TAUGHT, history_of
 from open_clap.weights.loading import load
 
 COLUMN = "column:"
@@ -55,6 +56,11 @@ def has_model(manifest: Manifest, weights: str, model: CLAP) -> bool:
     return weights == manifest.audio_weights and manifest.front_end.items() <= front_end.items()
 
 
+def _is_student(manifest: Manifest, model: CLAP) -> bool:
+    """Whether a model was last trained to give the embeddings of the one that made a library."""
+    return history_of(model).stages[-1].facts.get(TAUGHT) == manifest.audio_weights
+
+
 class Library:
     """A collection's embeddings and columns, mapped from the folder that `open-clap index` wrote.
 
@@ -72,7 +78,8 @@ class Library:
         """The model is loaded by the first query.
 
         Args:
-            model: by default, the one that made the library. Another needs the same audio side.
+            model: by default, the one that made the library. Another needs the same audio
+                side, or to be its student.
             device, trust_code: as for `load`.
         """
         self.folder, self._model = Path(folder).expanduser().resolve(), model
@@ -115,7 +122,7 @@ class Library:
             except InputError as error:
                 advice = "" if self._model else "; --pretrained says where the library's model is"
                 raise InputError(f"{error}{advice}") from error
-        if not has_model(manifest, audio_weights(model), model):
+        if not (has_model(manifest, audio_weights(model), model) or _is_student(manifest, model)):
             raise InputError(
                 f"{self.folder} was made by other weights than those of {name}: run "
                 "`open-clap index` with them"

@@ -13,6 +13,7 @@ from open_clap.towers.htsat import HTSAT
 from open_clap.towers.huggingface_audio import AST, HuggingFaceAudio, PEAudio, Wav2Vec2, Whisper
 from open_clap.towers.huggingface_text import HuggingFaceText
 from open_clap.towers.pann import PANN
+from open_clap.towers.small_cnn import SmallCNN
 from open_clap.towers.spectrogram_transformer import PatchTransformer, SpectrogramTransformer
 from open_clap.towers.transformer import ClipText, TextTransformer
 
@@ -23,6 +24,7 @@ AUDIO_TOWERS: dict[str, Callable[[ModelConfig], AudioTower]] = {
     "PANN-6": partial(PANN, depth=4, kernels=(5,)),
     "PANN-10": partial(PANN, depth=5, kernels=(3, 3)),
     "PANN-14": partial(PANN, depth=6, kernels=(3, 3)),
+    "small-cnn": SmallCNN,
     "spectrogram-transformer": SpectrogramTransformer,
     PATCH_TRANSFORMER: PatchTransformer,
 }

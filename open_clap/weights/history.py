@@ -63,7 +63,7 @@ def _is_hub_name(name: str) -> bool:
 # ---- Keep a history true of its model.
 
 TRAINING, BLEND, CHANGE, START = "Training", "Blend", "Change", "Starting weights"
-MOVED = "Embeddings moved"
+MOVED, TAUGHT = "Embeddings moved", "Hash of the teacher's audio side"
 UNRECORDED = {"Data and recipe": "Not recorded"}
 
 
@@ -142,9 +142,11 @@ SOURCES = {
     "lora_rank": "LoRA rank, merged",
 }
 OF_FRAMES = ("frame_map", "psds1")
+AGREEMENT = tuple(f"teacher_{side}_{x}" for side in ("audio", "text") for x in ("cosine", "R@1"))
 SCORES = (
     *("zero_shot_acc", "text_to_audio_R@1", "audio_to_text_R@1", "text_to_audio_mAP@10"),
     *OF_FRAMES,
+    *AGREEMENT,
 )
 COUNTS = ("num_samples", "num_shared")
 
@@ -189,6 +191,14 @@ def at_step(
     facts |= {MOVED: moved} if moved else {}
     run = Stage(run.kind, facts, main_scores(results, ema), main_scores(start_results), step)
     return replace(history, stages=(*earlier, run))
+
+
+def as_student(history: History, audio_weights: str) -> History:
+    """Record in the last stage the hash of the audio side whose embeddings it learned to give."""
+    *earlier, last = history.stages
+    return replace(
+        history, stages=(*earlier, replace(last, facts=last.facts | {TAUGHT: audio_weights}))
+    )
 
 
 def with_scores(

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -75,6 +75,7 @@ FIXED_BY_WEIGHTS: dict[Part, tuple[str, ...]] = {
     "text": ("tmodel", "text_heads", "text_pooling"),
     "shared": (),
 }
+TOWER_NAMES: dict[Part, str] = {"audio": "amodel", "text": "tmodel"}
 TOWER_SETTINGS: dict[Part, str] = {
     "audio": "|".join(["amodel|audio_.*|patch_frames|.*fusion.*|drop_path", *FRONT_END_SETTINGS]),
     "text": "tmodel|text_.*|tokenizer|force_quick_gelu",
@@ -145,22 +146,21 @@ def assemble(
     text: Pretrained | None = None,
     skip_mismatch: bool = False,
     initialise: Callable[[CLAP], None] | None = None,
-    may_swap_text: bool = False,
+    swapped: Collection[Part] = (),
 ) -> CLAP:
     """Build a model whose towers come from `audio` and `text`, and the rest from `whole`.
 
     What has no source starts as `create_model` makes it, or as `initialise` leaves it.
 
     Args:
-        may_swap_text: whether the config may name another text tower than `whole` has. That tower
-            and its projection are then new, which is of use only to a model that will be trained.
+        swapped: the sides whose tower is not to come from `whole`. Their projections are then new
+            too, which is of use only to a model that will be trained.
     """
-    swapped = bool(may_swap_text and whole and not skip_mismatch and _other_text(config, whole))
-    given: dict[Part, Pretrained | None] = {
-        "audio": audio or whole,
-        "text": text if swapped else text or whole,
-        "shared": whole,
-    }
+    if whole and whole.run:
+        return whole.run(config)
+    own_sources: dict[Part, Pretrained | None] = {"audio": audio, "text": text}
+    given = {side: one or (None if side in swapped else whole) for side, one in own_sources.items()}
+    given["shared"] = whole
     sources = {part: source for part, source in given.items() if source}
     problems: list[tuple[Pretrained, str]] = []
     for part, source in list(sources.items()):
@@ -188,14 +188,19 @@ def assemble(
     if whole and "logit_bias" in tensors[id(whole)]:
         model.set_logit_bias(0)
     state = model.state_dict()
-    if whole and swapped:
-        own = {n: one for n, one in state.items() if n.startswith("text_projection.")}
-        theirs = {key: one for n in own for key, one in whole.layout.split(n, own[n]).items()}
+    for side in swapped:
+        assert whole
+        # A frame head goes with the audio tower that it was trained on.
+        own = f"{side}_projection.", *["frame_head."] * (side == "audio")
         stored = tensors[id(whole)]
-        # A text tower from other weights keeps the projection, if that fits it.
-        if not text or any(stored[key].shape != one.shape for key, one in theirs.items()):
+        new = {name: one for name, one in state.items() if name.startswith(own)}
+        theirs = {key: one for n in new for key, one in whole.layout.split(n, new[n]).items()}
+        fits = all(key in stored and stored[key].shape == one.shape for key, one in theirs.items())
+        # A tower from other weights keeps the projection, if that fits it.
+        if not (own_sources[side] and fits):
             tensors[id(whole)] = {**stored, **theirs}
-            log.info("%s takes the place of the text tower, with a new projection", config.tmodel)
+            name = getattr(config, TOWER_NAMES[side])
+            log.info("%s takes the place of the %s tower, with a new projection", name, side)
     for part, source in sources.items():
         needed = {name: value for name, value in state.items() if OWN_LAYOUT.part_of(name) == part}
         if source is audio and not source.settings.get("enable_fusion"):
@@ -232,9 +237,8 @@ def _record(model: CLAP, sources: Mapping[Part, Pretrained], facts: dict[str, st
             attach(model, model.history)
         return
     is_own = {"audio": not is_location(config.amodel), "text": config.tmodel in TEXT_TOWERS}
-    towers: dict[Part, str] = {"audio": "amodel", "text": "tmodel"}
     published = []
-    for part, setting in towers.items():
+    for part, setting in TOWER_NAMES.items():
         name = getattr(config, setting)
         if part in sources:
             origin = f"From {shared_name(sources[part].name)}"
@@ -255,8 +259,15 @@ def _adds_frame_head(config: ModelConfig, source: Pretrained | None) -> bool:
     return config.frame_head and not (source and source.settings.get("frame_head"))
 
 
-def _other_text(config: ModelConfig, source: Pretrained) -> bool:
-    return source.has_text and not same_tower(source.settings["tmodel"], config.tmodel)
+def other_towers(settings: Mapping[str, Any], source: Pretrained) -> list[Part]:
+    """List the sides for which flat settings name another tower than a whole model has."""
+    return [
+        side
+        for side, name in TOWER_NAMES.items()
+        if source.has_text
+        and settings.get(name)
+        and not same_tower(settings[name], source.settings.get(name, ModelConfig.amodel))
+    ]
 
 
 def _conflict(config: ModelConfig, source: Pretrained, part: Part) -> str | None:

@@ -22,6 +22,7 @@ from open_clap.weights import transformers_import
 from open_clap.weights.checkpoint import checkpoints_in, is_checkpoint
 from open_clap.weights.folder import CONFIG_FILE, EMA_FOLDER, open_folder
 from open_clap.weights.laion_import import open_laion
+from open_clap.weights.onnx_import import open_onnx
 from open_clap.weights.pretrained import Pretrained
 from open_clap.weights.transformers_import import open_transformers
 
@@ -102,6 +103,8 @@ def open_pretrained(source: Location, ema: bool = False) -> Pretrained:
         return open_pretrained(path / EMA_FOLDER)
     if path.is_file():
         return open_laion(name, path)
+    if (path / "audio.onnx").is_file():
+        return open_onnx(name, path)
     if path.is_dir():
         folder = path / "model" if (path / "model" / CONFIG_FILE).is_file() else path
         if folder == path and (saved := checkpoints_in(path / "checkpoints")):

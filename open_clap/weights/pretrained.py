@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from open_clap.config import History, TrainingNotes
+from open_clap.config import History, ModelConfig, TrainingNotes
 from open_clap.huggingface import Location
-from open_clap.model import FOR_A_LOSS
+from open_clap.model import CLAP, FOR_A_LOSS
 
 Part = Literal["audio", "text", "shared"]
 """A tower, or the projections and logit scales."""
@@ -58,6 +58,8 @@ class Pretrained:
     """Where the tokenizer is, and the architecture of a Hugging Face text tower."""
     notes: TrainingNotes = field(default_factory=TrainingNotes)
     history: History = field(default_factory=History)
+    run: Callable[[ModelConfig], CLAP] | None = None
+    """For a format whose graphs can be run but not read: makes a model that runs them."""
 
     @property
     def has_text(self) -> bool:

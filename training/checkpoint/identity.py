@@ -160,7 +160,11 @@ class Identity:
             content = parse_json(path.read_bytes())
             require_known_format(content.pop("format_version"), FORMAT_VERSION, path)
             # The first release kept the secrets in URLs.
-            return cls(**content | {"settings": without_secrets(content["settings"])})
+            settings = without_secrets(content["settings"])
+            # Releases that took one teacher recorded no list.
+            if not isinstance(teacher := settings.get("teacher"), list):
+                settings["teacher"] = [teacher] if teacher else []
+            return cls(**content | {"settings": settings})
         except InputError:
             raise
         except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
@@ -183,7 +187,7 @@ class Identity:
     def with_commits(self) -> Self:
         """Record the commit of each model that came from the Hub, once they are all fetched."""
         given = self.settings
-        names = [given.get(name) for name in (*PRETRAINED, "teacher")]
+        names = [*map(given.get, PRETRAINED), *given["teacher"]]
         for tower, part in (("amodel", "pretrained_audio"), ("tmodel", "pretrained_text")):
             if "@" in given[tower] or not (given.get("pretrained") or given.get(part)):
                 names.append(given[tower])

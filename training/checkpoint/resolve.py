@@ -61,7 +61,7 @@ def resolve(settings: Settings, folder: Path, world: World, earlier: Identity | 
             loss,
             loss=pinned_plugin(loss.loss),
             losses=[*map(_pinned_entry, loss.losses)],
-            teacher=pinned(loss.teacher),
+            teacher=tuple(pinned(one) or one for one in loss.teacher),
         ),
         evaluation=replace(
             settings.evaluation,

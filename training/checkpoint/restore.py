@@ -21,7 +21,8 @@ from open_clap.weights.checkpoint import (
     read_state,
     stored_tensors,
 )
-from open_clap.weights.loading import assemble
+from open_clap.weights.loading import assemble, other_towers
+from open_clap.weights.pretrained import Part
 from training.data.seeding import Use, torch_seed_for
 from training.settings.config_file import CONFIG_FILE
 from training.settings.from_weights import checkpoint_named, open_weights
@@ -64,6 +65,11 @@ def starting_model(start: Start, stand_in: Path | None = None, to_train: bool = 
         open_weights(name, stand_in) if name else None
         for name in (run.pretrained, run.pretrained_audio, run.pretrained_text)
     )
+    swapped: list[Part] = [start.student_side] if start.student_side else []
+    if whole and whole.run and to_train:
+        raise InputError(f"{whole.name} is an ONNX export, which has no weights to start from")
+    if whole and to_train and not run.skip_mismatch:
+        swapped = [*dict.fromkeys([*swapped, *other_towers(vars(start.model), whole)])]
     torch.manual_seed(torch_seed_for(start.seed, Use.WEIGHTS))
     # A run that goes on from a checkpoint keeps the towers that it began with.
     with allowing_lacking_weights(stand_in is not None):
@@ -73,7 +79,7 @@ def starting_model(start: Start, stand_in: Path | None = None, to_train: bool = 
             audio=audio,
             text=text,
             skip_mismatch=run.skip_mismatch,
-            may_swap_text=to_train,
+            swapped=swapped,
             initialise=partial(initialise, name=start.init) if start.init else None,
         )
 

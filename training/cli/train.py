@@ -23,12 +23,13 @@ NOT_FOR_A_PROBE = {
     *("prompt", "text_augment_selection", "class_descriptions", "train_num_samples"),
     *("shard_sizes", "shuffle_window", "download_cache", "download_cache_gb", "remote_sync"),
     *("pretrained_text", "skip_mismatch", "clap_mlploss", "truncate_dim"),
-    *("drop_tokens", "drop_tokens_until", "frozen_dropout"),
+    *("drop_tokens", "drop_tokens_until", "frozen_dropout", "min_views"),
     *names_in(LossConfig, TuningConfig),
 }
 PROBE = TYPES.keys() - NOT_FOR_A_PROBE
 # Whatever a config that was written for pretraining says.
 FOR_A_PROBE = {**vars(LossConfig()), **vars(TuningConfig()), "groups": {}, "drop_tokens": 0}
+FOR_A_PROBE["min_views"] = None
 # Both batch sizes can be split over 1, 2, 3, 4, 6 or 8 processes.
 ON_AUDIO = {"global_batch_size": 24, "epochs": 10, "lr": 3e-5, "warmup": 20, "log_every": 10}
 ON_FEATURES = {"global_batch_size": 240, "max_steps": 1500, "val_frequency": 0, "save_frequency": 0}
@@ -95,8 +96,8 @@ def download(spelling: str, argv: list[str]) -> dict[str, Any]:
 
     # Whatever building the model fetches is just what training will ask for.
     config = starting_model(settings.start, to_train=True).config
-    if settings.loss.teacher:
-        load(settings.loss.teacher, trust_code=settings.run.trust_code)
+    for teacher in settings.loss.teacher:
+        load(teacher, trust_code=settings.run.trust_code)
     return {"amodel": config.amodel, "tmodel": config.tmodel, "cache": HF_HUB_CACHE}
 
 

@@ -83,6 +83,10 @@ def export(spelling: str, argv: list[str]) -> dict[str, Any]:
     parser.add_argument("--license", metavar="ID", help=text, **optional)
     text = "leave out a frame head, or a probe's classifier"
     parser.add_argument("--drop-head", action="store_true", help=text, **optional)
+    text = "for onnx: store the weights in 8 bits"
+    parser.add_argument("--int8", action="store_true", help=text, **optional)
+    text = "for onnx: write these labels' embeddings in place of the text tower"
+    parser.add_argument("--labels", nargs="+", metavar="LABEL", help=text, **optional)
     return _run(parser, argv, "files:export")
 
 

@@ -68,8 +68,8 @@ class Batch:
     """(batch,), under mixup: how many rows on in the global batch the other clip's caption is."""
     weights: Tensor | None = None
     """(batch,), under mixup: the share of each row's own clip."""
-    teacher: "Batch | None" = None
-    """The same pairs, as a teacher takes them. Micro-batches do not have it."""
+    teachers: tuple["Batch", ...] = ()
+    """The same pairs, as each teacher takes them. Micro-batches do not have them."""
     problems: tuple[str, ...] = ()
     """Why each clip that was replaced or left out could not be used."""
     too_long: tuple[int, ...] = ()
@@ -103,8 +103,8 @@ class Batch:
         for name in vars(first).keys() - {*joined, "pad_id"}:
             if not (parts := [one for piece in pieces if (one := vars(piece)[name]) is not None]):
                 continue
-            if name == "teacher":
-                joined[name] = cls.join(parts, device)
+            if name == "teachers":
+                joined[name] = tuple(cls.join(some, device) for some in zip(*parts, strict=True))
             elif isinstance(parts[0], tuple):
                 joined[name] = sum(parts, ())
             elif name in ("audio", "views") and parts[0].ndim > 2:
@@ -142,7 +142,7 @@ class Batch:
         views = None
         if self.views is not None and any(has_views):
             views = self.views[first : first + sum(has_views)]
-        part = replace(self, teacher=None)._map(lambda tensor: tensor[rows])
+        part = replace(self, teachers=())._map(lambda tensor: tensor[rows])
         names = (
             "clips",
             "caption_lengths",
@@ -157,4 +157,4 @@ class Batch:
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         changed: dict = {name: function(tensor) for name, tensor in self.tensors().items()}
-        return replace(self, **changed, teacher=self.teacher and self.teacher._map(function))
+        return replace(self, **changed, teachers=tuple(x._map(function) for x in self.teachers))

@@ -27,6 +27,7 @@ from training.data.audio_cache import AudioCache, open_audio_cache
 from training.data.augment.effects import Effects
 from training.data.augment.events import check_times, lacks_events
 from training.data.augment.token_dropping import TokenDropping
+from training.data.augment.views import ViewMaker, repeated
 from training.data.batch import Batch
 from training.data.classes import Classes
 from training.data.clip_reader import ClipReader
@@ -47,7 +48,7 @@ from training.data.source import (
 from training.data.sources.cache import IndexCache, counted
 from training.data.sources.catalog import Catalog
 from training.data.sources.selection import Exclusions
-from training.data.sources.spec import training_specs
+from training.data.sources.spec import training_specs, validation_specs
 from training.data.sources.stream import Stream, fetching_ahead
 from training.data.stored_outputs import StoredOutputs
 from training.data.workers import Deadline, in_workers
@@ -145,6 +146,8 @@ def _seconds(item: Item, front_end: FrontEndConfig, deadline: Deadline) -> float
 # ---- The training data of a run: its sources, their order, and this rank's batches.
 
 UNKNOWN_SECONDS = 1e6
+# What a student with no validation set is not trained on.
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 100
 
 
 class Data:
@@ -179,8 +182,9 @@ class Data:
         exclusions = Exclusions.read(config.exclude, catalog)
         self.sources: list[Source] = []
         self._notes: list[str] = []
-        follows = self._follows_times = config.label_times == "follow"
-        needs = Needs(events=bool(reads), times=follows, columns=tuple(columns))
+        only = self._only = settings.loss.student_side
+        follows = self._follows_times = config.label_times == "follow" and not only
+        needs = Needs(events=bool(reads), times=follows, columns=tuple(columns)).of_side(only)
         for spec in specs:
             whole = catalog.open(spec, config.train_where, streaming, needs)
             require_few_bad(whole.name, len(whole), whole.omissions, config)
@@ -210,9 +214,40 @@ class Data:
             raise InputError(f"a loss term reads frames, and {timed[0].name} has no event")
         self._weights = [spec.weight for spec in specs]
         self._locations = [spec.location for spec in specs]
+        self.held_out: list[Source] = []
+        """The clips of each source by which a student is judged, if it has no validation set."""
+        if only and loop.eval and not validation_specs(config):
+            self._hold_out()
+        self.clips = sum(map(len, self.sources))
+        """How many distinct ones there are to train on."""
+        if config.min_views and self.clips < config.min_views:
+            crop = settings.model.front_end.clip_seconds
+            lengths = [self._seconds(source) / crop for source in self.sources]
+            self.sources = repeated(self.sources, lengths, config.min_views)
         self.order = self._order()
-        self.stored: list[Mapping[Side, StoredOutputs]] = [{}, {}]
-        """The outputs of the frozen towers of the model, and of its teacher."""
+        self.stored: list[Mapping[Side, StoredOutputs]] = [{}] * (1 + len(settings.loss.teacher))
+        """The outputs of the frozen towers of the model, and of each teacher."""
+        self._view_maker: ViewMaker | None = None
+
+    def _hold_out(self) -> None:
+        share = min(HELD_OUT_SHARE, MOST_HELD_OUT / sum(map(len, self.sources)))
+        for place, (name, source) in enumerate(zip(self.source_names, self.sources, strict=True)):
+            if share * len(source) >= 1 and source.stored() is source and not source.is_streamed:
+                held = source.share(share, self._settings.loop.seed)
+                assert isinstance(held, Subset)
+                held.name = "held-out" if len(self.sources) == 1 else f"{name}-held-out"
+                self.held_out.append(held)
+                self.sources[place] = Subset(
+                    source, np.setdiff1d(np.arange(len(source)), held.rows)
+                )
+
+    def _seconds(self, source: Source) -> NDArray[np.float32]:
+        """Return each clip's length. One whose header does not say counts as a model's clip."""
+        source.require_index("--min-views")
+        framing, timeout = self._settings.model.front_end, self._settings.data.read_timeout
+        unlimited = replace(framing, clip_seconds=UNKNOWN_SECONDS)
+        seconds = lengths_of(source.stored(), unlimited, self.catalog.cache, timeout)
+        return np.where(seconds < UNKNOWN_SECONDS, seconds, framing.clip_seconds)
 
     def keep(self, rows: Sequence[Sequence[int]]) -> None:
         """Train on just these clips of each source."""
@@ -220,7 +255,7 @@ class Data:
             source if len(kept) == len(source) else Subset(source, np.array(kept))
             for source, kept in zip(self.sources, rows, strict=True)
         ]
-        self.order = self._order()
+        self.clips, self.order = sum(map(len, self.sources)), self._order()
 
     @property
     def source_names(self) -> list[str]:
@@ -274,9 +309,11 @@ class Data:
             )
         return Classes.among(labels)
 
-    def require_fit(self, model: CLAP, teacher: CLAP | None = None) -> None:
-        """Find out now, not after hours of training, if the model cannot take this data."""
+    def require_fit(self, model: CLAP, teachers: Sequence[CLAP] = ()) -> None:
+        """Find out now, not after hours of training, if the models cannot take this data."""
         config = self._settings.data
+        if self._only == "text":
+            return
         if config.group_by_length and model.audio_tower.fixed_length:
             raise InputError(f"--group-by-length has no effect on {model.config.amodel}")
         if self._settings.shortcuts.drop_tokens and not model.audio_tower.patch_frames:
@@ -297,8 +334,20 @@ class Data:
         for name in ("lowpass_hz", "highpass_hz"):
             if max(getattr(augment, name), default=0) >= nyquist:
                 raise InputError(f"{flag(name)} must be below {nyquist:g}, half the sample rate")
-        if teacher:
+        for teacher in teachers:
             self._front_end_of(teacher)
+        if "audio" in self._settings.loss.matched_sides:
+            if as_log_mels:
+                raise InputError("a student's views are made of audio, but a source holds log-mels")
+            framings = [one.config.front_end for one in (model, teachers[0])]
+            common = FrontEndConfig(
+                sample_rate=(rate := max(one.sample_rate for one in framings)),
+                clip_seconds=min(one.clip_seconds for one in framings),
+                fmax=rate / 2,
+                fft_samples=2,
+            )
+            reader = ClipReader(common, Deadline(config.read_timeout), keeps_16_bits=True)
+            self._view_maker = ViewMaker(reader, self.effects, has_captions=not self._only)
 
     def warn_of_omissions(self) -> None:
         for note in self._notes:
@@ -318,25 +367,27 @@ class Data:
 
     def first_cropped(self, front_end: FrontEndConfig) -> str | None:
         """Name a clip whose header says that it is longer than a model's clips."""
-        unlimited = replace(front_end, clip_seconds=UNKNOWN_SECONDS)
         # A stored log-mel has one frame more than its length.
         longest = front_end.clip_seconds + 1.5 * front_end.hop_samples / front_end.sample_rate
         for source in self.sources:
-            timeout = self._settings.data.read_timeout
-            seconds = lengths_of(source, unlimited, self.catalog.cache, timeout)
-            for clip in np.flatnonzero((seconds > longest) & (seconds < UNKNOWN_SECONDS)):
-                return source.item(int(clip)).file_name
+            for clip in np.flatnonzero(self._seconds(source) > longest):
+                return source.stored().item(int(clip)).file_name
         return None
 
     def dataset_for(self, model: CLAP, effects: bool = True, stripes: bool = True) -> TrainingSet:
         """Return the clips as one model hears them, with or without each kind of augmentation."""
         settings, config = self._settings, self._settings.data
         no_stripes = SpecAugmentConfig(time_masks=0, mel_masks=0)
+        views = settings.shortcuts.cache_views
+        if self._view_maker:
+            effects, views = False, views or (1 if settings.shortcuts.cache_frozen else None)
         return TrainingSet(
             sources=self.sources,
             prompts=config.prompt,
             label_captions=config.label_captions,
             models=[self._front_end_of(model)],
+            only=self._only,
+            view_maker=self._view_maker,
             fixed_length=model.audio_tower.fixed_length,
             spec_augment=settings.spec_augment if stripes else no_stripes,
             augment=settings.augment if effects else AugmentConfig(),
@@ -344,27 +395,34 @@ class Data:
             reads=self._reads,
             seed=settings.loop.seed,
             int16_audio=effects and config.int16_audio and not settings.augment.changes_level,
-            views=settings.shortcuts.cache_views,
+            views=views,
             follows_times=self._follows_times,
             slowest=min((1, *settings.augment.speed_factor)) if self._follows_times else 1,
         )
 
     def training_batches(
-        self, model: CLAP, steps: range, targets: Targets | None = None, teacher: CLAP | None = None
+        self,
+        model: CLAP,
+        steps: range,
+        targets: Targets | None = None,
+        teachers: Sequence[CLAP] = (),
     ) -> Generator[Batch, None, None]:
         """Yield this rank's batch for each of these steps, which count from 0."""
         config, world = self._settings.data, self._world
         with self._fetching_ahead(steps) as reached, self._audio_cache(steps) as cache:
             models = [
                 self._front_end_of(one, cache)._replace(stored=stored)
-                for one, stored in zip((model, teacher), self.stored, strict=True)
-                if one
+                for one, stored in zip((model, *teachers), self.stored, strict=True)
             ]
+            maker = self._view_maker
             training_set = replace(
                 self.dataset_for(model),
                 models=models,
+                view_maker=maker and replace(maker, reader=replace(maker.reader, cache=cache)),
                 targets=targets,
-                dropping=None if targets else self._dropping(model, steps.stop),
+                dropping=None
+                if targets or self._only == "text"
+                else self._dropping(model, steps.stop),
             )
             prefetch = Prefetch.within(
                 TRAINING_BYTES,
@@ -415,11 +473,13 @@ class Data:
         decodes = any(one.has_files and not one.has_log_mels for one in self.sources)
         recurs = steps.stop > order.steps_per_epoch or order.weights or order.classes or order.mixup
         recurs = recurs or any(one.stored() is not one for one in self.sources)
+        decodes = decodes and self._only != "text"
         key = self._locations, [source.fingerprint for source in self.sources]
         return open_audio_cache(self._settings.data, key) if decodes and recurs else nullcontext()
 
     def _front_end_of(self, model: CLAP, cache: AudioCache | None = None) -> ModelFrontEnd:
-        reader = ClipReader.create(model, self.sources, self._settings.data.read_timeout)
+        heard = [] if self._only == "text" else self.sources
+        reader = ClipReader.create(model, heard, self._settings.data.read_timeout)
         return ModelFrontEnd(replace(reader, cache=cache, keeps_16_bits=True), model.tokenizer)
 
     def _order(self) -> Order:
@@ -440,7 +500,7 @@ class Data:
             block=config.shuffle_block,
             weights=[weight or 1 for weight in weights] if any(weights) else None,
             classes=[*map(classes_of, self.sources)] if config.class_balanced else None,
-            mixup=self._settings.augment.mixup,
+            mixup=self._settings.augment.mixup and not self._only,
         )
         front_end, lengths = self._settings.model.front_end, list[Any]()
         for source in self.sources if config.group_by_length else ():

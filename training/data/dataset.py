@@ -34,6 +34,7 @@ from training.data.augment.events import (
     require_most_in_time,
 )
 from training.data.augment.token_dropping import TokenDropping
+from training.data.augment.views import ViewMaker
 from training.data.batch import Batch
 from training.data.captions import swap_order, tell_order
 from training.data.clip_reader import ClipReader, mix_waveforms
@@ -65,6 +66,8 @@ class TrainingSample(NamedTuple):
     caption: str
     choice: int
     """Which of its clip's captions that is."""
+    original: str
+    """What a teacher reads: the caption, or the sentence that it translates."""
     stripes: list[Stripe]
     swapped: str
     """The caption with its events reversed, if a loss term reads that and it tells any order."""
@@ -85,7 +88,11 @@ class TrainingSet:
     label_captions: bool = False
     """Whether a clip that has captions is also trained on its labels' prompts."""
     models: Sequence[ModelFrontEnd]
-    """The model that is trained, and then its teacher, if it has one."""
+    """The model that is trained, and then any teachers."""
+    only: Side | None = None
+    """The side of a student that learns alone. Nothing is read for the other."""
+    view_maker: ViewMaker | None = None
+    """If given, all the models hear the same changed audio."""
     targets: Targets | None = None
     """For a probe, whose batches have these in place of captions."""
     fixed_length: bool
@@ -115,14 +122,18 @@ class TrainingSet:
     @property
     def row_bytes(self) -> int:
         """The most that one clip's audio takes in a batch."""
-        return sum(one.reader.row_bytes for one in self.models if "audio" not in one.stored) or 1
+        hearing = (one for one in self.models if "audio" not in one.stored and self.only != "text")
+        return sum(one.reader.row_bytes for one in hearing) or 1
 
-    def captions(self, clip: int) -> Sequence[str]:
+    def captions(self, clip: int, for_teacher: bool = False) -> Sequence[str]:
         which = bisect_right(self._starts, clip) - 1
         about = self.sources[which].annotations(clip - self._starts[which])
-        return self._texts(replace(about, events=None))
+        texts = self._texts(replace(about, events=None))
+        return self.sources[which].originals(texts) if for_teacher else texts
 
     def _texts(self, about: Annotations) -> Sequence[str]:
+        if self.only == "audio":
+            return [""]
         texts = about.texts(self.prompts)
         if self.label_captions and about.captions:
             return [*texts, *Annotations(labels=about.labels).texts(self.prompts)]
@@ -133,7 +144,7 @@ class TrainingSet:
         which, masks = bisect_right(self._starts, clip) - 1, self.spec_augment
         is_plain = not (self.augment.changes_level or masks.time_masks or masks.mel_masks)
         source, index = self.sources[which], clip - self._starts[which]
-        audio = source.excerpt(index) if is_plain else None
+        audio = source.excerpt(index) if is_plain and not self.view_maker else None
         if audio and source.annotations(index).known_events:
             audio = None
         form = self.models[0].reader.as_log_mels, self.int16_audio
@@ -180,7 +191,7 @@ class TrainingSet:
             sources=torch.tensor([sample.source for sample in samples]),
             stripes=_stripes(samples),
             problems=tuple(problems),
-            teacher=next(iter(taught), None),
+            teachers=tuple(taught),
         )
 
     def _for_model(
@@ -193,12 +204,13 @@ class TrainingSet:
     ) -> Batch:
         """Make the batch as one of the models takes it."""
         _, tokenizer, stored = self.models[number]
-        if "audio" in stored:
+        if "audio" in stored or self.only == "text":
+            rows = [sample.audio[number].audio for sample in samples if sample.audio]
             batch = Batch(
                 audio=torch.zeros(len(samples), 0),
                 lengths=torch.zeros(len(samples), dtype=torch.long),
                 clips=tuple(sample.clip for sample in samples),
-                audio_pooled=torch.stack([sample.audio[number].audio for sample in samples]),
+                audio_pooled=torch.stack(rows) if rows else None,
             )
         else:
             batch = self._heard(number, slots, samples, partners, empty)
@@ -207,7 +219,7 @@ class TrainingSet:
         if "text" in stored:
             rows = [stored["text"].read(one.clip, one.choice, one.item.id) for one in samples]
             batch = replace(batch, text_pooled=torch.stack(rows))
-        ids, mask = tokenizer([sample.caption for sample in samples])
+        ids, mask = tokenizer([one.original if number else one.caption for one in samples])
         lengths = tuple(mask.sum(1).tolist())
         return replace(batch, ids=ids, mask=mask, pad_id=tokenizer.pad_id, caption_lengths=lengths)
 
@@ -221,7 +233,8 @@ class TrainingSet:
     ) -> Batch:
         """Make a batch of the audio alone, as one of the models hears it.
 
-        A teacher hears the same crops and mixtures, but no effects, gain, noise or stripes.
+        A teacher hears the same crops and mixtures, but no stripes. It hears no effects, gain or
+        noise either, unless those are part of the views.
         """
         reader = self.models[number].reader
         clips, events = [one.audio[number] for one in samples], [one.events for one in samples]
@@ -331,18 +344,24 @@ class TrainingSet:
             clip = random.randint(len(self)) if other is None else self._starts[which] + other
             which = bisect_right(self._starts, clip) - 1
         reader, front_end = self.models[0].reader, self.models[0].reader.front_end
-        item = self.sources[which].draw(clip - self._starts[which], random, reader)
+        source, index, view = self.sources[which], clip - self._starts[which], slot.epoch
+        view %= self.views or 1
+        if self.view_maker:
+            item = self._view(self.view_maker, source, index, view, random)
+        else:
+            item = source.draw(index, random, reader)
 
         fused = front_end.data_truncating == "fusion"
         places = random.rand(CROPS).tolist() if fused else [random.rand()] * CROPS
-        view = slot.epoch % (self.views or 1)
         if self.views:
             places = random_for(self.seed, Use.VIEWS, clip, view).rand(CROPS).tolist()
         whole, models, events = item.annotations, self.models, None
-        if whole.events is not None and (self.sources[which].has_events or not self.follows_times):
+        if self.only == "text":
+            audio = []
+        elif whole.events is not None and (source.has_events or not self.follows_times):
             item, audio, events = self._read_with_events(item, places[0])
         else:
-            item, uncut = self._with_labels_heard(item, places[0]), item.audio
+            item, uncut = self._with_labels_heard(item, places[0], reader), item.audio
             if item.audio is not uncut:
                 models = [one._replace(reader=one.reader.uncached) for one in models]
             audio = [_read(one, item, places, clip, view) for one in models]
@@ -353,41 +372,51 @@ class TrainingSet:
             swapped = swap_order(captions[choice])
         elif "swapped" in self.reads and (told := swap_order(tell_order(about.events or ()))):
             swapped = fill_prompts(self.prompts, told)[choice]
-        frames = front_end.clip_frames if self.fixed_length else front_end.frames(audio[0].length)
-        is_stored = "audio" in self.models[0].stored
-        stripes = (
-            [] if is_stored else draw_stripes(self.spec_augment, frames, front_end.mels, random)
-        )
-        caption = captions[choice]
-        if whole.known_events and any("text" in one.stored for one in models):
+        stripes = []
+        if audio and "audio" not in self.models[0].stored:
+            length = front_end.clip_samples if self.fixed_length else audio[0].length
+            stripes = draw_stripes(
+                self.spec_augment, front_end.frames(length), front_end.mels, random
+            )
+        caption, original = captions[choice], source.originals(captions)[choice]
+        is_cropped = whole.known_events or self.view_maker
+        if is_cropped and any("text" in one.stored for one in models):
             choice = self.captions(clip).index(caption)
-        said = caption, choice
+        said = caption, choice, original
         return TrainingSample(which, clip, item, audio, places, *said, stripes, swapped, events)
 
-    def _with_labels_heard(self, item: Item, place: float) -> Item:
+    def _view(
+        self, maker: ViewMaker, source: Source, index: int, view: int, random: np.random.RandomState
+    ) -> Item:
+        """Make the audio that all the models hear. A stored view is the same in any slot."""
+        if self.views:
+            random = random_for(self.seed, Use.SHARED_VIEWS, *source.repeat_of(index), view)
+        item = source.draw(index, random, maker.reader)
+        if source.has_events:
+            item = item._replace(annotations=Annotations(self._texts(item.annotations)))
+        item = self._with_labels_heard(item, random.rand(), maker.reader)
+        return maker.view(item, source, index, random)
+
+    def _with_labels_heard(self, item: Item, place: float, reader: ClipReader) -> Item:
         """Crop a clip whose labels have times, and keep those that are heard, without the times."""
-        about, reader = item.annotations, self.models[0].reader
+        about, seconds = item.annotations, self.slowest * reader.front_end.clip_seconds
         labels, times = about.labels, about.known_events if self.follows_times else ()
         # Under fusion the model hears all that a caption describes.
         if times and not (about.captions and reader.front_end.data_truncating == "fusion"):
             require_most_in_time(item, times, length := reader.seconds(item))
-            item = crop_at_event(item, times, length, self._crop_seconds, place)
+            item = crop_at_event(item, times, length, seconds, place)
             timed = {one.label for one in times} if about.events is None else {*labels}
             labels = [one for one in labels if one not in timed or one in item.annotations.labels]
         return item._replace(annotations=Annotations(about.captions, labels))
-
-    @property
-    def _crop_seconds(self) -> float:
-        return self.slowest * self.models[0].reader.front_end.clip_seconds
 
     def _read_with_events(self, item: Item, place: float) -> tuple[Item, list[Clip], list[Event]]:
         """Crop a clip that has times. Return the crop as an item, as each model's clip, and the
         events in the first of those."""
         reader, *others = (one.reader for one in self.models)
-        length = reader.seconds(item)
+        length, seconds = reader.seconds(item), self.slowest * reader.front_end.clip_seconds
         if self.follows_times:
             require_most_in_time(item, item.annotations.events or (), length)
-        samples, heard = read_timed(reader, item, length, self._crop_seconds, place)
+        samples, heard = read_timed(reader, item, length, seconds, place)
         clip, events = fill_timed(samples, heard, reader.front_end)
         audio = Samples(samples.numpy(), reader.front_end.sample_rate)
         crop = item._replace(

@@ -30,6 +30,7 @@ class Use(IntEnum):
     TOKENS = 16
     VIEWS = 17
     ANCHOR = 32
+    SHARED_VIEWS = 33
 
 
 def random_for(seed: int, use: Use, *place: int) -> np.random.RandomState:

@@ -120,6 +120,12 @@ class Needs(NamedTuple):
     """Whether labels go into prompts. If not, they may be numbers."""
     everything: bool = False
     """Whether it only describes each clip, so that several splits and absent files do no harm."""
+    sentences: bool = False
+    """Whether a file of sentences, or a table of translations, is a source."""
+
+    def of_side(self, side: str | None) -> Self:
+        """Ask just for what the student of one side needs, if that is given."""
+        return self._replace(texts=side != "audio", audio=side != "text", sentences=side == "text")
 
 
 @dataclass(frozen=True)
@@ -166,6 +172,10 @@ class Source(ABC):
     """Whether an index lists its files on disk."""
     has_files = True
     """Whether its clips are read from files, and not made in memory."""
+    has_audio = True
+    """False for texts alone."""
+    has_translations = False
+    """Whether a clip's captions after the first are that one in other languages."""
     has_log_mels = False
     """Whether any clip is stored as a spectrogram."""
     has_events = False
@@ -198,6 +208,14 @@ class Source(ABC):
     def draw(self, index: int, random: np.random.RandomState, reader: Any) -> Item:
         """Return a clip to train on. A source that makes its clips has the model's `ClipReader`."""
         return self.item(index)
+
+    def repeat_of(self, index: int) -> tuple[int, int]:
+        """Return the number of a clip among the distinct ones, and which repeat of it this is."""
+        return index, 0
+
+    def originals(self, texts: Sequence[str]) -> Sequence[str]:
+        """Return what a teacher reads for each of a clip's texts."""
+        return [texts[0]] * len(texts) if self.has_translations else texts
 
     def stand_in(self, index: int, attempt: int, random: np.random.RandomState) -> int | None:
         """Choose a clip to try in place of an unusable one; None leaves it to all the sources."""
@@ -254,7 +272,8 @@ class Subset(Source):
         self.whole, self.rows = whole, rows
         self.name, self.omissions, self.reading = whole.name, whole.omissions, whole.reading
         self.has_files, self.is_indexed = whole.has_files, whole.is_indexed
-        self.has_events = whole.has_events
+        self.has_events, self.has_audio = whole.has_events, whole.has_audio
+        self.has_translations = whole.has_translations
         self.has_log_mels, self.front_ends = whole.has_log_mels, whole.front_ends
         self.fingerprint = hashlib.sha256(whole.fingerprint.encode() + rows.tobytes()).hexdigest()
 

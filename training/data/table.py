@@ -223,6 +223,7 @@ class TableSource(Source):
         self._crowded: dict[int, tuple[str, Item]] = {}
         """The file and the item of each clip with so many events that it is slow to read."""
         self.has_events = arrow["events"].null_count < len(table)
+        self.has_audio = bool(pc.max(arrow["size"]).as_py() or not len(archives))
         self.has_log_mels = LOG_MEL_SUFFIX in pc.unique(arrow["suffix"]).to_pylist()
         if self.has_log_mels:
             self.front_ends = [*filter(None, pc.unique(arrow["front_end"]).to_pylist())]

@@ -60,6 +60,11 @@ class ValidationSet:
         return [self.source.annotations(index) for index in range(len(self.source))]
 
     @cached_property
+    def has_texts(self) -> bool:
+        """Whether every clip has one. Only a student's sets may lack texts, or audio."""
+        return all(x.captions or x.labels or x.events is not None for x in self.annotations)
+
+    @cached_property
     def labels(self) -> set[str]:
         return {label for clip in self.annotations for label in clip.labels}
 
@@ -147,11 +152,24 @@ class ValidationSet:
 
 
 def open_validation(
-    catalog: Catalog, config: EvaluationConfig, loop: LoopConfig, world: World, timed: bool = False
+    catalog: Catalog,
+    config: EvaluationConfig,
+    loop: LoopConfig,
+    world: World,
+    timed: bool = False,
+    student_side: Side | None = None,
+    held_out: Sequence[Source] = (),
 ) -> list[ValidationSet]:
-    """Open the validation sets that the catalog's settings name; if `timed`, with their events."""
-    data = catalog.config
-    specs = validation_specs(data)
+    """Open the validation sets that the catalog's settings name; if `timed`, with their events.
+
+    Args:
+        student_side: if given, a set needs to have just that side.
+        held_out: sources that are open already, in place of any that the settings name.
+    """
+    data, opened = catalog.config, {source.name: source for source in held_out}
+    specs = [replace(Spec.parse("held-out"), name=name) for name in opened] or validation_specs(
+        data
+    )
     embedder = Embedder(world, config.eval_batch_size, data)
     sets = []
     for spec in specs:
@@ -162,11 +180,11 @@ def open_validation(
         if len(own) > 1:
             raise InputError(f"give {spec.name} val-every or val-frequency, not both")
         unset: dict = {"val_every": None, "val_frequency": None} if own else {}
-        needs = Needs(events=timed, words=not descriptions)
+        needs = Needs(events=timed, words=not descriptions).of_side(student_side)
         sets.append(
             ValidationSet(
                 spec=spec,
-                source=catalog.open(spec, data.val_where, needs=needs),
+                source=opened.get(spec.name) or catalog.open(spec, data.val_where, needs=needs),
                 where=data.val_where,
                 prompts=prompts,
                 listed_classes=Classes.read(classes) if classes else None,

@@ -1,7 +1,7 @@
 """The commands that use a trained model in one process: classify, distance and export."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -124,6 +124,8 @@ def export(
     val_data: list[str] | None = None,
     license: str | None = None,
     drop_head: bool = False,
+    int8: bool = False,
+    labels: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Write a model in another format."""
     if interpolate is not None and not start:
@@ -141,6 +143,7 @@ def export(
         scores = evaluate_model(model, val_data, bootstrap=0)
         start_scores = evaluate_model(first, val_data, bootstrap=0) if first else None
         attach(model, with_scores(history_of(model), scores, start_scores))
-    export_model(model, output, format, pretrained, license=license, drop_head=drop_head)
+    options: dict[str, Any] = {"drop_head": drop_head, "int8": int8, "labels": labels}
+    export_model(model, output, format, pretrained, license=license, **options)
     files = sorted(path.name for path in folder.iterdir())
     return {"output": output, "format": format, "files": files}

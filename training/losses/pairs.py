@@ -82,6 +82,10 @@ class Pairs:
     transformed: Embeddings | None = None
     """For the four-term loss: both sides after their MLPs, and the second scale."""
     teacher: Embeddings | None = None
+    """Under `--teacher`: rows whose products are the teachers' mean cosines, and their scale."""
+    teacher_audio: Tensor | None = None
+    """(own rows, the teacher's dim): the first teacher's embeddings, like `teacher_text`."""
+    teacher_text: Tensor | None = None
     partners: Tensor | None = None
     """(global batch,), under mixup: the row whose clip is mixed into each."""
     weights: Tensor | None = None

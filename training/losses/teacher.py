@@ -1,4 +1,4 @@
-"""The models that give a loss its targets: a frozen one, the moving average, and the start."""
+"""The loss terms whose targets come from a model: a teacher, the moving average or the start."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -19,29 +19,14 @@ from training.settings.installation import shipped_folder
 from training.settings.methods import LossConfig
 
 
-class Teacher:
-    """A frozen model whose similarities are soft targets, with its own front end and tokenizer."""
+def match_audio(pairs: Pairs, config: LossConfig) -> Tensor:
+    """One minus the cosine between a clip's embedding and the teacher's (Paissan et al., 2024)."""
+    return 1 - (pairs.embeddings.audio[pairs.own] * pairs.teacher_audio).sum(1)
 
-    def __init__(self, model: CLAP, precision: Precision, micro_batch_size: int | None) -> None:
-        self.model = model.requires_grad_(False).eval().to(precision.device)
-        self._precision, self._micro_batch_size = precision, micro_batch_size
 
-    @torch.no_grad()
-    def embed(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Return both sides' embeddings (batch, dim), and the scale (batch, 1)."""
-        model, audio, text = self.model, [], []
-        with self._precision.autocast():
-            for part in batch.split(self._micro_batch_size):
-                assert part.ids is not None and part.mask is not None
-                heard, read = part.audio_pooled, part.text_pooled
-                if heard is None:
-                    heard = model.pool_clips(part.audio, part.lengths, part.views)
-                if read is None:
-                    read = model.pool_text(part.ids, part.mask)
-                audio.append(model.audio_for_scoring(model.embed_pooled("audio", heard)))
-                text.append(model.text_for_scoring(model.embed_pooled("text", read)))
-        scale = model.logit_scale_a.exp().expand(len(batch.clips), 1)
-        return torch.cat(audio), torch.cat(text), scale
+def match_text(pairs: Pairs, config: LossConfig) -> Tensor:
+    """The same for each caption. Of a translation, the teacher has read the original."""
+    return 1 - (pairs.embeddings.text[pairs.own] * pairs.teacher_text).sum(1)
 
 
 class AveragedTower:

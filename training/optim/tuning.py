@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from open_clap.errors import InputError
-from open_clap.model import CLAP
+from open_clap.model import CLAP, Side
 from open_clap.towers.base import Tower
 from open_clap.weights.folder import SCALE
 from training.settings.methods import TuningConfig
@@ -43,8 +43,11 @@ def depths(tower: Tower) -> dict[nn.Parameter, int]:
 # ---- Freeze a tower, or its first layers.
 
 
-def freeze(model: CLAP, config: TuningConfig) -> None:
+def freeze(model: CLAP, config: TuningConfig, only: Side | None = None) -> None:
+    """Freeze what the config says, and all but the tower and projection of the `only` side."""
     for name, parameter in model.named_parameters():
+        if only and not name.startswith((f"{only}_tower.", f"{only}_projection.")):
+            parameter.requires_grad_(False)
         if config.freeze_projections and re.match(
             r"\w+_(projection|transform)\.|logit_scale", name
         ):

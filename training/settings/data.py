@@ -142,6 +142,9 @@ class DataConfig:
     """Do not train on the ids in these .txt or .json lists, or on the clips of these sources."""
     dataset_proportion: float = 1.0
     """Train on this share of each source, chosen by the seed; of shards, whole ones."""
+    min_views: int | None = None
+    """Repeat the clips, long ones more often, until an epoch has this many. Each repeat has its own
+    crop and effects."""
     class_balanced: bool = False
     """Draw each label of a source equally often."""
     group_by_length: bool = False
@@ -201,7 +204,7 @@ class DataConfig:
         require_range(self, "workers", "audio_cache_gb")
         require_range(self, "max_bad_fraction", below=1)
         require_positive(self, "prefetch_factor", "shuffle_block", "read_timeout")
-        require_positive(self, "shuffle_window", "download_cache_gb")
+        require_positive(self, "shuffle_window", "download_cache_gb", "min_views")
         require_slots(self.prompt)
         if not 0 < self.dataset_proportion <= 1:
             raise InputError(

@@ -23,6 +23,7 @@ from training.settings.config_file import (
 from training.settings.data import LayoutConfig
 from training.settings.evaluation import ProbeConfig
 from training.settings.laion import SETTINGS, add_laion_flags, translate
+from training.settings.methods import student_side_in
 from training.settings.parser import Parser
 from training.settings.schema import (
     NESTED,
@@ -153,7 +154,7 @@ def parse_command(
         layers.insert(bool(shipped), earlier_defaults(chosen, shipped))
         layers.insert(0, inherited(chosen))
     merged = merge([dict(defaults(merge(layers))), *layers])
-    has_weights = any(merged.get(name) for name in PRETRAINED)
+    has_weights = any(merged.get(name) for name in PRETRAINED) or student_side_in(merged)
     if announce:
         say("Loading PyTorch, and finding the weights" if has_weights else "Loading PyTorch")
     if has_weights:

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from open_clap.config import same_tower
 from open_clap.errors import InputError
 from open_clap.io.urls import is_url
 from open_clap.weights.checkpoint import checkpoints_in
 from open_clap.weights.folder import CONFIG_FILE
-from open_clap.weights.loading import tower_settings
+from open_clap.weights.loading import other_towers, tower_settings
 from open_clap.weights.locate import open_pretrained
 from open_clap.weights.pretrained import Pretrained
 from training.settings.config_file import Layer, named_folder
+from training.settings.methods import student_side_in
 
 
 def checkpoints_to_visit(pretrained: str | None, every_checkpoint: bool) -> list[Path]:
@@ -52,19 +52,16 @@ def inferred_settings(
 ) -> dict[str, Any]:
     """The model settings of the weights that `given` names; a tower's own source wins."""
     settings: dict[str, Any] = {}
-    if name := given.get("pretrained"):
+    student = None if given.get("pretrained") else student_side_in(given)
+    if name := given["teacher"][0] if student else given.get("pretrained"):
         # A run's checkpoints are all alike.
         last = [name, *checkpoints_to_visit(name, every_checkpoint)][-1]
         settings |= (whole := open_weights(last, stand_in)).settings
         settings["prompt"] = whole.notes.prompts
-        own: str = given.get("tmodel", "")
-        # Another text tower brings its own width, tokenizer and pooling.
-        if (
-            own
-            and not given.get("skip_mismatch")
-            and not same_tower(own, settings.get("tmodel", own))
-        ):
-            old = tower_settings(whole, "text")
+        swapped = [] if given.get("skip_mismatch") else other_towers(given, whole)
+        # Another tower brings its own size, and its own front end or tokenizer.
+        for side in {*swapped, *filter(None, [student])}:
+            old = {*tower_settings(whole, side), *["frame_head"] * (side == "audio")}
             settings = {key: value for key, value in settings.items() if key not in old}
     if name := given.get("pretrained_audio"):
         settings |= tower_settings(open_weights(name, stand_in), "audio")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from open_clap.errors import InputError, flag, require_positive, require_range
 
@@ -14,6 +14,8 @@ TERMS = {
     "supcon": "contrastive:supcon",
     "mlp": "contrastive:mlp_infonce",
     "teacher": "contrastive:distillation",
+    "teacher-audio": "teacher:match_audio",
+    "teacher-text": "teacher:match_text",
     "frames": "per_clip:frame_loss",
     "order": "per_clip:order_loss",
     "nested": "contrastive:nested",
@@ -28,8 +30,11 @@ READERS = {
     "kappa": ("infonce", "nested", "mlp", "teacher"),
     "multi_positive": ("infonce", "nested", "mlp", "siglip"),
     "hard_negatives": ("infonce", "nested", "mlp", "siglip"),
-    "teacher": ("teacher",),
+    "teacher": ("teacher", "teacher-audio", "teacher-text"),
+    "teacher_temperature": ("teacher",),
 }
+
+Side = Literal["audio", "text"]
 
 
 def kind_of(entry: Mapping[str, Any]) -> Any:
@@ -49,8 +54,8 @@ class LossConfig:
     """Loss"""
 
     loss: str = "infonce"
-    """infonce, siglip, multi-positive, supcon, nested, frames, or a function or class of your own,
-    as file.py:name or package.module:name."""
+    """infonce, siglip, multi-positive, supcon, nested, frames, teacher-audio, teacher-text, or a
+    function or class of your own, as file.py:name or package.module:name."""
     losses: list[dict[str, Any]] = field(default_factory=list)
     """Only in YAML, in place of --loss: terms to add up. Each has a `name` or a `class`, and may
     have a `weight` and arguments."""
@@ -62,8 +67,9 @@ class LossConfig:
     """Pairs with the same caption or the same clip are not each other's negatives."""
     hard_negatives: float = 0.0
     """Weight each negative by exp(this times its logit); 0.15 to 0.5 is usual."""
-    teacher: str | None = None
-    """A frozen model whose similarities are soft targets: anything that --pretrained takes."""
+    teacher: tuple[str, ...] = ()
+    """Frozen models to learn from, each anything that --pretrained takes. Their mean similarities
+    are soft targets; the terms teacher-audio and teacher-text match the first one's embeddings."""
     teacher_weight: float = 0.5
     """The share of the loss that the soft targets have."""
     teacher_temperature: float = 1.0
@@ -90,8 +96,13 @@ class LossConfig:
             require_unused(self, "is for a softmax, which SigLIP does not have", "kappa", "teacher")
         if "siglip" not in self.names:
             require_unused(self, "needs --loss siglip", "siglip_bias")
-        if "teacher" in self.names and not self.teacher:
-            raise InputError("the loss term teacher needs --teacher")
+        if (taught := self.names & {*READERS["teacher"]}) and not self.teacher:
+            raise InputError(f"the loss term {min(taught)} needs --teacher")
+        if len(self.teacher) > 1 and taught and not ("teacher" in taught or self.has_own_terms):
+            raise InputError(
+                f"each teacher has a space of its own, so {min(taught)} can match just one: give "
+                "one --teacher, or add the loss term teacher for their similarities"
+            )
         if not self.has_own_terms:
             for setting, readers in READERS.items():
                 if not self.names & {*readers}:
@@ -115,6 +126,20 @@ class LossConfig:
         return {name for name in TERMS if name in map(kind_of, self.terms())}
 
     @property
+    def matched_sides(self) -> list[Side]:
+        """The sides whose embeddings are to be the teacher's."""
+        return [side for side in get_args(Side) if f"teacher-{side}" in self.names]
+
+    @property
+    def student_side(self) -> Side | None:
+        """The only side that learns, if the loss just matches the teacher's embeddings of it.
+
+        Such a run needs no data of the other side, which it takes from the teacher.
+        """
+        kinds = [*map(kind_of, self.terms())]
+        return next((side for side in self.matched_sides if kinds == [f"teacher-{side}"]), None)
+
+    @property
     def has_own_terms(self) -> bool:
         return any(kind_of(entry) not in TERMS for entry in self.terms())
 
@@ -130,12 +155,19 @@ class LossConfig:
                 raise InputError(f"a loss term's weight must be a number, got {weight!r}")
 
 
+def student_side_in(given: Mapping[str, Any]) -> Side | None:
+    """Find `LossConfig.student_side` in flat settings."""
+    own = {name: value for name, value in given.items() if name in LossConfig.__annotations__}
+    return LossConfig(**own).student_side if own.get("teacher") else None
+
+
 @dataclass(frozen=True, kw_only=True)
 class AugmentConfig:
     """Augmenting the audio"""
 
     mixup: bool = False
-    """Mix each training clip, and its targets, with another's, by a weight from Beta(0.5, 0.5)."""
+    """Mix each training clip, and its targets, with another's, by a weight from Beta(0.5, 0.5).
+    Half of a student's views, which have no targets but the teacher's, are mixed."""
     gain_db: float = 0.0
     """Make each training clip louder or quieter by up to this many dB."""
     noise_snr_db: tuple[float, ...] = ()

@@ -17,6 +17,7 @@ from training.settings.methods import (
     AugmentConfig,
     LossConfig,
     ShortcutConfig,
+    Side,
     TuningConfig,
     kind_of,
     require_unused,
@@ -234,6 +235,8 @@ class Start:
     run: RunConfig
     seed: int
     init: str | None
+    student_side: Side | None = None
+    """Whose tower is new, even where `run.pretrained` has one like it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -270,7 +273,8 @@ class Settings:
         kinds = [*map(kind_of, self.loss.terms(has_mlps))]
         if has_mlps and "siglip" in kinds:
             raise InputError("--loss siglip has one scale and one bias: add --no-clap-mlploss")
-        if has_mlps and not (self.loss.has_own_terms or "mlp" in kinds or "teacher" in kinds):
+        has_use = self.loss.has_own_terms or self.loss.student_side
+        if has_mlps and not (has_use or "mlp" in kinds or "teacher" in kinds):
             raise InputError("--clap-mlploss scores by MLPs that only the loss term mlp trains")
         if "mlp" in kinds and not has_mlps:
             raise InputError("the loss term mlp needs --clap-mlploss")
@@ -278,17 +282,25 @@ class Settings:
             unfit := self.loss.names & {"multi-positive", "supcon", "order", "caption"}
         ):
             raise InputError(f"the loss term {min(unfit)} has no targets for --mixup's mixtures")
+        if "teacher-audio" in kinds and (timed := self.loss.names & {"frames", "order"}):
+            raise InputError(f"the views of teacher-audio keep no times, which {min(timed)} needs")
+        if self.loss.student_side == "text":
+            require_unused(self.augment, "has no effect on a text student", *vars(self.augment))
         if "self-distillation" in kinds and not self.shortcuts.drop_tokens:
             raise InputError("the loss term self-distillation predicts what --drop-tokens drops")
 
     @property
     def start(self) -> Start:
-        return Start(self.model, self.run, self.loop.seed, self.tuning.init)
+        start = Start(self.model, self.run, self.loop.seed, self.tuning.init)
+        if (side := self.loss.student_side) and not self.run.pretrained:
+            run = replace(self.run, pretrained=self.loss.teacher[0])
+            return replace(start, run=run, student_side=side)
+        return start
 
     @property
     def runs_towers_once(self) -> bool:
-        tuning = self.tuning
-        return self.shortcuts.cache_frozen and tuning.freezes("audio") and tuning.freezes("text")
+        sides = [side] if (side := self.loss.student_side) else ["audio", "text"]
+        return self.shortcuts.cache_frozen and all(map(self.tuning.freezes, sides))
 
     @property
     def embeds_once(self) -> bool:

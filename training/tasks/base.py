@@ -62,7 +62,9 @@ class Task(ABC):
         self.validation: list[ValidationSet] = []
         if settings.loop.eval:
             self.validation = open_validation(
-                data.catalog, settings.evaluation, settings.loop, world, self.detects(settings)
+                *(data.catalog, settings.evaluation, settings.loop, world, self.detects(settings)),
+                student_side=settings.loss.student_side,
+                held_out=data.held_out,
             )
         self.loss_modules = nn.ModuleDict()
         """The loss terms that have parameters or buffers, by name."""
@@ -98,7 +100,7 @@ class Task(ABC):
         weights = {name: getattr(settings.run, name) for name in PRETRAINED}
         if resuming and self.saves_whole_model:
             weights = {}
-        weights["teacher"] = settings.loss.teacher
+        teachers = [*map(identity.of_weights, settings.loss.teacher)]
         return {
             "train_audio": identity.of_audio(self.data.sources),
             **self.data.shard_fingerprints(),
@@ -106,6 +108,7 @@ class Task(ABC):
             "tower_code": [*map(identity.of_code, (model.amodel, model.tmodel))],
             "loss_code": [identity.of_code(kind_of(one)) for one in settings.loss.terms()],
             **{name: [identity.of_weights(one)] for name, one in weights.items() if one},
+            **({"teacher": teachers} if teachers else {}),
         }
 
     @abstractmethod
@@ -138,17 +141,18 @@ class Task(ABC):
         names = [
             n for one in (*sections, settings.augment, settings.spec_augment) for n in vars(one)
         ]
-        names += ["dataset_proportion", "class_balanced", "text_augment_selection"]
+        names += ["dataset_proportion", "class_balanced", "text_augment_selection", "min_views"]
         if self.command != "main":
             given["loss"] = f"{settings.probe.lp_loss} (under a classifier)"
         unusual = [n for n in names if given[n] != defaults[n] and n != "max_warmup_share"]
-        self._history = model.history = with_run(history, given, unusual, self.data.order.clips)
+        self._history = model.history = with_run(history, given, unusual, self.data.clips)
 
-    def require_fit(self, model: CLAP, teacher: CLAP | None = None) -> None:
+    def require_fit(self, model: CLAP, teachers: Sequence[CLAP] = ()) -> None:
         """Find out now, not after hours of training, if the model cannot take the data."""
-        self.data.require_fit(model, teacher)
+        self.data.require_fit(model, teachers)
         for data in self.validation:
-            data.require_usable_clip(model)
+            if data.source.has_audio:
+                data.require_usable_clip(model)
 
     @abstractmethod
     def metric_keys(self) -> list[str]:

@@ -1,12 +1,13 @@
 """Contrastive pretraining. Each rank scores its own pairs against the global batch."""
 
+import json
 import logging
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -18,13 +19,14 @@ from torch import Tensor, nn
 from open_clap.config import TrainingNotes
 from open_clap.errors import InputError, flag
 from open_clap.inference import inferring
-from open_clap.model import CLAP, MoreTexts, Side
+from open_clap.io.atomic import write_text
+from open_clap.model import CLAP, MoreTexts
+from open_clap.search.library import audio_weights
 from open_clap.towers.packing import lay_out
 from open_clap.towers.tokenizer import Tokenizer
 from open_clap.weights.checkpoint import checkpoints_in, fingerprint
 from open_clap.weights.folder import describe, save
-from open_clap.weights.history import shared_name
-from open_clap.weights.loading import load
+from open_clap.weights.history import as_student, shared_name
 from open_clap.weights.locate import open_pretrained
 from training.checkpoint.folder import RunFolder, read_records
 from training.checkpoint.restore import LOSSES_PART, starting_model
@@ -37,11 +39,11 @@ from training.data.sources.synthetic import Synthetic
 from training.distributed.parallel import own_shard, unsharded
 from training.distributed.world import World
 from training.evaluation.contrastive import metric_keys, protocols_for, score_sets
-from training.evaluation.outcome import flat_metrics
+from training.evaluation.outcome import Outcome, flat_metrics
 from training.evaluation.validation_set import ValidationSet, with_frozen_towers
 from training.losses.pairs import global_pairs, local_pairs
 from training.losses.registry import create_terms
-from training.losses.teacher import AveragedTower, Teacher, general_phrases
+from training.losses.teacher import AveragedTower, general_phrases
 from training.optim.optimizers import Group, Optimizers, module_groups
 from training.optim.precision import Precision
 from training.optim.tuning import add_lora, freeze, hold_statistics
@@ -53,10 +55,11 @@ from training.settings.methods import TuningConfig
 from training.settings.sections import Settings
 from training.tasks.base import Task
 from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs
+from training.tasks.teachers import BOTH, Teachers, other_side
 
 log = logging.getLogger(__name__)
 
-LANDMARKS_FILE = "start_embeddings.npz"
+LANDMARKS_FILE, STUDENT_FILE = "start_embeddings.npz", "student.json"
 # Random features in a step. More make the anchor less noisy, and cost nothing beside a tower.
 FEW_FEATURES, MANY_FEATURES = 32, 256
 UNTRAINED_MLPS = (
@@ -133,8 +136,9 @@ class ContrastiveTask(Task):
 
     def build_model(self) -> None:
         """Build the model, and leave trainable just what the settings train and the loss uses."""
-        settings, name = self.settings, self.settings.loss.teacher
-        teacher = load(name, trust_code=settings.run.trust_code) if name else None
+        settings, only = self.settings, self.settings.loss.student_side
+        precision = Precision(settings.hardware.precision, self.world.device)
+        teachers = self._teachers = Teachers(settings, precision) if settings.loss.teacher else None
         if self._start is None:
             self.model = starting_model(
                 settings.start, saved_progress(vars(settings.run)), to_train=True
@@ -144,25 +148,26 @@ class ContrastiveTask(Task):
             if settings.model.frame_head and not self.model.frame_head:
                 torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS))
                 self.model.add_frame_head()
-        self.starts_trained = bool(self.model.history.name or settings.run.fork_from)
+        is_loaded = self.model.history.name and not (only and not settings.run.pretrained)
+        self.starts_trained = bool(is_loaded or settings.run.fork_from)
         self.begin_history(self.model)
         self.model.notes = TrainingNotes(
             prompts=settings.data.prompt,
-            base_model=shared_name(base) if (base := settings.run.pretrained) else None,
+            base_model=shared_name(base) if (base := settings.start.run.pretrained) else None,
             lora_rank=settings.tuning.lora_rank,
         )
-        self.require_fit(self.model, teacher)
-        precision = Precision(settings.hardware.precision, self.world.device)
-        micro_batch_size = settings.loop.micro_batch_size
-        self._teacher = Teacher(teacher, precision, micro_batch_size) if teacher else None
-        stored = self._frozen(self.model)[0].sides if settings.shortcuts.cache_frozen else ()
+        self.require_fit(self.model, self._teacher_models)
+        if teachers:
+            teachers.take_on(self.model)
+        stored = [*self._frozen(self.model)[0].sides] if settings.shortcuts.cache_frozen else []
+        stored += [other_side(only)] if only else []
         self._flops = ModelFlops(self.model, stored)
         epochs = settings.tuning.freeze_text_after
         self._text_frozen_from = (
             math.inf if epochs < 0 else epochs * self.data.order.steps_per_epoch
         )
         self._choose_scalars()
-        freeze(self.model, settings.tuning)
+        freeze(self.model, settings.tuning, only)
         torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 2))
         add_lora(self.model, settings.tuning)
         torch.manual_seed(torch_seed_for(settings.loop.seed, Use.WEIGHTS, 4))
@@ -173,7 +178,9 @@ class ContrastiveTask(Task):
         self._averaged = AveragedTower(self.model, precision) if self._reads_ema else None
         if settings.shortcuts.cache_frozen:
             self._prepare_to_cache()
-        if settings.tuning.lora_rank or settings.shortcuts.cache_frozen:
+        if stored:
+            self.validation = with_frozen_towers(self.validation, stored)
+        if settings.tuning.lora_rank or settings.shortcuts.cache_frozen or only:
             frozen = (n for n, one in self.model.named_parameters("model") if not one.requires_grad)
             self.base_names = [name for name in frozen if name.split(".")[1].endswith("_tower")]
         saved = checkpoints_in(RunFolder(Path(settings.run.output or "")).checkpoints)
@@ -181,9 +188,10 @@ class ContrastiveTask(Task):
         """How the starting weights embed inputs that are not trained on."""
         if (is_new := not saved) and self.starts_trained and not settings.run.fork_from:
             self._landmarks = landmarks(self.model, settings.tuning) if self.world.is_main else {}
-        for checkpoint in saved:
+        for checkpoint in reversed(saved):
             with suppress(EOFError, OSError, ValueError, BadZipFile):
                 self._landmarks = dict(np.load(checkpoint / LANDMARKS_FILE))
+                break
         if head := self.model.frame_head:
             head.requires_grad_("frames" in self._reads)
             # The output layer of a head that was never trained is all zeros.
@@ -193,7 +201,7 @@ class ContrastiveTask(Task):
                     "no loss term would train the new frame head: add the term frames, as "
                     "--config detect does, or give --no-frame-head"
                 )
-        trains_mlps = {"mlp", "teacher"} & self.term_weights.keys()
+        trains_mlps = {"mlp", "teacher"} & self.term_weights.keys() or only
         self._must_check_mlps = is_new and settings.model.clap_mlploss and not trains_mlps
         if self._must_check_mlps and not self._global_terms:
             raise InputError(UNTRAINED_MLPS)
@@ -205,7 +213,10 @@ class ContrastiveTask(Task):
             raise InputError("everything is frozen, so there is nothing to train")
 
     def metric_keys(self) -> list[str]:
-        return metric_keys(self.validation, self.detects(self.settings))
+        keys = metric_keys(self._paired(self.validation), self.detects(self.settings))
+        for data in self.validation if self._teachers else ():
+            keys += [f"{data.name}/{metric}" for metric in self._teachers.metrics(data)]
+        return keys
 
     def describe(self, folder: Path) -> None:
         describe(self.model, folder)
@@ -224,9 +235,10 @@ class ContrastiveTask(Task):
                 own_shard(average).fill_(wanted)
 
     def prepare(self) -> None:
-        for data in self.validation:
+        for data in self._paired(self.validation):
             data.note_shared_captions()
-        if self.model.frame_head and "frames" not in self._reads:
+        is_kept = "frames" in self._reads or self.settings.loss.student_side == "text"
+        if self.model.frame_head and not is_kept:
             log.warning("no loss term trains the frame head, so it will fit the towers less well")
 
     def optimizers(self, total_steps: int) -> Optimizers:
@@ -239,13 +251,12 @@ class ContrastiveTask(Task):
     def cache_frozen(self, model: Any, folder: Path) -> None:
         views = self.settings.shortcuts.cache_views or 1
         self.data.stored = [
-            store_outputs(frozen, self.data, self.embedder, views, folder / name)
-            for name, frozen in zip(("model", "teacher"), self._frozen(model), strict=True)
+            store_outputs(frozen, self.data, self.embedder, views, folder / str(place))
+            for place, frozen in enumerate(self._frozen(model))
         ]
 
     def batches(self, steps: range) -> Generator[Batch, None, None]:
-        teacher = self._teacher.model if self._teacher else None
-        return self.data.training_batches(self.model, steps, teacher=teacher)
+        return self.data.training_batches(self.model, steps, teachers=self._teacher_models)
 
     def before_step(self, step: int) -> bool:
         if freezing := step >= self._text_frozen_from:
@@ -271,14 +282,18 @@ class ContrastiveTask(Task):
         wanted = tokens and bool(self._token_terms)
         more = more_texts(batch, self.model.tokenizer) if tokens and self._reads else None
         random = self._random_features(batch) if tokens and self._reads_random else {}
+        pooled = {"audio_pooled": batch.audio_pooled, "text_pooled": batch.text_pooled}
+        if only := self.settings.loss.student_side:
+            # The other tower has nothing to read, and no term uses its embeddings.
+            dim = getattr(self.model, f"{other_side(only)}_tower").dim
+            pooled[f"{other_side(only)}_pooled"] = batch.audio.new_zeros(len(batch.clips), dim)
         return random | model(
             *self.inputs(batch),
             return_dict=True,
             output_tokens=wanted,
             more_texts=more,
             patches=self._patches(batch),
-            audio_pooled=batch.audio_pooled,
-            text_pooled=batch.text_pooled,
+            **pooled,
             **random,
         )
 
@@ -286,9 +301,9 @@ class ContrastiveTask(Task):
         if not self._global_terms:
             return {}
         config = self.settings.loss
-        taught = self._teacher.embed(batch.teacher) if self._teacher and batch.teacher else None
+        embeddings, similar = self._teachers.targets(batch) if self._teachers else ({}, None)
         given = outputs, batch, self._classes, self.world
-        pairs = global_pairs(*given, taught, config.multi_positive)
+        pairs = replace(global_pairs(*given, similar, config.multi_positive), **embeddings)
         terms = {term.name: term(pairs, config) for term in self._global_terms}
         if self._must_check_mlps and pairs.transformed:
             self._must_check_mlps = False
@@ -323,7 +338,11 @@ class ContrastiveTask(Task):
         return self._flops.of_step(batch)
 
     def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
-        self.outcomes = score_sets(model, sets, protocols_for(model.config))
+        paired = self._paired(sets)
+        self.outcomes = score_sets(model, paired, protocols_for(model.config)) if paired else {}
+        for data in sets if self._teachers else ():
+            outcome = self.outcomes.setdefault(data.name, Outcome())
+            self._teachers.add_agreement(model, data, outcome)
         return flat_metrics(self.outcomes)
 
     def export(self, model: Any, folder: Path, step: int) -> None:
@@ -331,24 +350,40 @@ class ContrastiveTask(Task):
         cosines = {name: (now[name] * self._landmarks[name]).sum(1).mean() for name in now}
         moved = ", ".join(f"{cosine:.3f} for {name}" for name, cosine in cosines.items())
         self.end_history(model, folder, step, moved and f"their cosine with the start is {moved}")
+        if self._teachers and (only := self.settings.loss.student_side):
+            if only == "audio":
+                model.history = as_student(model.history, audio_weights(self._teachers.models[0]))
+            measured = self._teachers.comparison(model.to(self.world.device))
+            write_text(folder.parent / STUDENT_FILE, json.dumps(measured))
         save(model, folder)
 
     def result(self, folder: RunFolder) -> dict[str, Any]:
         (saved := open_pretrained(folder.model)).read()
         records = {one["step"]: one for one in read_records(folder.results)}
-        return records.get(saved.history.stages[-1].step) or [{}, *records.values()][-1]
+        last = records.get(saved.history.stages[-1].step) or [{}, *records.values()][-1]
+        measured = folder.path / STUDENT_FILE
+        return last | (json.loads(measured.read_bytes()) if measured.exists() else {})
 
-    def _frozen(self, model: CLAP) -> tuple[Frozen, Frozen]:
-        """List the towers whose outputs can be stored: the model's, and any teacher's."""
-        tuning, both = self.settings.tuning, list[Side](["audio", "text"])
-        own = Frozen(model, [side for side in both if tuning.freezes(side)])
-        if not self._teacher:
-            return own, Frozen(model, [])
-        return own, Frozen(self._teacher.model, both, hears_effects=False, sees_stripes=False)
+    @property
+    def _teacher_models(self) -> list[CLAP]:
+        return self._teachers.models if self._teachers else []
+
+    def _paired(self, sets: Sequence[ValidationSet]) -> list[ValidationSet]:
+        """Pick the sets that have both audio and texts. A student's may have just its own side."""
+        if not self.settings.loss.student_side:
+            return [*sets]
+        return [data for data in sets if data.source.has_audio and data.has_texts]
+
+    def _frozen(self, model: CLAP) -> list[Frozen]:
+        """List the towers whose outputs can be stored: the model's, and each teacher's."""
+        sides = self._teachers.sides if self._teachers else BOTH
+        own = Frozen(model, [side for side in sides if self.settings.tuning.freezes(side)])
+        taught = partial(Frozen, sides=sides, sees_stripes=False, is_teacher=True)
+        return [own, *map(taught, self._teacher_models)]
 
     def _prepare_to_cache(self) -> None:
-        own, taught = self._frozen(self.model)
-        if not (own.sides or taught.sides):
+        own, *taught = self._frozen(self.model)
+        if not (own.sides or taught):
             raise InputError("--cache-frozen needs --freeze-audio, --freeze-text or --teacher")
         if own.sides and self._token_terms:
             name = self._token_terms[0].name
@@ -357,9 +392,8 @@ class ContrastiveTask(Task):
             )
         if "audio" in own.sides and self.settings.shortcuts.drop_tokens:
             raise InputError("--cache-frozen runs the audio tower once: give --drop-tokens 0")
-        for frozen in (own, taught):
+        for frozen in (own, *taught):
             require_cacheable(frozen, self.data)
-        self.validation = with_frozen_towers(self.validation, own.sides)
 
     def _choose_scalars(self) -> None:
         model, config = self.model, self.settings.loss
@@ -394,6 +428,8 @@ class ContrastiveTask(Task):
     def _layout(self, batch: Batch) -> Tensor | None:
         model = self.model
         if not (model.text_tower.packs and batch.caption_lengths) or batch.text_pooled is not None:
+            return None
+        if self.settings.loss.student_side == "audio":
             return None
         most, width = model.config.text_max_length, model.text_tower.row_width
         layout = lay_out(batch.caption_lengths, most, width)

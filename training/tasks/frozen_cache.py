@@ -26,8 +26,9 @@ class Frozen(NamedTuple):
 
     model: CLAP
     sides: Sequence[Side]
-    hears_effects: bool = True
     sees_stripes: bool = True
+    is_teacher: bool = False
+    """A teacher hears no effects but those of a student's views, and reads no translation."""
 
 
 def require_cacheable(frozen: Frozen, data: Data) -> None:
@@ -39,12 +40,12 @@ def require_cacheable(frozen: Frozen, data: Data) -> None:
     if "audio" not in frozen.sides:
         return
     heard = data.dataset_for(frozen.model)
-    if heard.augment.mixup:
+    if data.order.mixup:
         raise InputError("--cache-frozen cannot store --mixup's mixtures, which never repeat")
     if heard.views:
         return
     masks, front_end = heard.spec_augment, frozen.model.config.front_end
-    if frozen.hears_effects and heard.augment.changes_level:
+    if not frozen.is_teacher and heard.augment.changes_level:
         cause = "audio effects differ in each epoch: leave them out"
     elif frozen.sees_stripes and (masks.time_masks or masks.mel_masks):
         cause = "SpecAugment differs in each epoch: give --time-masks 0 --mel-masks 0"
@@ -66,7 +67,7 @@ def store_outputs(
     That is done anew at each start, from the store, so the files never outlive their inputs.
     """
     world, stored = embedder.world, {side: StoredOutputs(folder / side) for side in frozen.sides}
-    clips = data.dataset_for(frozen.model, frozen.hears_effects, frozen.sees_stripes)
+    clips = data.dataset_for(frozen.model, not frozen.is_teacher, frozen.sees_stripes)
     (own,), embedder = clips.models, embedder.storing()
     own = own._replace(reader=replace(own.reader, adds_keys=True))
     clips = replace(clips, models=[own])
@@ -77,7 +78,7 @@ def store_outputs(
             if side == "audio":
                 found = _of_audio(frozen.model, clips, some, views, embedder)
             else:
-                found = _of_captions(frozen.model, clips, some, embedder)
+                found = _of_captions(frozen, clips, some, embedder)
             world.on_main(partial(files.write, block, *found))
     return stored
 
@@ -99,11 +100,11 @@ def _of_audio(
 
 
 def _of_captions(
-    model: CLAP, clips: TrainingSet, some: range, embedder: Embedder
+    frozen: Frozen, clips: TrainingSet, some: range, embedder: Embedder
 ) -> tuple[Tensor, Tensor, Tensor]:
-    captions = [clips.captions(clip) for clip in some]
+    captions = [clips.captions(clip, frozen.is_teacher) for clip in some]
     texts = [text for own in captions for text in own]
     places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
     rows = torch.tensor([places[text] for text in texts])
     starts = torch.tensor([0, *map(len, captions)]).cumsum(0)
-    return embedder.pool_text(model, [*places]), rows, starts
+    return embedder.pool_text(frozen.model, [*places]), rows, starts

@@ -21,13 +21,14 @@ from training.data.sources.evidence import find_splits, require_training_rows, r
 from training.data.sources.folder import FOLDER_COLUMN, METADATA_FILES, SPLIT_COLUMN, Folder
 from training.data.sources.formats.rows import TABLE_SUFFIXES, table_suffix
 from training.data.sources.remote import download_shards, expand_remote
+from training.data.sources.sentences import index_sentences
 from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
 from training.data.sources.spec import SHARD_SUFFIXES, SYNTHETIC, Spec, expand, shards_in
 from training.data.sources.synthetic import Synthetic
 from training.data.sources.tables import TableFiles, read_label_names
-from training.data.table import TableSource
-from training.settings.data import DataConfig, usable_cores
+from training.data.table import ClipTable, TableSource
+from training.settings.data import DataConfig, ReadingConfig, usable_cores
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ class Catalog:
             if is_one_set and SPLIT_COLUMN not in selected:
                 _require_one_split(spec, [*map(str, paths)])
 
+        if needs.sentences and (sentences := self._sentences(spec, reading, training)):
+            source = TableSource(spec.name, sentences, needs.columns)
+            source.has_translations = True
+            return _selected(source, conditions) if conditions else source
         if table := self._table(spec, where, needs, folders):
             require_one_split(table.files)
             source = TableSource(spec.name, table.index(self.cache), needs.columns)
@@ -195,6 +200,13 @@ class Catalog:
                     found_in = paths[0] if len(paths) == 1 and folders(paths[0]).is_deep else None
         reading, conditions = spec.reading(self.config.reading), (*where, *spec.values("where"))
         return TableFiles(files, reading, conditions, needs, found_in) if files else None
+
+    def _sentences(self, spec: Spec, reading: ReadingConfig, training: bool) -> ClipTable | None:
+        is_file = table_suffix(file_name(spec.location)) in (".txt", *TABLE_SUFFIXES)
+        if not (is_file and (spec.is_path or spec.is_remote)) or re.search("[{*]", spec.location):
+            return None
+        path = self.cache.local(spec.location).absolute()
+        return index_sentences(path, reading, self.cache, unless_audio=not training)
 
     def _dataset(
         self, spec: Spec, choice: TextChoice, conditions: Sequence[Condition], training: bool

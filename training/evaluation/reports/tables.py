@@ -6,7 +6,7 @@ from typing import Any
 
 from open_clap.config import Stage
 from open_clap.messages import printable
-from open_clap.weights.history import MOVED, OF_FRAMES
+from open_clap.weights.history import AGREEMENT, MOVED, OF_FRAMES
 from training.evaluation.event_metrics import METRICS
 from training.evaluation.outcome import Classified
 from training.evaluation.reports.details import CLASS_COLUMNS, class_rows
@@ -14,6 +14,7 @@ from training.evaluation.reports.details import CLASS_COLUMNS, class_rows
 HEADLINES = (
     *("text_to_audio_R@1", "audio_to_text_R@1", "text_to_audio_mAP@10", "audio_to_text_mAP@10"),
     *("zero_shot_acc", "zero_shot_map", "acc", "map", "mauc", "frame_map", "psds1"),
+    *AGREEMENT,
 )
 OF_CLASSES = ("zero_shot_acc", "zero_shot_top5", "zero_shot_map", "acc", "map", "mauc")
 CAVEATS = {
@@ -39,11 +40,19 @@ def results_table(results: Mapping[str, Any]) -> str:
         }
         rows = _retrieval_rows(own, clips) if "text_to_audio_R@1" in own else []
         rows += [
-            [metric, _shown(own, metric)] for metric in (*OF_CLASSES, *METRICS) if metric in own
+            [metric, _shown(own, metric)]
+            for metric in (*OF_CLASSES, *METRICS, *AGREEMENT)
+            if metric in own
         ]
         notes = "".join(f", {own[key]} {text}" for key, text in CAVEATS.items() if own.get(key))
         title = f"{printable(name)} ({clips} clips{notes})"
         lines += ["", title, *(f"  {row}" for row in aligned(rows))]
+    if "student/parameters" in results:
+        rows = [["", "parameters", "inputs a second"]]
+        for name in ("student", "teacher"):
+            size, rate = results[f"{name}/parameters"], results[f"{name}/per_second"]
+            rows.append([name, f"{size:,.0f}", f"{rate:.1f}"])
+        lines += ["", *aligned(rows)]
     return "".join(f"{line}\n" for line in lines)
 
 
