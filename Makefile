@@ -8,11 +8,20 @@ DEMO_PROCESSES = $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.d
 
 install: .venv/installed
 
-# Made again by another Python, an environment would mix the two.
+# Most modules are never imported, and compiling them all would take longer than unpacking them.
+PIP := $(BIN)/python -m pip install --no-compile
+
+# Just what the product needs. Made again by another Python, an environment would mix the two.
+.venv/product: pyproject.toml setup.py
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+# Also the extras, and all that the tests and the manual need.
 .venv/installed: pyproject.toml setup.py
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[dev]"
-	touch $@
+	$(PIP) --editable ".[dev]"
+	touch $@ .venv/product
 
 # Optional, and takes a few minutes to compile.
 horovod: .venv/horovod
@@ -22,12 +31,12 @@ horovod: .venv/horovod
 	touch $@
 
 # Shows the progress and the table, without the closing line of JSON that is meant for scripts.
-demo: install
-	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(DEMO_PROCESSES) \
+demo: .venv/product
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(DEMO_PROCESSES) \
 		-m training.main --config demo 2>&1 >/dev/null
 
 # Most tests use one thread, and some only wait, so three files at once keep two cores busy.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup --no-loadscope-reorder
 test: install
 	$(PYTEST) --numprocesses 3
 

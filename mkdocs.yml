@@ -19,6 +19,8 @@ nav:
       - guides/evaluate.md
       - guides/clean.md
       - guides/find-sounds.md
+      - guides/distill.md
+      - guides/languages.md
       - guides/extend.md
       - guides/faster.md
       - guides/from-laion.md
@@ -39,6 +41,7 @@ nav:
       - api.md
       - formats.md
       - limits.md
+      - troubleshooting.md
   - The project:
       - performance.md
       - architecture.md

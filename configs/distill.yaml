@@ -2,7 +2,7 @@
 # model gets the teacher's text side.
 loss: teacher-audio
 amodel: small-cnn
-audio-width: 256
+audio-width: 128
 
 sample-rate: 32000
 clip-seconds: 5
@@ -20,13 +20,13 @@ gain-db: 8
 noise-snr-db: [15, 45]
 noise-chance: 0.3
 # These are for the student alone.
-time-masks: 2
-mel-masks: 2
+time-masks: 1
+mel-masks: 1
 
 global-batch-size: 32
-epochs: 10
+epochs: 15
 optimizer: muon
-lr: 2e-3
+lr: 5e-3
 warmup: 50
 max-warmup-share: 0.5
 wd: 0.1
@@ -34,7 +34,7 @@ beta2: 0.98
 grad-clip-norm: 1
 
 log-every: 100
-val-frequency: 2
-save-frequency: 2
+val-frequency: 3
+save-frequency: 3
 keep-checkpoints: 2
 report-to: tensorboard

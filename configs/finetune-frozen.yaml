@@ -11,8 +11,8 @@ mel-masks: 0
 
 # So that the model keeps what it knew.
 freeze-text-side: true
-anchor: 4
-general-negatives: 0.2
+anchor: 3
+general-negatives: 0.15
 # The text side cannot learn that a label means its captions, so the clips learn both.
 label-captions: true
 

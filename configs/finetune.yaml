@@ -5,20 +5,27 @@ pretrained: laion/clap-htsat-fused
 # So that the model keeps what it knew.
 freeze-text-side: true
 frozen-dropout: false
-anchor: 20
+anchor: 10
 general-negatives: 0.2
 # The text side cannot learn that a label means its captions, so the clips learn both.
 label-captions: true
 
-batch-size: 32
-epochs: 10
+# In so short a run, these would cost much of what there is to learn.
+time-masks: 0
+mel-masks: 0
+drop-path: 0
+
+batch-size: 16
+epochs: 5
 # The anchor needs these to undo what the first steps forget.
-min-steps: 120
+min-steps: 160
 # The anchor holds just the projection, so the tower's rate is low, and halves with each layer down.
+# The first eight layers would hardly move, and would take most of the memory.
+freeze-audio-layers: 8
 lr: 2e-5
 groups:
   audio: {layer-decay: 0.5}
-  projections: {lr: 5e-4}
+  projections: {lr: 1e-3}
 warmup: 20
 max-warmup-share: 0.5
 wd: 0.01

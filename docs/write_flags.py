@@ -7,7 +7,8 @@ from typing import Any
 
 from open_clap.errors import choices_of, flag
 from training.cli import data, evaluate, train
-from training.settings.flags import IN_BULK, PRETRAINING, SCORING
+from training.settings.flags import IN_BULK, LAION_TITLE, PRETRAINING, SCORING, USUAL, USUAL_TITLE
+from training.settings.laion import ITS_OWN
 from training.settings.schema import NESTED, TYPES, descriptions, is_switch, sections, takes_several
 
 COMMANDS: dict[str, Container[str]] = {
@@ -28,8 +29,8 @@ HEAD = """\
 <!-- Written by `make docs`, from the docstrings of the settings. -->
 
 Each is also a key in a [config](training.md#settings), without its leading dashes. The defaults are
-those of `train`. A command's `--help-all` shows its own defaults, and the few flags that
-are not settings, such as `--config` and `--shard-size`.
+those of `train`, or of `probe` for its own flags. A command's `--help-all` shows its own defaults,
+and the few flags that are not settings, such as `--config` and `--shard-size`.
 """
 COLUMNS = "| Flag | Default | Meaning | Commands |\n|---|---|---|---|\n"
 # Or Markdown would take them for markup.
@@ -37,15 +38,23 @@ CODE_LIKE = r"`[^`]*`|--[a-z][a-z0-9-]*|\S*[<>*|]\S*(?<![.,;])"
 
 
 def flag_reference() -> str:
-    parts = [HEAD]
+    settings = {one.name: (section, one) for section in sections() for one in fields(section)}
+    titles = {USUAL_TITLE: [*USUAL]}
     for section in sections():
-        rows = (_row(section, one) for one in fields(section) if one.name in TYPES)
-        parts.append(f"## {_marked(section.__doc__ or '')}\n\n{COLUMNS}{''.join(rows)}")
+        own = (one.name for one in fields(section) if one.name in TYPES)
+        titles[section.__doc__ or ""] = [name for name in own if name not in {*USUAL, *ITS_OWN}]
+    titles[LAION_TITLE] = [name for name in settings if name in ITS_OWN]
+    parts = [HEAD]
+    for title, names in titles.items():
+        if rows := "".join(_row(*settings[name]) for name in names):
+            parts.append(f"## {_marked(title)}\n\n{COLUMNS}{rows}")
     return "\n".join(parts)
 
 
 def _row(section: type, setting: Field[Any]) -> str:
     name, default = setting.name, setting.default
+    if name not in PRETRAINING:
+        default = train.probe_defaults({}).get(name, default)
     if name in NESTED:
         usage, default = f"{name}:", None
     elif is_switch(name):

@@ -24,5 +24,5 @@ class SharedPrototypes(nn.Module):
 
 if __name__ == "__main__":
     losses = ["infonce", {"class": SharedPrototypes, "weight": 0.3, "count": 16, "dim": 128}]
-    data = {"train_data": "train.csv", "val_data": "test.csv"}
+    data = {"train_data": "samples/train.csv", "val_data": "samples/test.csv"}
     Trainer("fast", **data, losses=losses, output="runs/prototypes").fit()

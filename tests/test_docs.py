@@ -1,5 +1,6 @@
 """The README's and the guides' commands run as written, and the site builds."""
 
+import csv
 import json
 import re
 import runpy
@@ -7,100 +8,120 @@ import shutil
 import subprocess
 import sys
 from itertools import pairwise
+from pathlib import Path
 from unittest.mock import patch
+from zipfile import ZipFile
 
 import pytest
 
 import open_clap
 from open_clap.errors import flag
 from tests.support import readme
-from tests.support.models import FUSED, tiny_model, tiny_roberta
+from tests.support.models import FUSED, tiny_model
 from tests.support.ranks import spawn
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, snapshot
+from training.cli.main import call
 from training.settings.config_file import read_config_file
 from training.settings.schema import NESTED, TYPES
 
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *GUIDES]
-SHORTER = ["--max-steps=2", "--global-batch-size=4", "--report-to=none"]
-
-
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    """A folder with the files that the pages name. Tests add a tiny "published" model."""
-    readme.write_inputs(tmp_path)
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
+SHORTER = ["--max-steps=2", "--global-batch-size=4", "--report-to=none", "--workers=0"]
+# In place of published weights and full-size towers.
+TINY = {
+    "distill": "--min-views=40",
+    "distill-text": "--tmodel=text-transformer --text-depth=1",
+    "htsat-tiny-roberta": "--amodel=small-cnn --audio-width=8 --tmodel=text-transformer",
+}
 
 
 def run(words):
-    """Start what a shell would, but from a process that has done the imports."""
-    if words[0] == "open-clap":
-        is_long = words[1] == "train" and "finetune" in words
-        return spawn(words[1:] + SHORTER * is_long, module="open_clap")
+    """Do what a shell would, at a small size. Only torchrun's commands get processes."""
     processes = int(words[words.index("--nproc-per-node") + 1]) if words[0] == "torchrun" else 1
-    module, *arguments = words[words.index("-m") + 1 :]
-    if module == "training.main":
+    name, *arguments = words[words.index("-m") + 1 :] if processes > 1 else words[1:]
+    if name in ("train", "training.main", "download"):
         pairs = pairwise(["", *arguments])
-        arguments = [two[1] for two in pairs if not {*two} & {"--epochs", "--batch-size"}] + SHORTER
-    return spawn(arguments, processes, module)
-
-
-def run_script(words):
-    def shortened(name):
-        return read_config_file(name) | {"max_steps": 2}
-
-    with patch("training.settings.flags.read_config_file", shortened), patch("sys.argv", words):
-        runpy.run_path(words[0], run_name="__main__")
+        arguments = [two[1] for two in pairs if "--batch-size" not in two] + SHORTER
+        arguments += [flag for word in words for flag in TINY.get(word, "").split()]
+    if processes > 1:
+        return json.loads(spawn(arguments, processes, name).stdout)
+    # A model of random weights is sure of nothing.
+    return call(name, [re.sub(r"score>[\d.]+", "score>-1", one) for one in arguments], name)
 
 
 def follow(page):
     """Return the commands' results. The tests of SLURM submit the README's sbatch line."""
+
+    def shortened(name):
+        return read_config_file(name) | {"max_steps": 2}
+
     results = {}
     for words in readme.commands(page):
         if words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
-        elif words[0] == "python" and words[1].endswith(".py"):
-            run_script(words[1:])
+        elif "examples/get_samples.py" in words:
+            readme.write_inputs(Path.cwd())
+        elif words[0] == "python":
+            with patch("training.settings.flags.read_config_file", shortened):
+                readme.run_script(words[1:])
         elif words[0] == "sbatch":
             script = next(word for word in words if word.endswith(".sbatch"))
             assert (ROOT / script).is_file()
-            results |= json.loads(
-                run(["python", "-m", "training.main", *words[words.index(script) + 1 :]]).stdout
-            )
-        elif words[0] not in ("source", "export", "scancel", "pip"):
-            ended = run(words)
-            assert "Warning" not in ended.stderr, ended.stderr
-            results |= json.loads(ended.stdout)
+            results |= run(["open-clap", "train", *words[words.index(script) + 1 :]])
+        elif words[0] != "source":
+            results |= run(words)
     return results
 
 
-def test_the_readmes_commands_run_in_turn(home):
-    towers = {"amodel": "HTSAT-nano", "tmodel": tiny_roberta(home / "roberta")}
-    open_clap.save(tiny_model(**towers, text_pooling="pooler"), home / FUSED)
+def test_the_readme_and_then_each_guide_run_in_one_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    open_clap.save(tiny_model(), FUSED)
     results = follow(readme.TEXT)
     assert {"test/zero_shot_acc", "test/text_to_audio_R@1", "test/acc"} <= results.keys()
-    assert len(results["results"]) == 2 and "model.safetensors" in results["files"]
-
     exec("".join(readme.blocks("python")), names := {})
     assert (names["audio"].shape, names["text"].shape) == ((2, 16), (1, 16))
     assert sum(names["chances"].values()) == pytest.approx(1)
 
-
-@pytest.mark.parametrize("guide", GUIDES, ids=lambda page: page.stem)
-def test_a_guides_commands_run_in_turn(home, guide):
-    text = guide.read_text(encoding="utf-8")
-    open_clap.save(tiny_model(), home / FUSED)
-    if guide.stem == "evaluate":
-        open_clap.save(tiny_model(), home / "runs/tuned")
-    results, names = follow(text), {}
+    samples, outputs = snapshot(Path("samples")), []
+    listed = dict.fromkeys(re.findall(r"\((docs/guides/.*)\) \|", readme.TEXT))
+    assert sorted(ROOT / one for one in listed) == GUIDES
     examples = [path.read_text() for path in ROOT.glob("examples/*.py")]
-    for code in readme.blocks("python", text):
-        if not any(code in example for example in examples):
-            exec(code, names)
-    outputs = re.findall(r"--(?:output|logs) (\S+)", "".join(readme.blocks("sh", text)))
-    assert results and outputs and all((home / one).exists() for one in outputs)
+    for text in ((ROOT / one).read_text(encoding="utf-8") for one in listed):
+        assert follow(text)
+        for code in readme.blocks("python", text):
+            if not any(code in example for example in examples):
+                exec(code, {})
+        outputs += re.findall(r"--output (\S+)", "".join(readme.blocks("sh", text)))
+    assert all(Path(one).exists() for one in outputs) and len({*outputs}) == len(outputs)
+    assert snapshot(Path("samples")) == samples
+
+
+def test_the_samples_are_the_same_from_the_archives_and_from_a_folder(
+    recordings, server, tmp_path, monkeypatch
+):
+    with (recordings / "esc10/all.csv").open() as file:
+        rows = [*csv.DictReader(file)]
+    labels = [*dict.fromkeys(row["label"] for row in rows)]
+    with ZipFile(tmp_path / "a.zip", "w") as archive:
+        for row in rows:
+            name = f"ESC-10-a/{labels.index(row['label']) + 1:03} - Class/{Path(row['audio']).name}"
+            archive.write(recordings / "esc10" / row["audio"], name)
+        for path in recordings.glob("fsdd/audio/*"):
+            archive.write(path, f"digits-b/recordings/{path.name}")
+    with (tmp_path / "train.csv").open("w") as file:
+        captions = (recordings / "captions/audiocaps.txt").read_text().splitlines()
+        csv.writer(file).writerows([("audiocap_id", "caption"), *enumerate(captions)])
+    script, found = runpy.run_path(ROOT / "examples/get_samples.py"), []
+    script["main"].__globals__["DOWNLOADS"] = [f"{server.url}/{x}" for x in ("a.zip", "train.csv")]
+    for source in ([], [f"--from={recordings}"]):
+        (folder := tmp_path / str(len(source))).mkdir()
+        monkeypatch.chdir(folder)
+        monkeypatch.setattr("sys.argv", ["", "--per-class=3", *source])
+        script["main"]()
+        found.append({path: path.read_bytes() for path in Path("samples").rglob("*.*")})
+    assert found[0] == found[1] and b"Piczak" in found[0][Path("samples/CREDITS.md")]
+    assert len(found[0][Path("samples/general.csv")].splitlines()) == 1 + 30
 
 
 def test_the_generated_pages_are_up_to_date():

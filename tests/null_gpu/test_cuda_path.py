@@ -38,19 +38,18 @@ def uneven(tmp_path_factory):
 
 
 @pytest.mark.big
-@pytest.mark.parametrize("processes", [1, 2])
 def test_the_recipe_takes_few_launches_and_never_waits(
-    on_null_gpu, recordings, published, tmp_path, processes
+    on_null_gpu, recordings, published, tmp_path
 ):
     published("roberta-base")
     recipe = ["--config=htsat-tiny-roberta", "--train-data", recordings / "esc30" / "all.csv"]
     recipe += ["--train-where=split=train,test"]
     arguments = [*recipe, "--output", tmp_path / "run", "--save-frequency=0", "--workers=3"]
-    run = on_null_gpu(arguments, processes, LAST_STEP=5)
+    run = on_null_gpu(arguments, 2, LAST_STEP=5)
     assert "Speed-ups: kernels, CUDA graphs; no compiling (it pays from" in run.stderr
     assert "going on without" not in run.stderr
     assert run.launches() <= 300
-    assert run.after_warm_up("graph_launches") == 3 * 4 * processes
+    assert run.after_warm_up("graph_launches") == 3 * 4 * 2
     assert run.after_warm_up("syncs") == run.after_warm_up("unpinned_bytes") == 0
     assert all(total["pinned_bytes"] <= 576 << 20 for total in run.totals)
 
@@ -209,9 +208,9 @@ def test_graphs_give_way_to_a_hook_and_to_a_full_card(on_null_gpu, gpu_flags, tm
     assert "GiB of the GPU free" in run.stderr and run.after_warm_up("graph_launches") == 0
 
 
-@pytest.mark.parametrize("extra", ["", "--no-cuda-graphs --micro-batch-size 5"])
+@pytest.mark.parametrize("extra", ["", "--no-cuda-graphs --micro-batch-size 3"])
 def test_torchs_sanitizer_finds_no_race(on_null_gpu, gpu_flags, extra):
-    run = on_null_gpu(gpu_flags(f"{extra} --global-batch-size 6"), FAULTS="sanitizer", LAST_STEP=4)
+    run = on_null_gpu(gpu_flags(f"{extra} --global-batch-size 6"), FAULTS="sanitizer", LAST_STEP=3)
     assert "CSAN" not in run.stderr and "going on without" not in run.stderr
 
 

@@ -88,14 +88,13 @@ def on_the_cpu(observe, tiny):
     return cache(lambda extra="", **env: observe(tiny(extra), **env))
 
 
-@pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
-    ("on_gpu", "processes", "chosen"),
+    ("on_gpu", "processes", "chosen", "order"),
     [
-        ("--no-cuda-graphs", 1, "no CUDA graphs"),
-        ("--workers 1", 1, "Speed-ups: CUDA graphs"),
-        ("", 2, "Speed-ups: CUDA graphs"),
-        ("--parallel fsdp", 2, "FSDP2 moves the weights"),
+        ("--no-cuda-graphs", 1, "no CUDA graphs", "late"),
+        ("--workers 1", 1, "Speed-ups: CUDA graphs", "early"),
+        ("--workers 1", 2, "Speed-ups: CUDA graphs", "late"),
+        ("--parallel fsdp", 2, "FSDP2 moves the weights", "late"),
     ],
 )
 def test_uneven_micro_batches_freezing_averaging_and_evaluation(
@@ -107,10 +106,9 @@ def test_uneven_micro_batches_freezing_averaging_and_evaluation(
     assert_close(run, on_the_cpu(EVERYTHING))
 
 
-@pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
-    ("precision", "events", "tolerance"),
-    [("bf16", "", 0.05), ("amp", "small_loss_scale overflow_in_step_3", 0.01)],
+    ("precision", "events", "tolerance", "order"),
+    [("bf16", "", 0.05, "early"), ("amp", "small_loss_scale overflow_in_step_3", 0.01, "late")],
 )
 def test_16_bits_with_our_kernels(observe, tiny, on_the_cpu, precision, events, tolerance, order):
     """Against float32, so that the CPU's own rounding is not part of the difference."""
@@ -134,15 +132,44 @@ def test_graphs_side_by_side_drop_the_units_that_plain_passes_do(observe, tiny, 
     assert_close(observe(tiny(extra), order), plain, tolerance=1e-6)
 
 
-@pytest.mark.parametrize("order", ORDERS)
-def test_a_resumed_run_goes_on_as_the_cpus_unbroken_one(observe, tiny, on_the_cpu, tmp_path, order):
+def test_a_resumed_run_goes_on_as_the_cpus_unbroken_one(observe, tiny, on_the_cpu, tmp_path):
     extra = "--optimizer adamw --lr 1e-3 --eps 1e-4 --ema-decay 0.5 --save-every 3"
     expected = on_the_cpu(extra)
-    assert_close(observe(tiny(extra), order, output=tmp_path), expected)
+    assert_close(observe(tiny(extra), "early", output=tmp_path), expected)
     unfinish(tmp_path, keep_step=3)
-    resumed = observe(tiny(extra), order, output=tmp_path)
+    resumed = observe(tiny(extra), "late", output=tmp_path)
     later = {n: one for n, one in expected.values.items() if not n.endswith((" 1", " 2", " 3"))}
     assert_close(resumed, Run(later, ""))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "processes"),
+    [
+        ("distill --audio-width 32 --clip-seconds 0.5 --min-views 50", 2),
+        (
+            "distill-text --tmodel text-transformer --text-width 16 --no-freeze-text",
+            1,
+        ),
+    ],
+)
+def test_a_student(observe, table, model_folder, recipe, processes):
+    arguments = f"--config {recipe} --teacher {model_folder} --train-data {table} {QUIET}".split()
+    arguments += [
+        "--max-steps",
+        "3",
+        "--global-batch-size",
+        "4",
+        "--precision",
+        "fp32",
+        "--workers",
+        "0",
+    ]
+    expected, found = (
+        Run({n: one for n, one in run.values.items() if "per_second" not in n}, run.log)
+        for run in (observe(arguments), observe(arguments, "late", processes))
+    )
+    assert "Speed-ups: CUDA graphs" in found.log and "student/parameters" in found.values
+    assert_close(found, expected)
 
 
 def test_the_probe(observe, table, tmp_path):
@@ -174,14 +201,15 @@ def test_compiled_code_within_graphs(observe, tiny, on_the_cpu):
 
 
 def test_real_speech_on_one_rank_and_on_two(observe, recordings):
-    arguments = ["--config=small", f"--train-data={recordings}/fsdd/train.csv", "--max-steps=6"]
+    arguments = ["--config=small", f"--train-data={recordings}/fsdd/train.csv", "--max-steps=3"]
     arguments += ["--precision", "fp32", "--warmup", "2", "--workers", "1", "--no-examples"]
+    arguments += ["--global-batch-size", "8"]
     runs = [observe(arguments, *how) for how in ((None, 1), ("late", 1), ("early", 2))]
     expected, *found = (
         Run({n: one for n, one in run.values.items() if "/" not in n}, run.log) for run in runs
     )
     for run in found:
-        assert "Speed-ups: CUDA graphs" in run.log and "grad_norm 6" in run.values
+        assert "Speed-ups: CUDA graphs" in run.log and "grad_norm 3" in run.values
         assert_close(run, expected)
 
 

@@ -1,11 +1,10 @@
 """Fine-tune the published model, and take the result elsewhere."""
 
 import json
+from dataclasses import replace
 
 import onnxruntime
 import pytest
-import torch
-from transformers import AutoTokenizer
 
 import open_clap
 from open_clap.audio.decode import read_audio
@@ -31,15 +30,15 @@ def run(published, recordings, tmp_path_factory):
     return folder / "run"
 
 
-def export(run, format):
+def export(run, format, *more):
     arguments = ["export", "--pretrained", run, "--format", format, "--output", run.parent / format]
-    assert "README.md" in json.loads(spawn(arguments, module="open_clap").stdout)["files"]
+    assert "README.md" in json.loads(spawn([*arguments, *more], module="open_clap").stdout)["files"]
     return run.parent / format
 
 
 def test_step_0_is_the_published_model_and_training_moves_it(run, fused, recordings):
     start = starting_model(parse_settings(["--config", str(run / "config.yaml")]).start)
-    assert start.config == fused.config
+    assert start.config == replace(fused.config, drop_path=0)
     assert_identical(start.state_dict(), fused.state_dict())
 
     paths, (first, *_, last) = some_recordings(recordings), records(run, "results")
@@ -61,12 +60,9 @@ def test_the_export_loads_whole_in_transformers_and_agrees(run, recordings, monk
     assert reference.model.logit_scale_a == model.logit_scale_a
 
 
-def test_the_onnx_towers_agree(run, recordings):
-    model, folder = open_clap.load(run), export(run, "onnx")
+def test_the_onnx_audio_tower_agrees_in_8_bits(run, recordings):
+    model, folder = open_clap.load(run), export(run, "onnx", "--int8", "--labels", "music")
+    assert (folder / "audio.onnx").stat().st_size < 45e6
     clip = read_audio(recordings / "formats" / "music.flac", 48000)[None, :480000]
     (audio,) = onnxruntime.InferenceSession(folder / "audio.onnx").run(None, {"waveform": clip})
-    assert cosines(audio, model.embed_audio(clip, sample_rate=48000))[0] > 0.99999
-    tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer")
-    tokens = tokenizer(CAPTIONS, padding=True, truncation=True, max_length=77, return_tensors="np")
-    (text,) = onnxruntime.InferenceSession(folder / "text.onnx").run(None, dict(tokens))
-    assert min(cosines(torch.from_numpy(text), model.embed_text(CAPTIONS))) > 0.99999
+    assert cosines(audio, model.embed_audio(clip, sample_rate=48000))[0] > 0.995

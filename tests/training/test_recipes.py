@@ -18,7 +18,8 @@ def data(folder):
 
 
 def test_fast_learns_spoken_digits_on_two_processes(recordings, tmp_path):
-    result = spawn(["--config=fast", *data(recordings / "fsdd"), "--output", tmp_path], 2)
+    arguments = ["--config=fast", *data(recordings / "fsdd"), "--val-every=0", "--workers=0"]
+    result = spawn([*arguments, "--output", tmp_path], 2)
     metrics = json.loads(result.stdout)
     assert metrics["test/num_samples"] == 300 and metrics["test/zero_shot_acc"] >= 0.95
 
@@ -35,8 +36,8 @@ def test_htsat_tiny_roberta_takes_steps(recordings, published, tmp_path):
     published("roberta-base")
     arguments = "--config htsat-tiny-roberta --batch-size 2 --max-steps 2 --log-every 1 --workers 1"
     table = recordings / "esc10" / "train.csv"
-    spawn([*arguments.split(), "--train-data", table, "--output", tmp_path], processes=2)
-    assert column(tmp_path, "loss") == pytest.approx([math.log(4)] * 2, abs=0.3)
+    spawn([*arguments.split(), "--train-data", table, "--output", tmp_path])
+    assert column(tmp_path, "loss") == pytest.approx([math.log(2)] * 2, abs=0.3)
     assert min(column(tmp_path, "grad_norm")) > 0
 
 

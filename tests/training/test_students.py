@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import open_clap
 from open_clap import InputError, Library
+from open_clap.config import TrainingNotes
 from tests.support.gradients_of_methods import first_gradient
 from tests.support.models import TINY_FLAGS, tiny_model
 from tests.support.ranks import spawn
@@ -41,7 +42,8 @@ def teacher(table, tmp_path_factory):
     """It has learned to tell the three kinds of tone apart."""
     rows = (line.split(",") for line in table.read_text().splitlines())
     (labels := table.with_name("labels.csv")).write_text("".join(f"{a},{b}\n" for a, _, b in rows))
-    extra = "--max-steps 40 --lr 3e-3 --prompt {} --time-masks 0 --mel-masks 0 --gain-db 8"
+    extra = "--max-steps 60 --lr 0.01 --prompt {} --time-masks 0 --mel-masks 0 --gain-db 8"
+    extra += " --projection linear --optimizer muon --loss multi-positive --save-frequency 0"
     train(labels, folder := tmp_path_factory.mktemp("teacher") / "run", f"{extra} --log-every 50")
     return folder
 
@@ -152,7 +154,8 @@ def translations(tmp_path_factory):
 
 
 def test_a_text_student_learns_translations(teacher, translations, table, tmp_path):
-    extra = f"--no-freeze-text --max-steps 60 --val-frequency 0 --save-frequency 0 --lr 0.01 --val-data {table} {translations}"
+    extra = "--no-freeze-text --max-steps 60 --val-frequency 0 --save-frequency 0 --lr 0.01"
+    extra += f" --optimizer muon --log-every 50 --val-data {table} {translations}"
     result = distil(TEXT, teacher, translations, tmp_path / "run", extra)
     assert_identical(side(tmp_path / "run", "audio_"), side(teacher, "audio_"))
     assert result["translations/teacher_text_R@1"] == 1 and "sounds/zero_shot_acc" in result
@@ -186,6 +189,15 @@ def test_files_of_sentences(teacher, tmp_path, name, content, expected):
     assert [data.sources[0].annotations(row).captions for row in range(2)] == expected
     read = {bytes(row[1:-1]).decode() for one in batches for row in _rows(one.teachers[0])}
     assert read == {first for first, *_ in expected}
+
+
+def test_the_commonest_words_are_taught_as_labels(translations, tmp_path):
+    (model := tiny_model()).notes = TrainingNotes(prompts=("I hear {}.",))
+    open_clap.save(model, tmp_path / "teacher")
+    data = prepare(arguments(TEXT, tmp_path / "teacher", translations, "unused", "--no-eval"))[2]
+    taught = {tuple(data.sources[1].annotations(row).captions) for row in range(8)}
+    words = [*" ".join(GERMAN).split(), "middle tone", "high whistle"]
+    assert taught == {(f"I hear {one}.", one) for one in words}
 
 
 def _rows(batch):

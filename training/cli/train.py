@@ -58,14 +58,14 @@ def probe(spelling: str, argv: list[str]) -> dict[str, Any]:
     embedded once, and the head takes 1500 steps of 240 clips. `open-clap classify` uses it.
     """
     settings, every_checkpoint = parse_evaluation(
-        spelling, argv, getdoc(probe), PROBE, find_placement().rank, _probe_defaults, FOR_A_PROBE
+        spelling, argv, getdoc(probe), PROBE, find_placement().rank, probe_defaults, FOR_A_PROBE
     )
     from training.jobs.probe import run_probes
 
     return run_probes(settings, every_checkpoint)
 
 
-def _probe_defaults(given: Layer) -> Layer:
+def probe_defaults(given: Layer) -> Layer:
     frozen = given.get("lp_freeze")
     augmented = any(given.get(name) for name in ("mixup", "gain_db", "noise_snr_db", "cache_views"))
     chosen: dict[str, Any] = ON_FEATURES if frozen and not augmented else ON_AUDIO

@@ -162,6 +162,16 @@ class ClipReader:
             Recording.in_memory(effect(self._whole(item, clip))), self.front_end, places
         )
 
+    def remembered(self, key: bytes, make: Callable[[], Samples]) -> Samples:
+        """Get made-up audio at the model's rate, from the cache if that has it under `key`."""
+        cache, rate = self.cache, self.front_end.sample_rate
+        entry = cache and cache.entry(Excerpt(file=key, name=""), rate)
+        if not (decoded := cache and entry and cache.read(entry)):
+            decoded = Decoded(resample(*make(), rate), rate)
+            if cache and entry and not cache.is_full:
+                cache.write(entry, decoded)
+        return Samples(decoded.samples, rate)
+
     def stack(self, clips: Sequence[Clip], empty: Empty = torch.empty) -> dict[str, Any]:
         """The fields of a `Batch` that hold its audio."""
         fields: dict[str, Any] = {"keys": tuple(map(clip_key, clips))} if self.adds_keys else {}

@@ -23,6 +23,7 @@ from open_clap.io.cache import name_of, stamp_of_files
 from open_clap.io.store import Store, key_of
 from open_clap.io.urls import redacted
 from open_clap.model import CLAP, Side
+from open_clap.weights.locate import open_pretrained
 from training.data.audio_cache import AudioCache, open_audio_cache
 from training.data.augment.effects import Effects
 from training.data.augment.events import check_times, lacks_events
@@ -48,6 +49,7 @@ from training.data.source import (
 from training.data.sources.cache import IndexCache, counted
 from training.data.sources.catalog import Catalog
 from training.data.sources.selection import Exclusions
+from training.data.sources.sentences import label_phrases
 from training.data.sources.spec import training_specs, validation_specs
 from training.data.sources.stream import Stream, fetching_ahead
 from training.data.stored_outputs import StoredOutputs
@@ -220,6 +222,8 @@ class Data:
             self._hold_out()
         self.clips = sum(map(len, self.sources))
         """How many distinct ones there are to train on."""
+        if only == "text":
+            self._add_phrases(open_pretrained(settings.loss.teacher[0]).notes.prompts)
         if config.min_views and self.clips < config.min_views:
             crop = settings.model.front_end.clip_seconds
             lengths = [self._seconds(source) / crop for source in self.sources]
@@ -240,6 +244,14 @@ class Data:
                 self.sources[place] = Subset(
                     source, np.setdiff1d(np.arange(len(source)), held.rows)
                 )
+
+    def _add_phrases(self, prompts: Sequence[str]) -> None:
+        if phrases := label_phrases(self.sources, prompts):
+            # Where the sources have weights, it gets the share that it would have without them.
+            weight = sum(one or 1 for one in self._weights) * len(phrases) / self.clips
+            self._weights.append(weight if any(self._weights) else None)
+            self.sources.append(phrases)
+            self._locations.append(phrases.name)
 
     def _seconds(self, source: Source) -> NDArray[np.float32]:
         """Return each clip's length. One whose header does not say counts as a model's clip."""

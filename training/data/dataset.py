@@ -347,7 +347,7 @@ class TrainingSet:
         source, index, view = self.sources[which], clip - self._starts[which], slot.epoch
         view %= self.views or 1
         if self.view_maker:
-            item = self._view(self.view_maker, source, index, view, random)
+            item = self._view(self.view_maker, which, clip, view, random)
         else:
             item = source.draw(index, random, reader)
 
@@ -386,16 +386,23 @@ class TrainingSet:
         return TrainingSample(which, clip, item, audio, places, *said, stripes, swapped, events)
 
     def _view(
-        self, maker: ViewMaker, source: Source, index: int, view: int, random: np.random.RandomState
+        self, maker: ViewMaker, which: int, clip: int, view: int, random: np.random.RandomState
     ) -> Item:
         """Make the audio that all the models hear. A stored view is the same in any slot."""
+        source, index = self.sources[which], clip - self._starts[which]
         if self.views:
             random = random_for(self.seed, Use.SHARED_VIEWS, *source.repeat_of(index), view)
         item = source.draw(index, random, maker.reader)
         if source.has_events:
             item = item._replace(annotations=Annotations(self._texts(item.annotations)))
         item = self._with_labels_heard(item, random.rand(), maker.reader)
-        return maker.view(item, source, index, random)
+        make = partial(maker.view, item, source, index, random)
+        if len(self.models) == 1 or "audio" not in self.models[1].stored:
+            return item._replace(audio=make())
+        # The teacher's output changes with any file or effect that the view is made from.
+        output = self.models[1].stored["audio"].read(clip, view, item.file_name).numpy()
+        key = key_of(output, np.array([self.seed, clip, view]))
+        return item._replace(audio=self.models[0].reader.remembered(key, make))
 
     def _with_labels_heard(self, item: Item, place: float, reader: ClipReader) -> Item:
         """Crop a clip whose labels have times, and keep those that are heard, without the times."""

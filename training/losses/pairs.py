@@ -84,7 +84,7 @@ class Pairs:
     teacher: Embeddings | None = None
     """Under `--teacher`: rows whose products are the teachers' mean cosines, and their scale."""
     teacher_audio: Tensor | None = None
-    """(own rows, the teacher's dim): the first teacher's embeddings, like `teacher_text`."""
+    """(global batch, the teacher's dim): the first teacher's embeddings, like `teacher_text`."""
     teacher_text: Tensor | None = None
     partners: Tensor | None = None
     """(global batch,), under mixup: the row whose clip is mixed into each."""
@@ -180,9 +180,14 @@ def global_pairs(
     classes: Callable[[], Classes],
     world: World,
     teacher: Sequence[Tensor] | None,
+    taught: Mapping[str, Tensor],
     masks_repeats: bool,
 ) -> Pairs:
-    """Gather all ranks' embeddings from the model's named outputs. Called on every rank."""
+    """Gather all ranks' embeddings from the model's named outputs. Called on every rank.
+
+    Args:
+        teacher, taught: this rank's rows of `Pairs.teacher`, and of its other fields by name.
+    """
     size, annotations = len(batch.clips), BatchAnnotations(batch, classes, world)
 
     def gathered(audio: Tensor, text: Tensor, scale: Tensor) -> Embeddings:
@@ -194,6 +199,7 @@ def global_pairs(
         given["transformed"] = gathered(*(outputs[name] for name in TRANSFORMED))
     if teacher:
         given["teacher"] = gathered(*teacher)
+    given |= {name: _all_gather(rows, world) for name, rows in taught.items()}
     if batch.partner_offsets is not None:
         offsets = _all_gather(batch.partner_offsets, world)
         given["partners"] = offsets + torch.arange(len(offsets), device=offsets.device)

@@ -18,15 +18,32 @@ from training.optim.precision import Precision
 from training.settings.installation import shipped_folder
 from training.settings.methods import LossConfig
 
-
-def match_audio(pairs: Pairs, config: LossConfig) -> Tensor:
-    """One minus the cosine between a clip's embedding and the teacher's (Paissan et al., 2024)."""
-    return 1 - (pairs.embeddings.audio[pairs.own] * pairs.teacher_audio).sum(1)
+CONTRAST_SCALE = 20
 
 
-def match_text(pairs: Pairs, config: LossConfig) -> Tensor:
+def match_audio(pairs: Pairs, config: LossConfig, contrast: float = 0.2) -> Tensor:
+    """One minus the cosine between a clip's embedding and the teacher's (Paissan et al., 2024).
+
+    With a weight of `contrast`, the embedding must also pick out the teacher's from the batch, as
+    that itself would (Yang et al., 2024). Without this, a student is slow to leave their mean.
+    """
+    return _match(pairs.embeddings.audio, pairs.teacher_audio, pairs, contrast)
+
+
+def match_text(pairs: Pairs, config: LossConfig, contrast: float = 0.0) -> Tensor:
     """The same for each caption. Of a translation, the teacher has read the original."""
-    return 1 - (pairs.embeddings.text[pairs.own] * pairs.teacher_text).sum(1)
+    return _match(pairs.embeddings.text, pairs.teacher_text, pairs, contrast)
+
+
+def _match(own: Tensor, taught: Tensor | None, pairs: Pairs, contrast: float) -> Tensor:
+    assert taught is not None
+
+    def score(rows: slice, _: slice) -> Tensor:
+        logits, targets = (CONTRAST_SCALE * one[rows] @ taught.T for one in (own, taught))
+        return F.cross_entropy(logits, targets.softmax(1), reduction="none")
+
+    distance = 1 - (own[pairs.own] * taught[pairs.own]).sum(1)
+    return distance + contrast * pairs.in_tiles(score) if contrast else distance
 
 
 class AveragedTower:

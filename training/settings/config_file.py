@@ -224,7 +224,11 @@ FORMER_DEFAULTS: dict[str, Any] = {
 _UNANCHORED = {"anchor": 0.0, "general_negatives": 0.0, "freeze_text_side": False}
 _UNANCHORED |= {"label_captions": False}
 FORMER_CONFIGS: dict[str, dict[str, Any]] = {
-    "finetune": {**_UNANCHORED, "lr": 1e-5, "epochs": 10, "groups": {}, "frozen_dropout": True},
+    "finetune": {
+        **_UNANCHORED,
+        **{"lr": 1e-5, "epochs": 10, "batch_size": 32, "groups": {}},
+        **{"frozen_dropout": True, "freeze_audio_layers": 0, "time_masks": 2, "mel_masks": 2},
+    },
     "finetune-frozen": {
         **_UNANCHORED,
         **{"lr": 1e-3, "epochs": 60, "val_frequency": 20, "save_frequency": 20},
@@ -237,6 +241,14 @@ LIFTED_BY = {
     "anchor": ("amodel", "pretrained_audio", "skip_mismatch"),
     "general_negatives": _NEW_TEXT,
     "freeze_text_side": (*_NEW_TEXT, "freeze_text_layers", "freeze_text_after", "lora_towers"),
+    "freeze_audio_layers": (
+        "amodel",
+        "pretrained_audio",
+        "skip_mismatch",
+        "pretrained",
+        "freeze_audio",
+        "lora_rank",
+    ),
     "groups": ("split_opt", "layer_decay", "amodel", "pretrained_audio"),
 }
 
@@ -298,7 +310,7 @@ def earlier_defaults(given: Layer, shipped: str | None = None) -> dict[str, Any]
             )
             if has_saved and FORMER_DEFAULTS.keys().isdisjoint(recorded):
                 former = FORMER_DEFAULTS | FORMER_CONFIGS.get(shipped or "", {})
-                return former | {"text_max_length": recorded["text_max_length"]}
+                return former | {name: recorded[name] for name in ("text_max_length", "drop_path")}
     return {}
 
 

@@ -22,7 +22,7 @@ from training.settings.config_file import (
 )
 from training.settings.data import LayoutConfig
 from training.settings.evaluation import ProbeConfig
-from training.settings.laion import SETTINGS, add_laion_flags, translate
+from training.settings.laion import ITS_OWN, SETTINGS, add_laion_flags, translate
 from training.settings.methods import student_side_in
 from training.settings.parser import Parser
 from training.settings.schema import (
@@ -44,9 +44,13 @@ from training.settings.sections import PRETRAINED, BulkSettings, Settings
 
 PRETRAINING = TYPES.keys() - names_in(ProbeConfig) - {"truncate_dim"}
 USUAL = (
-    *("train_data", "val_data", "audio_root", "output", "pretrained", "lp_freeze", "lp_loss"),
-    *("batch_size", "epochs", "lr", "micro_batch_size", "precision", "workers", "prompt"),
+    *("train_data", "val_data", "output", "pretrained", "teacher"),
+    *("audio_root", "caption_column", "label_column", "prompt", "lp_freeze", "lp_loss"),
+    *("batch_size", "global_batch_size", "micro_batch_size", "epochs", "max_steps", "lr", "warmup"),
+    *("precision", "workers", "seed", "report_to"),
 )
+"""What help shows first: twenty flags of training, and two of the probe."""
+USUAL_TITLE, LAION_TITLE = "What most runs need", "For LAION-CLAP's scripts"
 
 
 def parse_settings(
@@ -176,10 +180,11 @@ def _add_flags(parser: Parser, names: Container[str], defaults: Layer, shows_all
         "--config",
         help=f"A YAML file whose keys are flags' names, or one of {', '.join(shipped_configs())}.",
     )
-    usual = parser.add_argument_group("What most runs need")
+    usual = parser.add_argument_group(USUAL_TITLE)
     groups = {section: parser.add_argument_group(section.__doc__) for section in sections()}
+    for_laion = parser.add_argument_group(LAION_TITLE)
     settings = [(section, setting) for section in groups for setting in fields(section)]
-    places = {name: place for place, name in enumerate(() if shows_all else USUAL)}
+    places = {name: place for place, name in enumerate(USUAL)}
     for section, setting in sorted(settings, key=lambda one: places.get(one[1].name, len(USUAL))):
         name, text = setting.name, argparse.SUPPRESS
         is_own = name in names and name not in NESTED
@@ -187,7 +192,7 @@ def _add_flags(parser: Parser, names: Container[str], defaults: Layer, shows_all
             shown = _default(defaults.get(name, setting.default))
             text = f"{descriptions(section)[name]}{shown}".replace("%", "%%")
         if is_own or name in SETTINGS:
-            group = usual if name in places else groups[section]
+            group = usual if name in places else for_laion if name in ITS_OWN else groups[section]
             group.add_argument(flag(name), help=text, **_form(setting))
     add_laion_flags(parser)
 

@@ -54,6 +54,12 @@ SETTINGS = {
     *("report_to", "wandb_notes", "wandb_id", "val_frequency", "eval", "mixup", "horovod"),
     *("lp_mlp", "lp_freeze", "lp_act", "lp_loss", "lp_metrics", "lp_lr"),
 }
+# Of those, the ones that nobody else needs, which help lists apart.
+ITS_OWN = {
+    *("datasetpath", "datasetnames", "datasetinfos", "full_train_dataset", "exclude_eval_dataset"),
+    *("remotedata", "text_augment_selection", "data_truncating", "force_quick_gelu", "kappa"),
+    *(*SPLIT_FLAGS, "split_opt", "clap_mlploss", "save_most_recent", "copy_codebase"),
+}
 HIDDEN = argparse.SUPPRESS
 
 

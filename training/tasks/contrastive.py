@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -303,7 +303,7 @@ class ContrastiveTask(Task):
         config = self.settings.loss
         embeddings, similar = self._teachers.targets(batch) if self._teachers else ({}, None)
         given = outputs, batch, self._classes, self.world
-        pairs = replace(global_pairs(*given, similar, config.multi_positive), **embeddings)
+        pairs = global_pairs(*given, similar, embeddings, config.multi_positive)
         terms = {term.name: term(pairs, config) for term in self._global_terms}
         if self._must_check_mlps and pairs.transformed:
             self._must_check_mlps = False

@@ -77,13 +77,14 @@ def test_a_frame_head_is_left_out_only_if_asked_and_all_else_comes_back(
     [
         {},
         {"amodel": "PANN-6", "tmodel": "transformer", "tokenizer": "bytes"},
-        {"amodel": "openai/whisper-tiny", "fft_samples": 400},
+        {"amodel": "openai/whisper-tiny", "fft_samples": 400, "text_pooling": "pooler"},
     ],
-    ids=["from scratch", "PANN and CLIP", "Whisper"],
+    ids=["from scratch", "PANN and CLIP", "Whisper and RoBERTa"],
 )
-def test_onnx_agrees_at_other_sizes(published, tmp_path, changes):
+def test_onnx_agrees_at_other_sizes(published, roberta, tmp_path, changes):
     if "/" in changes.get("amodel", ""):
         published(changes["amodel"])
+        changes = changes | {"tmodel": roberta}
     model = unsettle(tiny_model(**changes))
     export_model(model, tmp_path / "out", "onnx")
     for private in (ROOT, sys.prefix, '.py"', "return self."):
@@ -142,6 +143,10 @@ def test_onnx_keeps_fusion_and_the_frame_head(tmp_path):
         expected = model.embed_audio([*waveform], sample_rate=16000)
         found = run_graph(out / "audio.onnx", waveform=waveform)
         torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+    run, mixed = open_clap.load(out), [waveform[0], waveform[1, :5000]]
+    found, expected = (one.embed_audio(mixed, sample_rate=16000) for one in (run, model))
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(run.embed_text(CAPTIONS), model.embed_text(CAPTIONS))
 
     waveform, text = 0.1 * torch.randn(1, 16000), model.embed_text("rain")
     frames = run_graph(out / "frames.onnx", waveform=waveform, lengths=torch.tensor([16000]))

@@ -104,8 +104,10 @@ def expected(kinds, tmp_path_factory):
     return {n: fit(kinds["plain"], tmp_path_factory.mktemp("run"), n) for n in (1, 2)}
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.parametrize("kind", KINDS)
+# Only where ranks share a copy of the audio does their number matter to a source.
+@pytest.mark.parametrize(
+    ("kind", "processes"), [(kind, 2 if kind in ("kaldi", "tar.gz", "s3") else 1) for kind in KINDS]
+)
 def test_a_run_equals_that_on_plain_files_also_when_resumed(
     kinds, expected, tmp_path, kind, processes
 ):

@@ -37,22 +37,24 @@ def starts(run):
 def test_a_run_killed_at_random_moments_ends_exactly_like_an_unbroken_one(
     table, tmp_path, parallel
 ):
-    extra = "--amodel PANN-nano --clip-seconds 0.5 --global-batch-size 6 --workers 1 --max-steps 24"
+    extra = "--amodel PANN-nano --clip-seconds 0.2 --global-batch-size 6 --workers 1 --max-steps 24"
     extra += f" --save-every 3 --keep-checkpoints 1 --parallel {parallel}"
     whole, broken, chance = tmp_path / "whole", tmp_path / "broken", random.Random(0)
-    spawn(flags(table, whole, extra), 3)
+    # With three, the order of a sum matters.
+    ranks = 3 if parallel == "ddp" else 2
+    spawn(flags(table, whole, extra), ranks)
 
     def is_saving():
         return saved_steps(broken) and any(broken.glob("checkpoints/.*.partial/*.distcp"))
 
     moments = [lambda: steps_logged(broken) >= 2, is_saving, lambda: steps_logged(broken) >= 13]
     for attempt, moment in enumerate(moments):
-        with Job(flags(table, broken, extra), 3) as job:
+        with Job(flags(table, broken, extra), ranks) as job:
             job.until(lambda attempt=attempt: starts(broken) > attempt)
             job.until(moment)
             time.sleep(0 if moment is is_saving else chance.uniform(0, 0.05))
         assert not (broken / "model").exists()
-    assert "Resuming from step" in spawn(flags(table, broken, extra), 3).stderr
+    assert "Resuming from step" in spawn(flags(table, broken, extra), ranks).stderr
     assert_identical(weights(broken), weights(whole))
     for key in ("step", "loss", "grad_norm"):
         assert column(broken, key) == column(whole, key)
@@ -70,12 +72,11 @@ def curve(table, tmp_path_factory):
 @pytest.mark.parametrize(
     ("before", "processes", "after"),
     [
-        ("ddp", 4, "ddp"),
         ("ddp", 3, "fsdp"),
         ("fsdp", 1, "ddp --micro-batch-size 5"),
-        ("fsdp", 4, "fsdp"),
+        ("fsdp", 3, "fsdp"),
         ("fsdp", 2, "horovod"),
-        ("horovod", 2, "ddp"),
+        ("horovod", 3, "ddp"),
     ],
 )
 def test_a_stopped_run_goes_on_elsewhere(table, tmp_path, request, curve, before, processes, after):

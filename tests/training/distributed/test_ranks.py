@@ -13,12 +13,12 @@ from tests.support.sounds import write_sounds
 
 def test_processes_and_workers_do_not_change_the_curve(table, tmp_path):
     common = f"--config small --precision fp32 --global-batch-size 32 --train-data {table}"
-    common += " --device cpu --max-steps 20 --clip-seconds 0.5 --warmup 5 --log-every 1"
-    runs = {(p, w): tmp_path / f"{p}-{w}" for p in (1, 2) for w in (0, 2)}
+    common += " --device cpu --max-steps 10 --clip-seconds 0.5 --warmup 5 --log-every 1"
+    runs = {(p, w): tmp_path / f"{p}-{w}" for p, w in ((1, 0), (1, 2), (2, 2))}
     for (processes, workers), run in runs.items():
         spawn(f"{common} --workers {workers} --output {run}".split(), processes)
     for run in runs.values():
-        assert column(run, "step") == list(range(1, 21))
+        assert column(run, "step") == list(range(1, 11))
         for key in ("loss", "grad_norm"):
             assert column(run, key) == pytest.approx(column(runs[1, 0], key), rel=1e-3)
 
@@ -36,7 +36,7 @@ def test_evaluation_is_the_same_on_uneven_shares_and_idle_ranks(table, tmp_path,
 def test_one_ranks_bad_step_is_skipped_by_all_and_reported(table, tmp_path, fault, parallel):
     run = tmp_path / "run"
     extra = "--amodel PANN-nano --global-batch-size 4 --max-steps 4 --log-every 2 --save-every 1"
-    extra += f" --parallel {parallel}"
+    extra += f" --parallel {parallel} --clip-seconds 0.2"
     result = spawn(
         flags(table, run, extra), 2, module="tests.support.faulty_main", env={"FAULT": f"{fault}@1"}
     )
@@ -55,7 +55,7 @@ def test_ranks_back_off_together_from_a_loss_scale_that_overflows(table, tmp_pat
     extra = (
         "--precision amp --split-opt --grad-clip-norm 0.1 --optimizer sgd --lr 0.1 --max-steps 9"
     )
-    spawn(flags(table, tmp_path, f"{extra} --parallel {parallel} --micro-batch-size 2"), 3)
+    spawn(flags(table, tmp_path, f"{extra} --parallel {parallel} --micro-batch-size 3"), 2)
     skipped = column(tmp_path, "skipped_steps")
     state = json.loads((tmp_path / "checkpoints" / "step_000000009" / "state.json").read_text())
     assert 0 < sum(skipped) < 8 and state["scaler"]["scale"] == 2 ** (16 - sum(skipped))

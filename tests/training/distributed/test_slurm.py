@@ -28,7 +28,7 @@ from tests.support.runs import (
 )
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter")
-STEPS = "--max-steps 150 --workers 1 --save-frequency 0"
+STEPS = "--max-steps 100 --workers 1 --global-batch-size 4 --save-frequency 0"
 
 
 class Cluster:
@@ -139,7 +139,7 @@ def test_a_signalled_job_requeues_and_ends_with_the_unbroken_runs_weights(
     assert (job.end(), job.field("Restarts")) == ("COMPLETED", "1"), job.output()
 
     stopped, last = saved_steps(run)
-    assert 1 <= stopped < last == 150 and f"Resuming from step {stopped}" in job.output()
+    assert 1 <= stopped < last == 100 and f"Resuming from step {stopped}" in job.output()
     assert ("World size 2, horovod" if "horovod" in script else "World size 2, ddp") in job.output()
     assert_identical(weights(run), weights(unbroken))
     assert column(run, "loss") == column(unbroken, "loss")

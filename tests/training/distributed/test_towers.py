@@ -36,7 +36,7 @@ def test_every_fusion_trains_while_a_rank_has_no_long_clip(tmp_path):
         write_wav(tmp_path / f"{clip}.wav", tone(300 + 400 * clip, seconds, 8000), 8000)
     cases = [
         flags(table, "unused", f"{LOOP} --amodel {amodel} --enable-fusion --fusion-type {kind}")
-        for amodel in ("HTSAT-nano", "PANN-6")
+        for amodel in ("HTSAT-nano", "PANN-nano")
         for kind in FUSION_TYPES
     ]
     for first, second in assert_all_train(cases, tmp_path):

@@ -46,6 +46,7 @@ def trained(table, sets, tmp_path_factory):
 def test_results_do_not_depend_on_the_processes(trained, table, sets, tmp_path, command, extra):
     arguments = f"--pretrained {trained} --val-data {sets} --eval-batch-size 3 {extra}"
     arguments += f" --train-data {table}" * (command == "linear_probe")
+    arguments += " --workers 0 --bootstrap 20"
     one, three = (run(command, f"{arguments} --output {tmp_path}/{n}", n) for n in (1, 3))
     assert [one[key] for key in ("odd/num_samples", "odd/num_bad", "pair/num_samples")] == [
         10,

@@ -72,6 +72,7 @@ def test_a_resume_is_exact_with_every_method_on(table, tmp_path, parallel):
     extra = f"--parallel {parallel} --max-steps 8 --save-every 3 --freeze-text-after 1 --mixup"
     extra += " --ema-decay 0.9 --weight-noise 1e-3 --gradient-noise 1e-6 --optimizer muon"
     extra += f" --gain-db 3 --noise-snr-db 20 --multi-positive --val-data {table} --val-every 5"
+    extra += " --bootstrap 0 --clip-seconds 0.3"
     spawn(flags(table, whole := tmp_path / "whole", extra), processes=2)
     for lost in (["8"], ["8", "6"]):
         resumed = shutil.copytree(whole, tmp_path / str(len(lost)))

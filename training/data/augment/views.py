@@ -32,8 +32,10 @@ class ViewMaker:
     has_captions: bool
     """If so, a view must keep to its caption, and is neither cut shorter nor mixed."""
 
-    def view(self, item: Item, source: Source, index: int, random: np.random.RandomState) -> Item:
-        """Return a clip of `source` with its audio changed. Only `random` decides how."""
+    def view(
+        self, item: Item, source: Source, index: int, random: np.random.RandomState
+    ) -> Samples:
+        """Make a view of `item`, which is a clip of `source`. Only `random` decides how."""
         config, framing = self.effects.config, self.reader.front_end
         waveform = self._crop(item, random)
         if config.mixup and not self.has_captions and random.rand() < MIX_CHANCE:
@@ -47,7 +49,7 @@ class ViewMaker:
             waveform = self.effects.apply(waveform, framing.sample_rate, random)
         waveform = waveform[: framing.clip_samples]
         waveform = with_gain_and_noise(Clip(waveform, len(waveform)), config, random).audio
-        return item._replace(audio=Samples(waveform.numpy(), framing.sample_rate))
+        return Samples(waveform.numpy(), framing.sample_rate)
 
     def _crop(self, item: Item, random: np.random.RandomState) -> Tensor:
         waveform = self.reader.read(item, [random.rand()]).in_floats().audio

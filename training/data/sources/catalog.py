@@ -21,7 +21,7 @@ from training.data.sources.evidence import find_splits, require_training_rows, r
 from training.data.sources.folder import FOLDER_COLUMN, METADATA_FILES, SPLIT_COLUMN, Folder
 from training.data.sources.formats.rows import TABLE_SUFFIXES, table_suffix
 from training.data.sources.remote import download_shards, expand_remote
-from training.data.sources.sentences import index_sentences
+from training.data.sources.sentences import as_sentences, index_sentences
 from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
 from training.data.sources.spec import SHARD_SUFFIXES, SYNTHETIC, Spec, expand, shards_in
@@ -75,8 +75,7 @@ class Catalog:
                 _require_one_split(spec, [*map(str, paths)])
 
         if needs.sentences and (sentences := self._sentences(spec, reading, training)):
-            source = TableSource(spec.name, sentences, needs.columns)
-            source.has_translations = True
+            source = as_sentences(spec.name, sentences, needs.columns)
             return _selected(source, conditions) if conditions else source
         if table := self._table(spec, where, needs, folders):
             require_one_split(table.files)

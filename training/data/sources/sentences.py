@@ -1,17 +1,20 @@
 """Convert a file of sentences, with any translations, into a clip table that has no audio."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
+from open_clap.config import fill_prompts
 from open_clap.errors import AudioError
-from training.data.source import Reading, cell_text, tidy_texts
+from training.data.source import Reading, Source, cell_text, tidy_texts
 from training.data.sources.cache import IndexCache, Watch
 from training.data.sources.formats.cells import PROBLEM, Row
 from training.data.sources.formats.rows import TABLE_SUFFIXES, open_rows, table_suffix
 from training.data.sources.formats.text import open_text
-from training.data.table import ClipRow, ClipTable, Omitted, build_table
+from training.data.table import ClipRow, ClipTable, Omitted, TableSource, build_table
 from training.settings.data import ReadingConfig
 
 TEXT = r"(?:caption|sentence|text)"
@@ -24,6 +27,7 @@ LANGUAGES = (
 CODE = r"(?!id$|no$)[a-z]{2}(?:[_-](?:[a-z]{2}|han[st]))?"
 TRANSLATION = rf"(?:{TEXT}[ _-])?(?:{CODE}|{LANGUAGES})|translat.*|target|non[ _-]english"
 AUDIO = r"audio.*|file.*|path|wav"
+MOST_PHRASES, SENTENCES_FOR_A_PHRASE = 1500, 5
 
 
 def index_sentences(
@@ -99,3 +103,29 @@ def _entries(path: Path, config: ReadingConfig, columns: Sequence[str]) -> Itera
             yield ClipRow(str(number), str(path), 0, number, path.name, captions=texts, cells=cells)
         except AudioError as error:
             yield Omitted(f"{path}, {place}: {error}")
+
+
+def label_phrases(sources: Sequence[Source], prompts: Sequence[str]) -> Source | None:
+    """Make a source of the commonest words and pairs of words, if there are enough sentences.
+
+    The teacher reads each in its prompt, and the student also reads it bare. So a label in any
+    language needs no prompt, which would have to be in that language too.
+    """
+    counts = Counter[str]()
+    for about in (about for source in sources for about in source.some_annotations()):
+        words = re.findall(r"[^\W\d_]+", "".join(about.captions[:1]).lower())
+        counts.update(word for word in words if len(word) > 2)
+        # Shorter words are mostly articles and the like.
+        counts.update(" ".join(two) for two in pairwise(words) if min(map(len, two)) > 3)
+    most = min(MOST_PHRASES, sum(map(len, sources)) // SENTENCES_FOR_A_PHRASE)
+    rows = [
+        ClipRow(phrase, "phrases", 0, number, captions=[fill_prompts(prompts, phrase)[0], phrase])
+        for number, (phrase, _) in enumerate(counts.most_common(most))
+    ]
+    return as_sentences("phrases", build_table(rows, merge=False)) if rows else None
+
+
+def as_sentences(name: str, table: ClipTable, columns: Sequence[str] = ()) -> TableSource:
+    source = TableSource(name, table, columns)
+    source.has_translations = True
+    return source
