@@ -155,11 +155,14 @@ def copies(esc10: Path, output: Path) -> dict[str, Any]:
 
 
 def growth(*_: Path) -> dict[str, Any]:
-    """Time the fingerprints and the search alone, for clips of one second of noise."""
+    """Time the fingerprints and the search alone, for clips of one second of noise.
+
+    The small set is timed five times before the large one and five times after, as speeds drift.
+    """
     # The first call imports SciPy.
     fingerprint(Recording.in_memory(torch.zeros(1)))
-    seconds = {}
-    for count in (1000, 10_000):
+    seconds: dict[int, list[float]] = {1000: [], 10_000: []}
+    for count in (*[1000] * 5, 10_000, *[1000] * 5):
         started, random = time.process_time(), np.random.default_rng(0)
         clips = (random.standard_normal(RATE, np.float32) for _ in range(count))
         prints = [fingerprint(Recording.in_memory(clip)) for clip in clips]
@@ -167,8 +170,8 @@ def growth(*_: Path) -> dict[str, Any]:
         keys = sort_hashes((one.peaks for one in prints), sum(len(x.peaks) for x in prints), starts)
         originals = Originals(prints.__getitem__, starts, keys)
         assert not any(map(originals.find, prints, range(count)))
-        seconds[str(count)] = time.process_time() - started
-    return {"seconds_by_clips": seconds}
+        seconds[count].append(time.process_time() - started)
+    return {"seconds_by_clips": {str(count): np.mean(some) for count, some in seconds.items()}}
 
 
 def memory(_: Path, output: Path) -> dict[str, Any]:

@@ -28,8 +28,8 @@ from open_clap.weights.onnx_import import DESCRIPTION_FILE, FORMAT_VERSION, LABE
 
 MIN_COSINE = 0.9999
 
-# Smaller tensors would save next to nothing in 8 bits.
-LEAST_QUANTIZED = 4096
+# Smaller tensors save next to nothing, and the exporter would turn them back into floats.
+LEAST_QUANTIZED = 8193
 
 USAGE = """Each graph gives float32 embeddings (batch, {dim}) of unit length.
 

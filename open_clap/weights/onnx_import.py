@@ -43,7 +43,9 @@ def open_onnx(name: str, folder: Path) -> Pretrained:
         raise
     except DAMAGE as error:
         raise InputError(f"cannot read {path} ({error!r}): export the model again") from error
-    outer, notes = replace(config, frame_head=False), unpack_notes(about, name)
+    # The graphs need none of the code of a user's own towers.
+    towers: dict = {key: vars(config)[key].rpartition(":")[2] for key in ("amodel", "tmodel")}
+    outer, notes = replace(config, frame_head=False, **towers), unpack_notes(about, name)
     if config.fusion:
         whole: dict = {"clip_seconds": max(LONGEST_FUSED_SECONDS, config.front_end.clip_seconds)}
         framing = replace(
@@ -84,6 +86,8 @@ def _text_side(folder: Path, config: ModelConfig) -> tuple[Tower, Tokenizer]:
 
 class _Session(nn.Module):
     """One graph. Its file's hash stands for its weights, in the store and in results."""
+
+    sha256: Tensor
 
     def __init__(self, path: Path) -> None:
         super().__init__()

@@ -27,11 +27,12 @@ from tests.support.runs import (
     weights,
 )
 from tests.support.sounds import PITCHES, tone, write_sounds
+from tests.support.sources import write_tar
 from training import evaluate_model
 from training.cli.main import call
 from training.settings.flags import parse_settings
 
-AUDIO = "--config distill --audio-width 64 --clip-seconds 0.8 --sample-rate 8000 --fmax 4000"
+AUDIO = "--config distill --audio-width 32 --clip-seconds 0.8 --sample-rate 8000 --fmax 4000"
 AUDIO += " --fft-samples 256 --hop-samples 160 --mels 32 --min-views 60"
 TEXT = "--config distill-text --tmodel text-transformer --text-width 16 --text-depth 1"
 GERMAN = {"low hum": "tiefes Brummen", "middle tone": "mittlerer Ton", "high whistle": "Pfeifen"}
@@ -67,6 +68,7 @@ def distil(*given):
 def student(teacher, unlabelled, tmp_path_factory):
     folder = tmp_path_factory.mktemp("student") / "run"
     extra = "--max-steps 40 --val-frequency 0 --save-frequency 0 --log-every 50 --mel-masks 0"
+    extra += " --audio-width 64"
     return folder, distil(AUDIO, teacher, unlabelled, folder, extra)
 
 
@@ -145,6 +147,15 @@ def test_a_student_resumes_exactly_and_views_are_made_once(
     assert clips_run["clips"] == 60 + 2 * timed
 
 
+def test_remote_shards_with_no_captions_teach_as_they_stream(teacher, unlabelled, server, tmp_path):
+    clips = [(path.name, path.read_bytes()) for path in sorted(unlabelled.glob("*.wav"))]
+    for number in range(3):
+        write_tar(tmp_path / f"{number}.tar", clips[number::3])
+    extra = "--no-cache-frozen --min-views none --train-num-samples 42 --max-steps 3"
+    distil(AUDIO, teacher, f"{server.url}/{{0..2}}.tar", tmp_path / "run", extra)
+    assert sum(column(tmp_path / "run", "bad_clips")) == 0 < column(tmp_path / "run", "loss")[-1]
+
+
 @pytest.fixture(scope="module")
 def translations(tmp_path_factory):
     path = tmp_path_factory.mktemp("texts") / "translations.csv"
@@ -154,7 +165,7 @@ def translations(tmp_path_factory):
 
 
 def test_a_text_student_learns_translations(teacher, translations, table, tmp_path):
-    extra = "--no-freeze-text --max-steps 60 --val-frequency 0 --save-frequency 0 --lr 0.01"
+    extra = "--no-freeze-text --max-steps 100 --val-frequency 0 --save-frequency 0 --lr 0.01"
     extra += f" --optimizer muon --log-every 50 --val-data {table} {translations}"
     result = distil(TEXT, teacher, translations, tmp_path / "run", extra)
     assert_identical(side(tmp_path / "run", "audio_"), side(teacher, "audio_"))
@@ -250,12 +261,15 @@ def test_two_ranks_give_the_gradient_of_one(teacher, model_folder, table, tmp_pa
     torch.testing.assert_close(torch.load(tmp_path / "seen"), expected, atol=1e-5, rtol=1e-4)
 
 
-def test_the_audio_tower_of_trained_weights_can_be_swapped(tone_finder, table, tmp_path):
-    given = f"--pretrained {tone_finder} --amodel small-cnn --audio-width 32 --freeze-text-side"
-    pretrain(parse_settings(f"{given} {QUICK} --train-data {table} --output {tmp_path}".split()))
-    model = open_clap.load(tmp_path)
+def test_the_audio_tower_of_trained_weights_can_be_swapped(table, tmp_path):
+    start, run = tmp_path / "start", tmp_path / "run"
+    open_clap.save(tiny_model(frame_head=True), start / "model")
+    given = f"--pretrained {start} --amodel small-cnn --audio-width 8 --freeze-text-side"
+    given += f" {QUICK} --max-steps 1 --clip-seconds 1 --train-data {table} --output {run}"
+    pretrain(parse_settings(given.split()))
+    model = open_clap.load(run)
     assert model.config.front_end.sample_rate == 48000 and not model.frame_head
-    assert_identical(side(tmp_path, "text_"), side(tone_finder, "text_"))
+    assert_identical(side(run, "text_"), side(start, "text_"))
 
 
 @pytest.mark.parametrize(
@@ -279,7 +293,7 @@ def test_an_int8_export_with_labels_is_small_and_is_scored(student, table, tmp_p
     call("export", [f"--pretrained={student[0]}", *given], "")
     tensors = onnx.load(folder / "audio.onnx").graph.initializer
     in_8_bits = sum(np.prod(one.dims) for one in tensors if one.data_type == onnx.TensorProto.INT8)
-    assert in_8_bits > 0.8 * student[1]["student/parameters"]
+    assert in_8_bits > 0.7 * student[1]["student/parameters"]
     assert not (folder / "text.onnx").exists()
 
     model, known = open_clap.load(student[0]), json.loads((folder / "labels.json").read_text())

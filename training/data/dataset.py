@@ -357,7 +357,7 @@ class TrainingSet:
             places = random_for(self.seed, Use.VIEWS, clip, view).rand(CROPS).tolist()
         whole, models, events = item.annotations, self.models, None
         if self.only == "text":
-            audio = []
+            audio = list[Clip]()
         elif whole.events is not None and (source.has_events or not self.follows_times):
             item, audio, events = self._read_with_events(item, places[0])
         else:

@@ -214,9 +214,7 @@ class ContrastiveTask(Task):
 
     def metric_keys(self) -> list[str]:
         keys = metric_keys(self._paired(self.validation), self.detects(self.settings))
-        for data in self.validation if self._teachers else ():
-            keys += [f"{data.name}/{metric}" for metric in self._teachers.metrics(data)]
-        return keys
+        return keys + (self._teachers.metric_keys(self.validation) if self._teachers else [])
 
     def describe(self, folder: Path) -> None:
         describe(self.model, folder)
@@ -340,9 +338,9 @@ class ContrastiveTask(Task):
     def evaluate(self, model: Any, sets: Sequence[ValidationSet]) -> dict[str, float]:
         paired = self._paired(sets)
         self.outcomes = score_sets(model, paired, protocols_for(model.config)) if paired else {}
-        for data in sets if self._teachers else ():
-            outcome = self.outcomes.setdefault(data.name, Outcome())
-            self._teachers.add_agreement(model, data, outcome)
+        if teachers := self._teachers:
+            for data in sets:
+                teachers.add_agreement(model, data, self.outcomes.setdefault(data.name, Outcome()))
         return flat_metrics(self.outcomes)
 
     def export(self, model: Any, folder: Path, step: int) -> None:

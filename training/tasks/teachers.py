@@ -80,11 +80,10 @@ class Teachers:
         root = math.sqrt(len(self.models))
         return first, (audio / root, text / root, scale.expand(len(batch.clips), 1))
 
-    def metrics(self, data: ValidationSet) -> list[str]:
-        """List what `add_agreement` reports for a set."""
-        return [
-            f"teacher_{side}_{one}" for side in self._sides_in(data) for one in ("cosine", "R@1")
-        ]
+    def metric_keys(self, sets: Sequence[ValidationSet]) -> list[str]:
+        """List what `add_agreement` reports for these sets."""
+        names = [f"{data.name}/teacher_{side}" for data in sets for side in self._sides_in(data)]
+        return [f"{name}_{metric}" for name in names for metric in ("cosine", "R@1")]
 
     def add_agreement(self, student: CLAP, data: ValidationSet, outcome: Outcome) -> None:
         """Compare the student's embeddings of a set with the teacher's. Called on every rank.

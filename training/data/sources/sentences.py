@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from open_clap.config import fill_prompts
 from open_clap.errors import AudioError
@@ -67,16 +68,16 @@ def _columns(names: Sequence[str], config: ReadingConfig) -> list[str]:
     return [first[0], *others] if first and (others or is_named) and len(given) < 2 else []
 
 
-def _rows(path: Path, config: ReadingConfig) -> Iterator[tuple[str, Row]]:
+def _rows(path: Path, config: ReadingConfig) -> Iterator[tuple[str, dict[str, Any]]]:
     def is_header(names: Sequence[str]) -> bool:
         return bool(_columns(names, config))
 
     with open_rows(path, is_header, config.columns, config.sheet) as (columns, rows, unit):
         for number, row in rows:
             # Hugging Face keeps all of a sentence's languages in one cell.
-            inner = row.pop("translation") if isinstance(row.get("translation"), dict) else {}
-            kept = [name for name in columns if not (inner and name == "translation")]
-            yield f"{unit} {number}", dict.fromkeys(kept) | row | inner
+            cells = dict.fromkeys(columns) | {**row}
+            inner = cells.pop("translation") if isinstance(row.get("translation"), dict) else None
+            yield f"{unit} {number}", cells | (inner or {})
 
 
 def _texts(
