@@ -5,8 +5,8 @@ pretrained: laion/clap-htsat-fused
 # So that the model keeps what it knew.
 freeze-text-side: true
 frozen-dropout: false
-anchor: 10
-general-negatives: 0.2
+anchor: 3
+general-negatives: 0.15
 # The text side cannot learn that a label means its captions, so the clips learn both.
 label-captions: true
 
@@ -18,14 +18,16 @@ drop-path: 0
 batch-size: 16
 epochs: 5
 # The anchor needs these to undo what the first steps forget.
-min-steps: 160
+min-steps: 400
 # The anchor holds just the projection, so the tower's rate is low, and halves with each layer down.
 # The first eight layers would hardly move, and would take most of the memory.
 freeze-audio-layers: 8
-lr: 2e-5
+lr: 1e-5
 groups:
-  audio: {layer-decay: 0.5}
-  projections: {lr: 1e-3}
+  # Until the projection fits, the tower's quickest gain is to make all the new clips alike.
+  audio: {layer-decay: 0.5, warmup: 200, max-warmup-share: 0.5}
+  projections: {lr: 3e-3}
+  scales: {lr: 3e-3}
 warmup: 20
 max-warmup-share: 0.5
 wd: 0.01

@@ -96,7 +96,8 @@ class RunMonitor:
             callbacks.listen("on_step", lambda *_: advance())
         self._health = HealthMeter(state.world, settings.data, task.data.clips_to_judge_by)
         self._sources = SourceMeter(task.data.source_names, state.world)
-        self._throughput = ThroughputMeter(state.world, state.precision.dtype, task.data.workers)
+        workers = None if settings.runs_towers_once else task.data.workers
+        self._throughput = ThroughputMeter(state.world, state.precision.dtype, workers)
         self.stopwatch = self._throughput.stopwatch
 
     def is_over(self) -> bool:

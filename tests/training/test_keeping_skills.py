@@ -151,6 +151,13 @@ def test_a_side_that_the_flags_replace_is_not_held(model_folder, given, terms, t
     assert settings.tuning.freeze_text_side == text_is_frozen
 
 
+@pytest.mark.parametrize(("steps", "of_the_tower"), [(60, 30), (1000, 200)])
+def test_the_tower_warms_up_later_than_its_projection(model_folder, steps, of_the_tower):
+    optim = parse_settings(f"--config finetune --pretrained {model_folder}".split()).optim
+    found = [optim.of_group(name).warmup_steps(steps) for name in ("projections", "audio")]
+    assert found == [20, of_the_tower]
+
+
 def test_a_clip_with_a_caption_learns_its_label_too(table):
     state, batches, data = prepare(flags(table, "unused", "--label-captions --prompt {}"))
     assert data.dataset_for(state.task.model).captions(0) == ["take 0 of a low hum", "low hum"]

@@ -152,7 +152,9 @@ class _Calls(Dataset):
 
     def __getitem__(self, plan: Any) -> Any:
         try:
-            return self.function(plan)
+            # The caller's autocast is for its model. A forked worker inherits it too.
+            with torch.autocast("cpu", enabled=False):
+                return self.function(plan)
         except InputError as error:
             # Raised in a worker, it would come back with a traceback in its message.
             return error

@@ -106,6 +106,9 @@ def _scale(run: History) -> Iterator[str]:
 
 
 def _starving(run: History) -> Iterator[str]:
+    hears_nothing = run.settings.get("freeze_audio") or run.settings.get("loss") == "teacher-text"
+    if run.settings.get("cache_frozen") and hears_nothing:
+        return
     if (waits := _recent(run, "data_wait")) and fmean(waits) > STARVED_SHARE:
         yield (
             f"The device is starved: {fmean(waits):.0%} of the time goes on waiting for data. "

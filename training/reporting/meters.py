@@ -159,7 +159,8 @@ class Stopwatch:
 class ThroughputMeter:
     """Measures how fast training goes, and says what to do if the loader holds it back."""
 
-    def __init__(self, world: World, dtype: torch.dtype, workers: int) -> None:
+    def __init__(self, world: World, dtype: torch.dtype, workers: int | None) -> None:
+        """`workers` is None if nothing is decoded, so that there is nothing to remedy."""
         self.stopwatch = Stopwatch(device := world.device)
         self._workers, self._world = workers, world
         self._peak = peak_flops(device, dtype)
@@ -188,7 +189,7 @@ class ThroughputMeter:
 
     def _judge(self, seconds: float, share: float) -> None:
         self._laps += 1
-        if self._laps == 1 or self._warned:
+        if self._laps == 1 or self._warned or self._workers is None:
             return
         self._seconds, self._waited = self._seconds + seconds, self._waited + share * seconds
         if self._seconds >= JUDGED_SECONDS:

@@ -12,7 +12,7 @@ SPLIT = ("lr", "wd", "beta1", "beta2", "eps", "momentum")
 OF_A_GROUP = (
     *SPLIT,
     *("optimizer", "muon_momentum", "layer_decay"),
-    *("warmup", "schedule", "decay_steps", "decay_factor"),
+    *("warmup", "max_warmup_share", "schedule", "decay_steps", "decay_factor"),
 )
 SPLIT_FLAGS = tuple(f"{name}_{group}" for name in SPLIT for group in ("pretrained", "new"))
 

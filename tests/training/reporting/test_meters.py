@@ -29,10 +29,12 @@ def test_flops_are_those_worked_out_by_hand():
     assert flops.of_step(replace(batch, caption_lengths=())) == audio / 3
 
 
-@pytest.mark.parametrize(("waited", "warnings"), [(1, 0), (8, 1)])
-def test_a_starved_run_is_told_the_remedy_once(table, waited, warnings, caplog, monkeypatch):
+@pytest.mark.parametrize(("waited", "workers", "warnings"), [(1, 1, 0), (8, 1, 1), (8, None, 0)])
+def test_a_starved_run_is_told_the_remedy_once(
+    table, waited, workers, warnings, caplog, monkeypatch
+):
     state, batches, _ = prepare(flags(table, "unused"))
-    pace, batch = ThroughputMeter(state.world, torch.float32, 1), next(batches)
+    pace, batch = ThroughputMeter(state.world, torch.float32, workers), next(batches)
     caplog.clear()
     laps = iter([(10, 99, 98), *[(10, 20, waited)] * 4])
     monkeypatch.setattr(pace.stopwatch, "lap", lambda: next(laps))

@@ -113,6 +113,11 @@ def test_each_trouble_is_put_in_words(run, words):
     assert words in text and not findings(history())
 
 
+def test_a_run_that_decodes_nothing_is_not_starved():
+    (run := history(data_wait=0.5)).settings.update(cache_frozen=True, freeze_audio=True)
+    assert not findings(run)
+
+
 def test_a_real_collapse_is_seen(table, tmp_path):
     train(table, tmp_path, f"--examples --val-data {table} --lr 3")
     assert "looks collapsed" in (tmp_path / "report.html").read_text()
