@@ -11,7 +11,7 @@ mel-masks: 0
 
 # So that the model keeps what it knew.
 freeze-text-side: true
-anchor: 3
+anchor: 2
 general-negatives: 0.15
 # The text side cannot learn that a label means its captions, so the clips learn both.
 label-captions: true

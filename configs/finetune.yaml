@@ -5,7 +5,7 @@ pretrained: laion/clap-htsat-fused
 # So that the model keeps what it knew.
 freeze-text-side: true
 frozen-dropout: false
-anchor: 3
+anchor: 2
 general-negatives: 0.15
 # The text side cannot learn that a label means its captions, so the clips learn both.
 label-captions: true

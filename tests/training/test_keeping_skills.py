@@ -73,6 +73,22 @@ def test_the_gradient_is_that_of_the_terms_written_out(table):
     torch.testing.assert_close([one.grad for one in trained], gradients, atol=1e-5, rtol=1e-4)
 
 
+def test_the_anchors_features_lie_around_those_of_the_everyday_phrases(table):
+    state, batches, _ = prepare(flags(table, "unused", TERMS))
+    model, centres = state.task.model, state.task.loss_modules["anchor"].centres
+    phrases = model.embed_text(general_phrases(model))
+    found, by_chance = (
+        F.cosine_similarity(model.audio_projection(x), phrases).mean()
+        for x in (centres, centres.flip(1))
+    )
+    assert found > by_chance + 0.2
+    centres.copy_(100 * torch.arange(len(centres))[:, None])
+    features = state.task.forward(model, next(batches), tokens=True)["random_features"]
+    chosen = (features.mean(1, keepdim=True) / 100).round()
+    assert len(chosen.unique()) > len(centres) / 2
+    assert (features - 100 * chosen).std().item() == pytest.approx(0.55, abs=0.03)
+
+
 def test_two_ranks_give_the_gradient_of_one(table, tmp_path, parallel):
     # The noise moves the weights off their start, where neither term has a gradient.
     terms = TERMS + " --weight-noise 0.2"

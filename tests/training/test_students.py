@@ -183,6 +183,7 @@ def test_a_text_student_learns_translations(teacher, translations, table, tmp_pa
             '\ufeffa dog, "Rex"\r\n\r\nrain\tRegen\r\n',
             [['a dog, "Rex"'], ["rain", "Regen"]],
         ),
+        ("a.txt", "dog\n\tWind\n---\nrain\n", [["dog"], ["rain"]]),
         ("a.csv", "caption,note\ndog,x\nrain,y", [["dog"], ["rain"]]),
         ("a.csv", "German;en\nHund;dog\n;rain\nWind;", [["dog", "Hund"], ["rain"]]),
         ("a.tsv", "english\tnon_english\ndog\t狗\nrain\t雨", [["dog", "狗"], ["rain", "雨"]]),

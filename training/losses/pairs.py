@@ -117,7 +117,8 @@ class Pairs:
     """(rows,), False where a caption tells no order."""
     random_features: Tensor | None = None
     """(some, the audio tower's dim), for a term whose `reads` has "random_features": Gaussian noise
-    that is new at each step, and the same on every rank and in every micro-batch."""
+    that is new at each step, and the same on every rank and in every micro-batch. With the
+    anchor, it lies around that term's centres."""
     random_embeddings: Tensor | None = None
     """(some, dim): what the audio projection makes of those."""
     annotations: Any = None

@@ -43,7 +43,7 @@ from training.evaluation.outcome import Outcome, flat_metrics
 from training.evaluation.validation_set import ValidationSet, with_frozen_towers
 from training.losses.pairs import global_pairs, local_pairs
 from training.losses.registry import create_terms
-from training.losses.teacher import AveragedTower, general_phrases
+from training.losses.teacher import Anchor, AveragedTower, general_phrases
 from training.optim.optimizers import Group, Optimizers, module_groups
 from training.optim.precision import Precision
 from training.optim.tuning import add_lora, freeze, hold_statistics
@@ -421,7 +421,11 @@ class ContrastiveTask(Task):
         count = FEW_FEATURES if settings.tuning.freeze_audio else MANY_FEATURES
         generator = torch.Generator().manual_seed(seed)
         features = torch.randn(count, self.model.audio_tower.dim, generator=generator)
-        return {"random_features": _beside(batch, features)}
+        features = _beside(batch, features)
+        if isinstance(anchor := getattr(self.loss_modules, "anchor", None), Anchor):
+            choices = torch.randint(2**31, (count,), generator=generator)
+            features = anchor.features(features, _beside(batch, choices))
+        return {"random_features": features}
 
     def _layout(self, batch: Batch) -> Tensor | None:
         model = self.model

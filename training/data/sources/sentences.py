@@ -91,13 +91,13 @@ def _texts(
     with open_text(path) as file:
         for number, line in enumerate(file, start=1):
             if line.strip():
-                yield f"line {number}", line.strip().split("\t"), {}
+                yield f"line {number}", line.rstrip().split("\t"), {}
 
 
 def _entries(path: Path, config: ReadingConfig, columns: Sequence[str]) -> Iterator[tuple]:
     for number, (place, (first, *others), cells) in enumerate(_texts(path, config, columns)):
         try:
-            if PROBLEM in cells or not first.strip():
+            if PROBLEM in cells or not any(map(str.isalpha, first)):
                 raise AudioError(cells.get(PROBLEM, "has no sentence for the teacher to read"))
             # A column such as `sr` may hold a number, and no Serbian.
             texts, _ = tidy_texts([first, *(x for x in others if any(map(str.isalpha, x)))], [])
