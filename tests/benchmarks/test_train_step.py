@@ -9,12 +9,9 @@ from tests.support.ranks import spawn
 @pytest.mark.big
 def test_the_benchmark_runs_the_trainers_step():
     arguments = "--no-peers --batch-size 2 --steps 1 --rounds 1"
-    result = spawn(
-        [*arguments.split(), "--ours=--kernels --tmodel text-transformer"],
-        module="benchmarks.train_step",
-    )
+    result = spawn([*arguments.split(), "--ours=--kernels"], module="benchmarks.train_step")
     (row,) = json.loads(result.stdout)["rows"]
-    assert f"--tmodel text-transformer | {row['pairs_per_second']:.2f}" in result.stderr
+    assert f"| open_clap --kernels | {row['pairs_per_second']:.2f}" in result.stderr
 
 
 def test_a_peer_is_compared_with_our_rate_in_its_own_race():

@@ -81,7 +81,7 @@ def test_a_batch_made_in_pieces_equals_one_made_whole(table, tmp_path, monkeypat
     whole = next(prepare(flags(table, "unused", extra))[1])
     monkeypatch.setattr(data_module, "TRAINING_BYTES", 0)
     joined = next(prepare(flags(table, "unused", f"{extra} --workers 3"))[1])
-    for one, other in filter(any, [(whole, joined), (whole.teacher, joined.teacher)]):
+    for one, other in [(whole, joined), *zip(whole.teachers, joined.teachers, strict=True)]:
         assert_identical(other.tensors(), one.tensors())
         for name in ("clips", "has_views", "caption_lengths"):
             assert getattr(other, name) == getattr(one, name)

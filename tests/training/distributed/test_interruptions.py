@@ -37,7 +37,7 @@ def starts(run):
 def test_a_run_killed_at_random_moments_ends_exactly_like_an_unbroken_one(
     table, tmp_path, parallel
 ):
-    extra = "--amodel PANN-nano --clip-seconds 0.2 --global-batch-size 6 --workers 1 --max-steps 24"
+    extra = "--amodel PANN-nano --clip-seconds 0.5 --global-batch-size 6 --workers 1 --max-steps 24"
     extra += f" --save-every 3 --keep-checkpoints 1 --parallel {parallel}"
     whole, broken, chance = tmp_path / "whole", tmp_path / "broken", random.Random(0)
     # With three, the order of a sum matters.

@@ -36,7 +36,7 @@ def test_evaluation_is_the_same_on_uneven_shares_and_idle_ranks(table, tmp_path,
 def test_one_ranks_bad_step_is_skipped_by_all_and_reported(table, tmp_path, fault, parallel):
     run = tmp_path / "run"
     extra = "--amodel PANN-nano --global-batch-size 4 --max-steps 4 --log-every 2 --save-every 1"
-    extra += f" --parallel {parallel} --clip-seconds 0.2"
+    extra += f" --parallel {parallel}"
     result = spawn(
         flags(table, run, extra), 2, module="tests.support.faulty_main", env={"FAULT": f"{fault}@1"}
     )

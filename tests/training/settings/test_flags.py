@@ -87,7 +87,9 @@ def test_mistakes_are_named(parse, arguments, config, message):
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_parse_by_name_and_by_path(parse, name):
-    assert parse(f"--config {name}") == parse(f"--config {shipped_configs()[name]}") != parse("")
+    more = " --teacher some" * name.startswith("distill")
+    by_name, by_path = (parse(f"--config {one}{more}") for one in (name, shipped_configs()[name]))
+    assert by_name == by_path != parse(more)
 
 
 def test_torchrun_claims_no_flag_but_logs():

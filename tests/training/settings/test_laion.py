@@ -86,13 +86,13 @@ def test_help_shows_none_of_the_flags_that_are_not_needed(capsys):
     assert not Path(open_clap.__file__).parents[1].joinpath("evaluate").exists()
 
 
-def test_help_leads_with_a_dozen_flags(capsys):
+def test_help_leads_with_twenty_flags(capsys):
     with pytest.raises(SystemExit):
         parse_settings(["--help"])
     lines = capsys.readouterr().out.splitlines()
     shown = [line.split()[0] for line in lines if line.startswith("  --")]
     assert shown[:4] == ["--help-all", "--config", "--train-data", "--val-data"]
-    assert len(shown) == 14
+    assert len(shown[2:]) == 20
 
 
 def test_the_flags_that_stand_for_settings(table, tmp_path, monkeypatch):
