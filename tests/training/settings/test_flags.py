@@ -86,8 +86,8 @@ def test_mistakes_are_named(parse, arguments, config, message):
 
 
 @pytest.mark.parametrize("name", shipped_configs())
-def test_shipped_configs_parse_by_name_and_by_path(parse, name):
-    more = " --teacher some" * name.startswith("distill")
+def test_shipped_configs_parse_by_name_and_by_path(parse, name, model_folder):
+    more = f" --teacher {model_folder}" * name.startswith("distill")
     by_name, by_path = (parse(f"--config {one}{more}") for one in (name, shipped_configs()[name]))
     assert by_name == by_path != parse(more)
 
