@@ -117,6 +117,8 @@ ALIKE, SPREAD, UNRELATED = 0.47, 6.5, 0.15
 # Of the shorter one's reliable cells. About half of it must be within the other.
 LEAST_OVERLAP = 0.4
 FLIPS = np.array([*product((0, 1), repeat=DOUBTFUL_BITS)], np.uint64)
+# Each has four of its 32 bits set.
+FILTER_MASKS = (1 << np.random.RandomState(0).rand(2**12, 32).argsort()[:, :4]).sum(1).astype("u4")
 
 
 class Copy(NamedTuple):
@@ -166,8 +168,11 @@ class Originals:
 
     @cached_property
     def _filter(self) -> np.ndarray:
-        """A Bloom filter of a byte for each key. One read rules out most hashes that none holds."""
-        found, bits = np.zeros(len(self.keys) | 1, np.uint8), _frame_bits(self.starts)
+        """A Bloom filter, in which one read rules out nearly all hashes that none holds.
+
+        It has a byte for each key, and so stays in the processor's cache longer than the keys do.
+        """
+        found, bits = np.zeros(len(self.keys) // 4 | 1, np.uint32), _frame_bits(self.starts)
         for keys in np.array_split(self.keys, len(self.keys) // 2**20 + 1):
             np.bitwise_or.at(found, *_filter_place(keys >> bits, len(found)))
         return found
@@ -177,8 +182,8 @@ class Originals:
         peaks, bits, keys = copy.peaks, _frame_bits(self.starts), self.keys
         flips = (np.uint64(1) << peaks["doubtful"].astype(np.uint64)) @ FLIPS.T
         hashes = (peaks["hash"][:, None] ^ flips).ravel()
-        byte, bit = _filter_place(hashes, len(self._filter))
-        passed = np.flatnonzero(self._filter[byte] & bit)
+        word, mask = _filter_place(hashes, len(self._filter))
+        passed = np.flatnonzero(self._filter[word] & mask == mask)
         # In order, the searches mostly read the same pages.
         order = passed[hashes[passed].argsort(kind="stable")]
         lowest, asking = hashes[order] << bits, peaks["frame"][order // len(FLIPS)]
@@ -201,9 +206,9 @@ class Originals:
 
 
 def _filter_place(hashes: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each hash's byte in a filter of `size` bytes, and the mask of its bit there."""
-    hashes = hashes.view(np.int64)
-    return (hashes >> 3) % size, np.uint8(1) << (hashes & 7).astype(np.uint8)
+    """Return each hash's word in a filter of `size` words, and the mask of its bits there."""
+    mixed = (hashes * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(52)).view(np.int64)
+    return hashes.view(np.int64) % size, FILTER_MASKS[mixed]
 
 
 def _compare(copy: Fingerprint, original: Fingerprint, shift: int) -> tuple[int, int]:
