@@ -1,10 +1,11 @@
-"""Faster forms of a transformer's layers: attention, GELU with its bias, and a folded norm."""
+"""Faster forms of a transformer's layers: attention, GELU, a folded norm and a plain product."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from open_clap.kernels.native import Kernel
 
@@ -85,6 +86,33 @@ def normed_linear(x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
         folded = scaled + (bias / width - scaled.mean(1, keepdim=True))
         rows = F.layer_norm(x, (width,), bias=x.new_ones(width), eps=norm.eps)
     return F.linear(rows, folded)
+
+
+# ---- A linear layer that only infers, in float32 on a CPU.
+
+
+def apply_linear(layer: Any, x: Tensor, with_bias: bool = True) -> Tensor:
+    """Compute `layer(x)`, by oneDNN where that is faster and no gradient is needed.
+
+    PyTorch gives float32 products to MKL, which takes twice as long on AMD's cores with AVX-512.
+    """
+    if not torch.compiler.is_compiling() and is_plain(layer, nn.Linear) and _only_infers(layer, x):
+        bias = layer.bias if with_bias else None
+        return torch.ops.mkldnn._linear_pointwise(x, layer.weight, bias, "none", [], "")
+    return layer(x) if with_bias else F.linear(x, layer.weight)
+
+
+def _only_infers(layer: nn.Linear, x: Tensor) -> bool:
+    is_float32 = x.dtype == layer.weight.dtype == torch.float32
+    if layer.training or not x.is_cpu or not is_float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    if torch.is_grad_enabled() and any(one.requires_grad for one in (x, *layer.parameters())):
+        return False
+    # Tracers and the counter of FLOPs do not know the operator.
+    if torch.jit.is_tracing() or is_in_torch_dispatch_mode():
+        return False
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and torch.backends.mkldnn.is_available()
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:

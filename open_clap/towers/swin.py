@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from open_clap.errors import InputError
 from open_clap.kernels.fused_windows import attend_fused, check_kernels
-from open_clap.kernels.layers import biased_gelu, is_plain, normed_linear
+from open_clap.kernels.layers import apply_linear, biased_gelu, is_plain, normed_linear
 from open_clap.kernels.windows import WINDOW, WindowLayout, attend_in_windows, lay_out_windows
 from open_clap.towers.transformer import mlp
 
@@ -47,7 +47,7 @@ class SwinBlock(nn.Module):
             hidden, scales = self._hidden(x), scales[:, None, None, None]
             branch = F.linear((hidden * scales).to(hidden.dtype), last.weight)
             return x + branch + (scales * last.bias).to(x.dtype)
-        return _add_branch(x, lambda rows: last(self._hidden(rows)), scales)
+        return _add_branch(x, lambda rows: apply_linear(last, self._hidden(rows)), scales)
 
     def _attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
         qkv = _project(x, self.attention_norm, self.attention.qkv, self.kernels)
@@ -56,7 +56,7 @@ class SwinBlock(nn.Module):
     def _hidden(self, x: Tensor) -> Tensor:
         first: Any = self.mlp[0]
         if self.kernels and x.is_cpu and is_plain(first, nn.Linear):
-            return biased_gelu(F.linear(self.mlp_norm(x), first.weight), first.bias)
+            return biased_gelu(apply_linear(first, self.mlp_norm(x), with_bias=False), first.bias)
         return self.mlp[1](_project(x, self.mlp_norm, first, self.kernels))
 
 
@@ -91,7 +91,7 @@ class WindowAttention(nn.Module):
             attended = attend_fused(qkv, bias, self.members, self.regions)
         else:
             attended = attend_in_windows(qkv, bias, self.windows)
-        return self.out(attended.flatten(2).unflatten(1, projected.shape[1:3]))
+        return apply_linear(self.out, attended.flatten(2).unflatten(1, projected.shape[1:3]))
 
 
 class PatchMerging(nn.Module):
@@ -143,7 +143,7 @@ def _project(x: Tensor, norm: Any, linear: Any, kernels: bool) -> Tensor:
     """Compute `linear(norm(x))`."""
     if kernels and x.is_cuda and is_plain(norm, nn.LayerNorm) and is_plain(linear, nn.Linear):
         return normed_linear(x, norm, linear)
-    return linear(norm(x))
+    return apply_linear(linear, norm(x))
 
 
 def _add_branch(x: Tensor, branch: Callable[[Tensor], Tensor], scales: Tensor) -> Tensor:
