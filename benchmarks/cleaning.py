@@ -11,6 +11,8 @@ import random
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -154,24 +156,32 @@ def copies(esc10: Path, output: Path) -> dict[str, Any]:
     return counts
 
 
-def growth(*_: Path) -> dict[str, Any]:
-    """Time the fingerprints and the search alone, for clips of one second of noise.
+def searching(count: int) -> Iterator[None]:
+    """Fingerprint and look up clips of one second of noise, with a pause after every 250."""
+    random, prints = np.random.default_rng(0), []
+    for some in np.arange(count).reshape(-1, 250).tolist():
+        clips = (random.standard_normal(RATE, np.float32) for _ in some)
+        prints += [fingerprint(Recording.in_memory(clip)) for clip in clips]
+        yield
+    starts = np.cumsum([0, *(len(one.grain) for one in prints)])
+    keys = sort_hashes((one.peaks for one in prints), sum(len(x.peaks) for x in prints), starts)
+    originals = Originals(prints.__getitem__, starts, keys)
+    for some in np.arange(count).reshape(-1, 250).tolist():
+        assert not any(originals.find(prints[at], at) for at in some)
+        yield
 
-    The small set is timed five times before the large one and five times after, as speeds drift.
-    """
+
+def growth(*_: Path) -> dict[str, Any]:
+    """Time one large set and ten small ones. They take turns, as the machine's speed drifts."""
     # The first call imports SciPy.
     fingerprint(Recording.in_memory(torch.zeros(1)))
-    seconds: dict[int, list[float]] = {1000: [], 10_000: []}
-    for count in (*[1000] * 5, 10_000, *[1000] * 5):
-        started, random = time.process_time(), np.random.default_rng(0)
-        clips = (random.standard_normal(RATE, np.float32) for _ in range(count))
-        prints = [fingerprint(Recording.in_memory(clip)) for clip in clips]
-        starts = np.cumsum([0, *(len(one.grain) for one in prints)])
-        keys = sort_hashes((one.peaks for one in prints), sum(len(x.peaks) for x in prints), starts)
-        originals = Originals(prints.__getitem__, starts, keys)
-        assert not any(map(originals.find, prints, range(count)))
-        seconds[count].append(time.process_time() - started)
-    return {"seconds_by_clips": {str(count): np.mean(some) for count, some in seconds.items()}}
+    jobs = {1000: chain(*map(searching, [1000] * 10)), 10_000: searching(10_000)}
+    seconds = dict.fromkeys(jobs, 0.0)
+    for count in [*jobs] * (2 * 10_000 // 250):
+        started = time.process_time()
+        next(jobs[count])
+        seconds[count] += time.process_time() - started
+    return {"seconds_by_clips": {"1000": seconds[1000] / 10, "10000": seconds[10_000]}}
 
 
 def memory(_: Path, output: Path) -> dict[str, Any]:
