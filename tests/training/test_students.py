@@ -294,7 +294,7 @@ def test_an_int8_export_with_labels_is_small_and_is_scored(student, table, tmp_p
     call("export", [f"--pretrained={student[0]}", *given], "")
     tensors = onnx.load(folder / "audio.onnx").graph.initializer
     in_8_bits = sum(np.prod(one.dims) for one in tensors if one.data_type == onnx.TensorProto.INT8)
-    assert in_8_bits > 0.7 * student[1]["student/parameters"]
+    assert in_8_bits > 0.8 * student[1]["student/parameters"]
     assert not (folder / "text.onnx").exists()
 
     model, known = open_clap.load(student[0]), json.loads((folder / "labels.json").read_text())
