@@ -24,6 +24,7 @@ import open_clap
 from open_clap.audio.decode import read_audio, resample
 from open_clap.audio.encode import encode_losslessly, to_16_bits
 from open_clap.audio.recording import Recording
+from open_clap.inference import batched
 from open_clap.search.copies import RATE, Originals, fingerprint, sort_hashes
 from training.reporting.examples import as_mp3
 
@@ -156,17 +157,20 @@ def copies(esc10: Path, output: Path) -> dict[str, Any]:
     return counts
 
 
+TURN_CLIPS = 250
+
+
 def searching(count: int) -> Iterator[None]:
-    """Fingerprint and look up clips of one second of noise, with a pause after every 250."""
+    """Fingerprint and look up clips of one second of noise, pausing after each turn."""
     random, prints = np.random.default_rng(0), []
-    for some in np.arange(count).reshape(-1, 250).tolist():
+    for some in batched(range(count), TURN_CLIPS):
         clips = (random.standard_normal(RATE, np.float32) for _ in some)
         prints += [fingerprint(Recording.in_memory(clip)) for clip in clips]
         yield
     starts = np.cumsum([0, *(len(one.grain) for one in prints)])
     keys = sort_hashes((one.peaks for one in prints), sum(len(x.peaks) for x in prints), starts)
     originals = Originals(prints.__getitem__, starts, keys)
-    for some in np.arange(count).reshape(-1, 250).tolist():
+    for some in batched(range(count), TURN_CLIPS):
         assert not any(originals.find(prints[at], at) for at in some)
         yield
 
@@ -177,7 +181,7 @@ def growth(*_: Path) -> dict[str, Any]:
     fingerprint(Recording.in_memory(torch.zeros(1)))
     jobs = {1000: chain(*map(searching, [1000] * 10)), 10_000: searching(10_000)}
     seconds = dict.fromkeys(jobs, 0.0)
-    for count in [*jobs] * (2 * 10_000 // 250):
+    for count in [*jobs] * (2 * 10_000 // TURN_CLIPS):
         started = time.process_time()
         next(jobs[count])
         seconds[count] += time.process_time() - started
