@@ -14,7 +14,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from open_clap.errors import InputError
 from open_clap.io.atomic import naming_write_errors, new_file, partial_path
@@ -138,8 +138,8 @@ LEASE_SECONDS, RENEWAL_SECONDS = 60, 1
 @contextmanager
 def locked(
     path: Path, busy: str | None = None, lock: Callable[[Any, int], Any] | None = None
-) -> Iterator[None]:
-    """Hold a lock file, until this block or its process ends.
+) -> Iterator[IO[str]]:
+    """Hold a lock file, until this block or its process ends, and yield it.
 
     Args:
         busy: what to say in an `InputError` if another job has it. By default, this waits.
@@ -161,7 +161,22 @@ def locked(
                     raise
             if needs_lease:
                 stack.enter_context(_lease(path.with_name(f"{path.name}.lease"), busy))
-        yield
+        yield file
+
+
+@contextmanager
+def locked_and_removed(path: Path) -> Iterator[None]:
+    """Wait for a lock file and hold it, then delete it: for locks that are too many to keep."""
+    while True:
+        with locked(path) as file:
+            # One that its last holder deleted keeps nobody out.
+            if not os.fstat(file.fileno()).st_nlink:
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+            return
 
 
 def _lease(path: Path, busy: str | None) -> Any:

@@ -22,7 +22,7 @@ from typing import IO, NamedTuple, Self
 from open_clap.errors import InputError
 from open_clap.io.atomic import naming_write_errors
 from open_clap.io.cache import cache_folder, cache_root, counted_bytes, name_of
-from open_clap.io.claims import locked
+from open_clap.io.claims import locked_and_removed
 from open_clap.io.connections import RemoteError, version_of
 from open_clap.io.folders import local_scratch
 from open_clap.io.remote import CHUNK_BYTES, RemoteFile, fetch
@@ -89,8 +89,8 @@ class ShardCache:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if self.folder.stat().st_uid != os.getuid():
                 raise PermissionError("it belongs to another user")
-            # Many shards share a lock, so that the locks' files stay few.
-            with locked(self.folder / "locks" / path.name[:3]):
+            # With a lock that shards share, a download that stalls would hold up others.
+            with locked_and_removed(self.folder / "locks" / path.stem):
                 while not (found := self._current(url, path)):
                     try:
                         save = partial(self._save, url, path, index)

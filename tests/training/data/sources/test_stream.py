@@ -8,7 +8,9 @@ import shutil
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from signal import SIGTERM
 
@@ -32,6 +34,9 @@ from tests.support.runs import (
 )
 from tests.support.sources import items, numbers, open_source, write_shards, write_tar
 from training.cli.main import call
+from training.data.sources.shard_cache import ShardCache
+from training.data.sources.sidecars import TextChoice
+from training.data.sources.stream import _index
 from training.distributed.world import World
 
 
@@ -275,6 +280,27 @@ def test_a_stream_that_cannot_start_says_why(server, tmp_path, location, extra, 
     write_shards(tmp_path, [3], listed=False)
     with pytest.raises(InputError, match=message):
         open_source(location.format(url=server.url, dir=tmp_path), *extra.split(), training=True)
+
+
+def test_a_shard_that_stalls_holds_up_no_other(server, tmp_path, cache):
+    """Not even one with nearly the same name in the cache, and no lock's file stays behind."""
+    write_shards(tmp_path, [12, 12])
+    server.faults["/0.tar"] = ["stall"]
+    shards = ShardCache(cache, 10**9, timeout=3000)
+    index = partial(_index, "", None, TextChoice(), False)
+    urls = [f"{server.url}/{number}.tar" for number in (0, 1)]
+    paths = [cache / f"{number:032}.shard" for number in (0, 1)]
+    with ThreadPoolExecutor() as pool:
+        try:
+            stalled = [pool.submit(shards.open, urls[0], paths[0], index) for _ in range(4)]
+            while not server.requests:
+                time.sleep(0.01)
+            assert len(pool.submit(shards.open, urls[1], paths[1], index).result(60).table) == 12
+        finally:
+            server.closing.set()
+    assert [len(one.result().table) for one in stalled] == [12] * 4
+    assert Counter(shards_asked_for(server)) == {"/0.tar": 2, "/1.tar": 1}
+    assert not [*(cache / "locks").iterdir()]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
