@@ -4,19 +4,6 @@
 
 #include "vectors.h"
 
-struct Normal {
-    Floats density, below;
-
-    // The tail is formula 26.2.17 of Abramowitz and Stegun, which is right to 8e-8.
-    explicit Normal(Floats x) {
-        density = 0.39894228f * exponential(-0.5f * x * x);
-        Floats t = 1 / (1 + 0.2316419f * larger(x, -x)), series = 1.330274429f * t;
-        for (float term : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
-            series = (series + term) * t;
-        below = x < 0 ? density * series : 1 - density * series;
-    }
-};
-
 // x and result: (rows, width). bias: (width,).
 extern "C" void forward(
     const Number* x, const float* bias, Number* result, int64_t rows, int64_t width, int64_t threads

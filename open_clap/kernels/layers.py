@@ -1,10 +1,12 @@
 """Faster forms of a transformer's layers: attention, GELU, a folded norm and a plain product."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from open_clap.kernels.native import Kernel
@@ -88,7 +90,25 @@ def normed_linear(x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
     return F.linear(rows, folded)
 
 
-# ---- A linear layer that only infers, in float32 on a CPU.
+# ---- Layers that only infer, in float32 on a CPU.
+
+
+def only_infers(module: nn.Module, x: Tensor) -> bool:
+    """Tell whether `module(x)` runs in float32 on a CPU, and nothing records how it is computed."""
+    if torch.compiler.is_compiling() or module.training or not x.is_cpu:
+        return False
+    tensors = x, *module.parameters()
+    if torch.is_autocast_enabled("cpu") or not all(map(_is_plain_float32, tensors)):
+        return False
+    if torch.is_grad_enabled() and any(one.requires_grad for one in tensors):
+        return False
+    # Tracers and the counter of FLOPs know only PyTorch's own operators.
+    return not (torch.jit.is_tracing() or is_in_torch_dispatch_mode())
+
+
+def _is_plain_float32(tensor: Tensor) -> bool:
+    """Sharded and quantised tensors are subclasses, which do not hold their numbers."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float32
 
 
 def apply_linear(layer: Any, x: Tensor, with_bias: bool = True) -> Tensor:
@@ -96,21 +116,28 @@ def apply_linear(layer: Any, x: Tensor, with_bias: bool = True) -> Tensor:
 
     PyTorch gives float32 products to MKL, which takes twice as long on AMD's cores with AVX-512.
     """
-    if not torch.compiler.is_compiling() and is_plain(layer, nn.Linear) and _only_infers(layer, x):
-        bias = layer.bias if with_bias else None
-        return torch.ops.mkldnn._linear_pointwise(x, layer.weight, bias, "none", [], "")
+    if only_infers(layer, x) and is_plain(layer, nn.Linear) and _prefers_onednn():
+        return _onednn_linear(x, layer.weight, layer.bias if with_bias else None)
     return layer(x) if with_bias else F.linear(x, layer.weight)
 
 
-def _only_infers(layer: nn.Linear, x: Tensor) -> bool:
-    is_float32 = x.dtype == layer.weight.dtype == torch.float32
-    if layer.training or not x.is_cpu or not is_float32 or torch.is_autocast_enabled("cpu"):
-        return False
-    if torch.is_grad_enabled() and any(one.requires_grad for one in (x, *layer.parameters())):
-        return False
-    # Tracers and the counter of FLOPs do not know the operator.
-    if torch.jit.is_tracing() or is_in_torch_dispatch_mode():
-        return False
+def onednn_linears(module: nn.Module) -> AbstractContextManager[Any]:
+    """Do as `apply_linear` within a module whose code is not ours, for the length of a block."""
+    # A hook could bring a gradient into a module that is frozen.
+    infers = not torch.is_grad_enabled() and only_infers(module, next(module.parameters()))
+    return _OneDNNLinears() if infers and _prefers_onednn() else nullcontext()
+
+
+class _OneDNNLinears(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_onednn_linear if func is F.linear and not kwargs else func)(*args, **kwargs or {})
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _prefers_onednn() -> bool:
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return has_avx512 and torch.backends.mkldnn.is_available()
 

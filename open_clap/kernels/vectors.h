@@ -1,4 +1,5 @@
-// Vectors of floats, in the notation that GCC and Clang turn into any processor's instructions.
+// Vectors of floats, in the notation that GCC and Clang turn into any processor's instructions, and
+// the functions of them that the kernels share.
 #pragma once
 
 #include <cstdint>
@@ -59,4 +60,37 @@ inline Floats exponential(Floats x) {
     Floats series = rest * (1.f / 720) + 1.f / 120;
     for (float term : {1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * rest + term;
     return x < -60 ? 0 : series * Floats((Vector<uint32_t>(shifted) + 127) << 23);
+}
+
+struct Normal {
+    Floats density, below;
+
+    // The tail is formula 26.2.17 of Abramowitz and Stegun, which is right to 8e-8.
+    explicit Normal(Floats x) {
+        density = 0.39894228f * exponential(-0.5f * x * x);
+        Floats t = 1 / (1 + 0.2316419f * larger(x, -x)), series = 1.330274429f * t;
+        for (float term : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
+            series = (series + term) * t;
+        below = x < 0 ? density * series : 1 - density * series;
+    }
+};
+
+constexpr int TOKENS = 64;
+constexpr float MASKED = -100;
+using Scores = float[TOKENS][TOKENS];
+
+// Adds a window's bias and mask to its scores, both [key][query], and takes the softmax over keys.
+inline void softmax(Scores& weights, const float* bias, const int64_t* regions) {
+    for (int first = 0; first < TOKENS; first += LANES) {
+        Vector<int32_t> own;
+        for (int lane = 0; lane < LANES; lane++) own[lane] = regions[first + lane];
+        Floats top = Floats{} - __builtin_inff(), sum = {};
+        for (int k = 0; k < TOKENS; k++) {
+            Floats score = at(&weights[k][first]) + load(bias + k * TOKENS + first);
+            score = own == int32_t(regions[k]) ? score : score + MASKED;
+            top = larger(top, at(&weights[k][first]) = score);
+        }
+        for (auto& row : weights) sum += at(row + first) = exponential(at(row + first) - top);
+        for (auto& row : weights) at(row + first) *= 1 / sum;
+    }
 }

@@ -9,16 +9,13 @@
 
 #include "vectors.h"
 
-constexpr int TOKENS = 64;
 constexpr int PADDED = (HEAD_DIM + 2 * LANES - 1) / (2 * LANES) * (2 * LANES);
 // The lanes in which a token's channels are copied.
 constexpr int PIECE = std::gcd(HEAD_DIM, LANES);
-constexpr float MASKED = -100;
 static_assert(HEAD_DIM % 4 == 0);
 
 using ByToken = float[TOKENS][PADDED];
 using ByChannel = float[HEAD_DIM][TOKENS];
-using Scores = float[TOKENS][TOKENS];
 
 // result[row] = the sum over k of a[row * ROW_STEP + k * K_STEP] * b[k], a tile of registers at once.
 template <int ROW_STEP, int K_STEP, int DEPTH, int ROWS, int WIDTH>
@@ -82,18 +79,7 @@ struct alignas(64) Head {
         place.in_part(2).read(qkv, value);
         transpose(query, columns);
         multiply<PADDED, 1>(*key, columns, weights);
-        for (int first = 0; first < TOKENS; first += LANES) {
-            Vector<int32_t> own;
-            for (int lane = 0; lane < LANES; lane++) own[lane] = regions[first + lane];
-            Floats top = Floats{} - INFINITY, sum = {};
-            for (int k = 0; k < TOKENS; k++) {
-                Floats score = at(&weights[k][first]) + load(bias + k * TOKENS + first);
-                score = own == int32_t(regions[k]) ? score : score + MASKED;
-                top = larger(top, at(&weights[k][first]) = score);
-            }
-            for (auto& row : weights) sum += at(row + first) = exponential(at(row + first) - top);
-            for (auto& row : weights) at(row + first) *= 1 / sum;
-        }
+        softmax(weights, bias, regions);
     }
 };
 

@@ -17,6 +17,7 @@ from open_clap.huggingface import (
     read_architecture,
     split_revision,
 )
+from open_clap.kernels.layers import onednn_linears
 from open_clap.towers.base import Tower, TowerOutput, pool, require_causal_pooling
 from open_clap.towers.packing import pack, unpack
 
@@ -89,7 +90,8 @@ class HuggingFaceText(Tower):
             mask = F.pad(mask, padding)
         ready_made = self.architecture.model_type in TAKE_ATTENTION_MASK
         attention_mask = mask[:, None, None] if ready_made else mask.long()
-        output = self.encoder(input_ids=ids, attention_mask=attention_mask)
+        with onednn_linears(self.encoder):
+            output = self.encoder(input_ids=ids, attention_mask=attention_mask)
         tokens = output.last_hidden_state
         if self.pooling == "pooler":
             return TowerOutput(tokens, mask, output.pooler_output)

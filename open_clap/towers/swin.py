@@ -4,6 +4,7 @@ Tokens stay on their square grid throughout, as (batch, rows, columns, dim).
 """
 
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, cast
 
@@ -12,9 +13,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from open_clap.errors import InputError
-from open_clap.kernels.fused_windows import attend_fused, check_kernels
-from open_clap.kernels.layers import apply_linear, biased_gelu, is_plain, normed_linear
+from open_clap.kernels.fused_windows import TOLERANCES, attend_fused, check_kernels
+from open_clap.kernels.layers import (
+    apply_linear,
+    biased_gelu,
+    is_plain,
+    normed_linear,
+    only_infers,
+)
 from open_clap.kernels.windows import WINDOW, WindowLayout, attend_in_windows, lay_out_windows
+from open_clap.kernels.windows_cpu import infer_block
 from open_clap.towers.transformer import mlp
 
 
@@ -35,6 +43,8 @@ class SwinBlock(nn.Module):
         Args:
             mask: (a window's tokens, a window's tokens), added to the scores of attention.
         """
+        if self.kernels and only_infers(self, x) and self._is_plain() and branch_scales.eq(1).all():
+            return self._infer(x, mask)
         x = _add_branch(x, lambda rows: self._attend(rows, mask), branch_scales[0])
         scales, last = branch_scales[1], cast(nn.Linear, self.mlp[2])
         if (
@@ -48,6 +58,18 @@ class SwinBlock(nn.Module):
             branch = F.linear((hidden * scales).to(hidden.dtype), last.weight)
             return x + branch + (scales * last.bias).to(x.dtype)
         return _add_branch(x, lambda rows: apply_linear(last, self._hidden(rows)), scales)
+
+    def _infer(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        attention = self.attention
+        layers = self.attention_norm, attention.qkv, attention.out, self.mlp_norm, *self.mlp[::2]
+        return infer_block(x, layers, attention.score_bias(mask), attention.windows)
+
+    def _is_plain(self) -> bool:
+        """Tell whether `_infer` may bypass all of the block's layers."""
+        _, *parts = self.modules()
+        attention = nn.LayerNorm, WindowAttention, nn.Linear, nn.Linear
+        kinds = *attention, nn.LayerNorm, nn.Sequential, nn.Linear, nn.GELU, nn.Linear
+        return len(parts) == len(kinds) and all(map(is_plain, parts, kinds))
 
     def _attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
         qkv = _project(x, self.attention_norm, self.attention.qkv, self.kernels)
@@ -81,12 +103,16 @@ class WindowAttention(nn.Module):
     def windows(self) -> WindowLayout:
         return WindowLayout(self.members, self.places, self.regions)
 
+    def score_bias(self, mask: Tensor | None) -> Tensor:
+        """Make what is added to every window's scores: (heads, its tokens, its tokens)."""
+        bias = self.position_bias.float().index_select(0, self.offset_index.flatten()).T
+        bias = bias.unflatten(1, self.offset_index.shape)
+        return bias if mask is None else bias + mask
+
     def forward(self, projected: Tensor, fused: bool = False, mask: Tensor | None = None) -> Tensor:
         """Attend, given what `qkv` made of the grid: (batch, rows, columns, 3 * dim)."""
         qkv = projected.flatten(1, 2).unflatten(2, (3, self.heads, -1))
-        bias = self.position_bias.float().index_select(0, self.offset_index.flatten()).T
-        bias = bias.unflatten(1, self.offset_index.shape)
-        bias = bias if mask is None else bias + mask
+        bias = self.score_bias(mask)
         if fused:
             attended = attend_fused(qkv, bias, self.members, self.regions)
         else:
@@ -126,9 +152,23 @@ def use_kernels(model: nn.Module, dtype: torch.dtype = torch.float32) -> None:
         raise InputError(f"--kernels cannot be used here: {reason}")
     for attention in (block.attention for block in blocks):
         check_kernels(device, dtype, attention.heads, attention.out.in_features // attention.heads)
+    if device.type == "cpu" and dtype == torch.float32:
+        _check_block(blocks[0].attention.out.in_features // blocks[0].attention.heads)
     for module in model.modules():
         if isinstance(module, SwinBlock | PatchMerging):
             module.kernels = True
+
+
+@cache
+@torch.no_grad()
+def _check_block(head_dim: int) -> None:
+    """Build the kernel of a whole block, and raise unless it gives what PyTorch does."""
+    with torch.random.fork_rng(devices=()), torch.autocast("cpu", enabled=False):
+        block = SwinBlock(2 * head_dim, 2, 2 * WINDOW, WINDOW // 2)
+        x = torch.randn(2, 2 * WINDOW, 2 * WINDOW, 2 * head_dim)
+        found, expected = block._infer(x, None), block(x, torch.ones(2, 2))
+    if not (found - expected).abs().max() <= TOLERANCES[x.dtype] * expected.abs().max():
+        raise RuntimeError("the Swin block's kernel differs from its reference on this device")
 
 
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:

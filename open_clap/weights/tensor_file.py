@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,12 @@ def read_tensor_file(path: Path) -> Any:
 def write_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.touch()
     mode = path.stat().st_mode
-    copies = {name: value.cpu().contiguous().clone() for name, value in tensors.items()}
-    save_file(copies, path, metadata={"format": "pt"})
+    # safetensors refuses tensors that share memory. Copying all would double a model's.
+    users = Counter(value.untyped_storage().data_ptr() for value in tensors.values())
+    apart = {
+        name: value.to("cpu", copy=users[value.untyped_storage().data_ptr()] > 1).contiguous()
+        for name, value in tensors.items()
+    }
+    save_file(apart, path, metadata={"format": "pt"})
     # safetensors leaves its file readable by the owner alone.
     path.chmod(mode)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from open_clap.kernels.layers import apply_linear
+from open_clap.kernels.layers import apply_linear, onednn_linears
 
 
 @pytest.fixture
@@ -30,3 +30,14 @@ def test_gradients_autocast_and_counting_are_as_without_it(layer):
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         apply_linear(layer, x)
     assert counter.get_total_flops() == 2 * 6 * 24 * 40
+
+
+def test_other_peoples_layers_give_the_same_and_pass_on_a_hooks_gradient(layer):
+    x, prompt = torch.randn(2, 6, 24), torch.zeros(24, requires_grad=True)
+    expected = layer.requires_grad_(False)(x)
+    with torch.no_grad(), onednn_linears(layer):
+        torch.testing.assert_close(layer(x), expected)
+    layer.register_forward_pre_hook(lambda _, given: given[0] + prompt)
+    with onednn_linears(layer):
+        layer(x).sum().backward()
+    torch.testing.assert_close(prompt.grad, 12 * layer.weight.sum(0))
