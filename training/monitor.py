@@ -22,9 +22,9 @@ from training.distributed.stopping import DivergedError
 from training.evaluation.validation_set import ValidationSet
 from training.optim.buffers import share_statistics
 from training.reporting.callbacks import Callbacks, profiling
-from training.reporting.meters import HealthMeter, SourceMeter, ThroughputMeter
+from training.reporting.meters import HealthMeter, SourceMeter, ThroughputMeter, decodes_audio
 from training.reporting.reporter import Reporter
-from training.settings.sections import StepSchedule, public_settings
+from training.settings.sections import StepSchedule, flatten, public_settings
 from training.state import StepResult, TrainState
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ class RunMonitor:
             callbacks.listen("on_step", lambda *_: advance())
         self._health = HealthMeter(state.world, settings.data, task.data.clips_to_judge_by)
         self._sources = SourceMeter(task.data.source_names, state.world)
-        workers = None if settings.runs_towers_once else task.data.workers
+        workers = task.data.workers if decodes_audio(flatten(settings)) else None
         self._throughput = ThroughputMeter(state.world, state.precision.dtype, workers)
         self.stopwatch = self._throughput.stopwatch
 

@@ -24,7 +24,7 @@ from tests.support.runs import (
     weights,
 )
 from training.cli.main import call
-from training.losses.teacher import general_phrases
+from training.losses.anchor import general_phrases
 from training.settings.config_file import FORMER_DEFAULTS
 from training.settings.flags import parse_settings
 from training.train import compute_gradient, train_step

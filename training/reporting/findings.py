@@ -10,7 +10,7 @@ from open_clap.io.urls import without_secrets
 from training.checkpoint.folder import RunFolder, read_records
 from training.checkpoint.identity import Identity
 from training.reporting.examples import read_showcases
-from training.reporting.meters import STARVED_SHARE
+from training.reporting.meters import STARVED_SHARE, decodes_audio
 from training.settings.config_file import read_config_file
 
 # ---- What a run folder says of its run so far.
@@ -106,8 +106,7 @@ def _scale(run: History) -> Iterator[str]:
 
 
 def _starving(run: History) -> Iterator[str]:
-    hears_nothing = run.settings.get("freeze_audio") or run.settings.get("loss") == "teacher-text"
-    if run.settings.get("cache_frozen") and hears_nothing:
+    if not decodes_audio(run.settings):
         return
     if (waits := _recent(run, "data_wait")) and fmean(waits) > STARVED_SHARE:
         yield (

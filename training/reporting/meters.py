@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from math import ceil
@@ -154,6 +154,12 @@ class Stopwatch:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return perf_counter()
+
+
+def decodes_audio(settings: Mapping[str, Any]) -> bool:
+    """Tell from a run's flat settings whether its steps read audio, and so can starve for it."""
+    is_stored = settings.get("cache_frozen") and settings.get("freeze_audio")
+    return not is_stored and settings.get("loss") != "teacher-text"
 
 
 class ThroughputMeter:

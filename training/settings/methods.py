@@ -21,8 +21,8 @@ TERMS = {
     "nested": "contrastive:nested",
     "caption": "per_clip:Captioning",
     "self-distillation": "per_clip:SelfDistillation",
-    "anchor": "teacher:Anchor",
-    "general-negatives": "teacher:GeneralNegatives",
+    "anchor": "anchor:Anchor",
+    "general-negatives": "anchor:GeneralNegatives",
 }
 """Our loss terms, each with its place in `training.losses`. Only a run imports that, and torch."""
 # The terms that read each setting. A user's own term may read any.

@@ -4,21 +4,17 @@ import json
 import logging
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from open_clap.config import TrainingNotes
 from open_clap.errors import InputError, flag
-from open_clap.inference import inferring
 from open_clap.io.atomic import write_text
 from open_clap.model import CLAP, MoreTexts
 from open_clap.search.library import audio_weights
@@ -35,15 +31,15 @@ from training.data.batch import Batch
 from training.data.captions import NO_EVENT
 from training.data.data import Data
 from training.data.seeding import Use, torch_seed_for
-from training.data.sources.synthetic import Synthetic
 from training.distributed.parallel import own_shard, unsharded
 from training.distributed.world import World
 from training.evaluation.contrastive import metric_keys, protocols_for, score_sets
 from training.evaluation.outcome import Outcome, flat_metrics
 from training.evaluation.validation_set import ValidationSet, with_frozen_towers
+from training.losses.anchor import FEW_FEATURES, MANY_FEATURES, random_features
 from training.losses.pairs import global_pairs, local_pairs
 from training.losses.registry import create_terms
-from training.losses.teacher import Anchor, AveragedTower, general_phrases
+from training.losses.teacher import AveragedTower
 from training.optim.optimizers import Group, Optimizers, module_groups
 from training.optim.precision import Precision
 from training.optim.tuning import add_lora, freeze, hold_statistics
@@ -51,17 +47,15 @@ from training.reporting.meters import ModelFlops
 from training.settings.config_file import CONFIG_FILE, read_config_file
 from training.settings.evaluation import ProbeConfig
 from training.settings.from_weights import saved_progress
-from training.settings.methods import TuningConfig
 from training.settings.sections import Settings
 from training.tasks.base import Task
 from training.tasks.frozen_cache import Frozen, require_cacheable, store_outputs
+from training.tasks.landmarks import Landmarks
 from training.tasks.teachers import BOTH, Teachers, other_side
 
 log = logging.getLogger(__name__)
 
-LANDMARKS_FILE, STUDENT_FILE = "start_embeddings.npz", "student.json"
-# Random features in a step. More make the anchor less noisy, and cost nothing beside a tower.
-FEW_FEATURES, MANY_FEATURES = 32, 256
+STUDENT_FILE = "student.json"
 UNTRAINED_MLPS = (
     "--clap-mlploss scores by MLPs that no loss term trains: add the term mlp, read "
     "pairs.transformed in your own, or give --no-clap-mlploss"
@@ -184,14 +178,9 @@ class ContrastiveTask(Task):
             frozen = (n for n, one in self.model.named_parameters("model") if not one.requires_grad)
             self.base_names = [name for name in frozen if name.split(".")[1].endswith("_tower")]
         saved = checkpoints_in(RunFolder(Path(settings.run.output or "")).checkpoints)
-        self._landmarks: dict[str, np.ndarray] = {}
-        """How the starting weights embed inputs that are not trained on."""
-        if (is_new := not saved) and self.starts_trained and not settings.run.fork_from:
-            self._landmarks = landmarks(self.model, settings.tuning) if self.world.is_main else {}
-        for checkpoint in reversed(saved):
-            with suppress(EOFError, OSError, ValueError, BadZipFile):
-                self._landmarks = dict(np.load(checkpoint / LANDMARKS_FILE))
-                break
+        is_new, self._start_landmarks = not saved, Landmarks.read(saved)
+        if is_new and self.starts_trained and not settings.run.fork_from and self.world.is_main:
+            self._start_landmarks = Landmarks.of(self.model, settings.tuning)
         if head := self.model.frame_head:
             head.requires_grad_("frames" in self._reads)
             # The output layer of a head that was never trained is all zeros.
@@ -218,8 +207,7 @@ class ContrastiveTask(Task):
 
     def describe(self, folder: Path) -> None:
         describe(self.model, folder)
-        if self._landmarks:
-            np.savez(folder / LANDMARKS_FILE, **self._landmarks)  # type: ignore[arg-type]
+        self._start_landmarks.write(folder)
 
     def parts(self) -> dict[str, nn.Module]:
         return {"model": self.model}
@@ -344,10 +332,8 @@ class ContrastiveTask(Task):
         return flat_metrics(self.outcomes)
 
     def export(self, model: Any, folder: Path, step: int) -> None:
-        now = landmarks(model, self.settings.tuning) if self._landmarks else {}
-        cosines = {name: (now[name] * self._landmarks[name]).sum(1).mean() for name in now}
-        moved = ", ".join(f"{cosine:.3f} for {name}" for name, cosine in cosines.items())
-        self.end_history(model, folder, step, moved and f"their cosine with the start is {moved}")
+        moved = self._start_landmarks.describe_move(model, self.settings.tuning)
+        self.end_history(model, folder, step, moved)
         if self._teachers and (only := self.settings.loss.student_side):
             if only == "audio":
                 model.history = as_student(model.history, audio_weights(self._teachers.models[0]))
@@ -419,13 +405,8 @@ class ContrastiveTask(Task):
         settings = self.settings
         seed = torch_seed_for(settings.loop.seed, Use.ANCHOR, self._step)
         count = FEW_FEATURES if settings.tuning.freeze_audio else MANY_FEATURES
-        generator = torch.Generator().manual_seed(seed)
-        features = torch.randn(count, self.model.audio_tower.dim, generator=generator)
-        features = _beside(batch, features)
-        if isinstance(anchor := getattr(self.loss_modules, "anchor", None), Anchor):
-            choices = torch.randint(2**31, (count,), generator=generator)
-            features = anchor.features(features, _beside(batch, choices))
-        return {"random_features": features}
+        dim, move = self.model.audio_tower.dim, partial(_beside, batch)
+        return {"random_features": random_features(self.loss_modules, count, dim, seed, move)}
 
     def _layout(self, batch: Batch) -> Tensor | None:
         model = self.model
@@ -445,27 +426,6 @@ class ContrastiveTask(Task):
         kept = batch.kept if is_fixed else batch.kept[:, : max(batch.kept_counts)]
         layout = lay_out(batch.kept_counts, most, most if is_fixed else None)
         return kept, None if layout is None else _beside(batch, layout)
-
-
-def landmarks(model: CLAP, tuning: TuningConfig) -> dict[str, np.ndarray]:
-    """Embed fixed inputs that stand for what a run does not train on, by their description.
-
-    A frozen audio tower is not run: random features stand for what it gives.
-    """
-    found = {}
-    with inferring(model, gradients=False):
-        if tuning.freeze_audio:
-            generator = torch.Generator().manual_seed(0)
-            features = torch.randn(MANY_FEATURES, model.audio_tower.dim, generator=generator)
-            found["random audio features"] = model.embed_pooled("audio", features.to(model.device))
-        else:
-            sounds = Synthetic("", "test")
-            clips: Any = [sounds.item(at).audio for at in range(0, len(sounds), 41)]
-            waveforms = [clip.waveform for clip in clips]
-            found["test tones"] = model.embed_audio(waveforms, sample_rate=clips[0].rate)
-        if not tuning.freeze_text_side:
-            found["everyday phrases"] = model.embed_text(general_phrases(model)[::10])
-    return {name: rows.cpu().numpy() for name, rows in found.items()}
 
 
 def more_texts(batch: Batch, tokenizer: Tokenizer) -> MoreTexts:

@@ -17,7 +17,7 @@ from open_clap.weights.loading import load
 from training.data.batch import Batch
 from training.evaluation.outcome import Outcome, can_be_ranked
 from training.evaluation.validation_set import ValidationSet
-from training.losses.teacher import general_phrases
+from training.losses.anchor import general_phrases
 from training.optim.precision import Precision
 from training.settings.sections import Settings
 
