@@ -97,8 +97,14 @@ def run_training(given: Settings, create_task: CreateTask, world: World) -> Endi
 def _train(monitor: RunMonitor, folder: RunFolder) -> bool:
     """Train to the last step and return True or, if asked to stop, save and return False."""
     state, task, world = monitor.state, monitor.task, monitor.world
-    # The batches run on across epochs, so the workers never pause.
-    with closing(task.batches(range(state.step, monitor.schedule.total_steps))) as batches:
+    # Steps that run no tower are about as much work as their loader, which so gets a core. Threads
+    # that shared one with it would keep each other waiting.
+    spares_a_core = task.settings.runs_towers_once and not task.settings.hardware.threads
+    with (
+        # The batches run on across epochs, so the workers never pause.
+        closing(task.batches(range(state.step, monitor.schedule.total_steps))) as batches,
+        train.using_threads(max(state.threads - spares_a_core, 1)),
+    ):
         stoppable = world.stoppable(batches, monitor.sync_errors)
         try:
             if task.settings.shortcuts.cache_frozen and not monitor.is_over():

@@ -54,6 +54,8 @@ class TrainState:
     """Whether the tensors may lie between those of two steps, and so must not be saved."""
     terms: dict[str, Tensor] = field(default_factory=dict)
     """The latest step's loss terms by name, unweighted: (batch,), of this rank's samples."""
+    threads: int = field(default_factory=torch.get_num_threads)
+    """All of this rank's CPU threads. Its steps may take fewer."""
 
     def tensors(self) -> dict[str, Tensor]:
         """Return what a checkpoint holds, by name. Writing to the tensors changes the state."""

@@ -195,8 +195,22 @@ def _score(state: TrainState, validation: Sequence[ValidationSet]) -> dict[str, 
 
 
 @contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Have PyTorch use this many CPU threads, for the length of a block."""
+    if count == (before := torch.get_num_threads()):
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def _evaluating(state: TrainState) -> Iterator[Any]:
     with (
+        using_threads(state.threads),
         state.parallel.whole() as model,
         inferring(model, gradients=False),
         state.precision.autocast(),

@@ -8,6 +8,7 @@ import hashlib
 import sys
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
@@ -38,21 +39,29 @@ MOST_VALUES = 10_000_000
 def fingerprint_of(*values: Any) -> str:
     """Hash modules and plain values, together with the versions of the code that runs them."""
     digest = hashlib.sha1(code_versions().encode(), usedforsecurity=False)
-    pending, seen = deque(values), dict[int, Any]()
+    pending, seen, tensors = deque(values), dict[int, Any](), []
     for _ in range(MOST_VALUES):
         if not pending:
             break
         value = pending.popleft()
         if isinstance(value, Tensor):
             digest.update(f"{value.dtype}{[*value.shape]}".encode())
-            digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            tensors.append(value.detach())
         elif isinstance(value, PLAIN):
             digest.update(f"{value!a}\0".encode())
         elif isinstance(value, CONTAINERS) or id(value) not in seen:
             seen[id(value)] = value
             pending += (parts := _parts_of(value))
             digest.update(f"{len(parts)} parts\0".encode())
+    # Hashing releases the interpreter's lock.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        digest.update(b"".join(pool.map(_hash_tensor, tensors)))
     return digest.hexdigest()[:32]
+
+
+def _hash_tensor(tensor: Tensor) -> bytes:
+    content = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    return hashlib.sha1(content, usedforsecurity=False).digest()
 
 
 @cache

@@ -64,7 +64,7 @@ void normalise(Layer layer, float epsilon, const Row* from, Row* to, int64_t wid
 void attend(const Row* query, const Row* key, const Row* value, const float* bias, const int64_t* regions, Row* to) {
     alignas(64) Scores weights;
     multiply<TOKENS>(*key, 1, TOKENS, query, HEAD_DIM, [&](int64_t row, int first, Floats sum) {
-        at(&weights[row][first]) = sum * (1 / __builtin_sqrtf(float(HEAD_DIM)));
+        at(&weights[row][first]) = sum * (1 / __builtin_sqrtf(HEAD_DIM));
     });
     softmax(weights, bias, regions);
     multiply<1>(*value, TOKENS, HEAD_DIM, weights, TOKENS, [=](int64_t row, int first, Floats sum) {

@@ -4,14 +4,11 @@
 // Built with Number (float or Bf16) and HEAD_DIM defined.
 #include <omp.h>
 
-#include <cmath>
-#include <numeric>
-
 #include "vectors.h"
 
 constexpr int PADDED = (HEAD_DIM + 2 * LANES - 1) / (2 * LANES) * (2 * LANES);
 // The lanes in which a token's channels are copied.
-constexpr int PIECE = std::gcd(HEAD_DIM, LANES);
+constexpr int PIECE = HEAD_DIM % LANES == 0 ? LANES : HEAD_DIM % 8 == 0 ? 8 : 4;
 static_assert(HEAD_DIM % 4 == 0);
 
 using ByToken = float[TOKENS][PADDED];
@@ -65,7 +62,7 @@ struct Place {
     }
 };
 
-const float SCALE = 1 / std::sqrt(float(HEAD_DIM));
+const float SCALE = 1 / __builtin_sqrtf(HEAD_DIM);
 
 struct alignas(64) Head {
     ByToken query, key, value, incoming, rows;

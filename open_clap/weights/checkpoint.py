@@ -85,7 +85,7 @@ def in_sources(base: Mapping[str, Any], open_source: OpenSource) -> dict[str, Te
         own = name.removeprefix("model.").replace(".base_layer.", ".")
         source = base["sources"][own.partition("_")[0]]
         parts = [stored[source][theirs] for theirs in opened[source].layout.names(own)]
-        tensors[name] = torch.cat(parts).float().reshape(shape)
+        tensors[name] = (torch.cat(parts) if parts[1:] else parts[0]).float().reshape(shape)
     return tensors
 
 

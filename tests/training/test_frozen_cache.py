@@ -3,11 +3,14 @@
 import json
 
 import pytest
+import torch
 
 from open_clap import InputError
 from tests.support.evaluations import figures, run
 from tests.support.ranks import spawn
 from tests.support.runs import assert_identical, column, flags, train, unfinish, weights
+from training import train as loop
+from training.evaluation.embed import Embedder
 
 STEADY = "--clip-seconds 1.5 --time-masks 0 --mel-masks 0 --no-frozen-dropout --max-steps 9"
 
@@ -88,3 +91,22 @@ def test_a_clip_that_cannot_be_read_is_replaced_as_without_the_cache(table, tmp_
     assert sum(column(tmp_path / "cached", "bad_clips")) >= 2
     curves = [column(tmp_path / name, "loss") for name in ("cached", "plain")]
     assert curves[0] == pytest.approx(curves[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(("given", "for_steps"), [("", 2), ("--threads 3", 3)])
+def test_steps_that_run_no_tower_leave_a_core_to_the_loader(
+    table, tmp_path, monkeypatch, given, for_steps
+):
+    seen = set()
+
+    def noting(name, real):
+        return lambda *given: (seen.add((name, torch.get_num_threads())), real(*given))[1]
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setattr(loop, "train_step", noting("step", loop.train_step))
+    monkeypatch.setattr(Embedder, "pool_audio", noting("tower", Embedder.pool_audio))
+    extra = f"{STEADY} --freeze-audio --freeze-text --cache-frozen --val-data {table} {given}"
+    with loop.using_threads(3):
+        train(table, tmp_path, extra)
+        assert torch.get_num_threads() == 3
+    assert seen == {("step", for_steps), ("tower", 3)}

@@ -127,12 +127,9 @@ def store_base(
 
 def drop_base(base: Mapping[str, Any], folder: Path, model: Path) -> None:
     """Delete a finished run's file of frozen weights, if its model and its source have them too."""
-    with suppress(InputError, KeyError, RuntimeError):
-        copies = (
-            read()
-            for read in (partial(in_model, model, base), partial(in_sources, base, open_pretrained))
-        )
-        if all(fingerprint(tensors) == base["fingerprint"] for tensors in copies):
+    copies = partial(in_model, model, base), partial(in_sources, base, open_pretrained)
+    with suppress(InputError, KeyError, RuntimeError), ThreadPoolExecutor() as pool:
+        if {*pool.map(lambda read: fingerprint(read()), copies)} == {base["fingerprint"]}:
             (folder / file_name(base)).unlink(missing_ok=True)
 
 
