@@ -54,10 +54,12 @@ class Classification:
     @cached_property
     def average_precisions(self) -> Tensor:
         """(classes,), NaN for a class that no clip has."""
-        from sklearn.metrics import average_precision_score
-
-        pairs = zip(self.truth.T.numpy(), self.scores.T.numpy(), strict=True)
-        values = [average_precision_score(*pair) if pair[0].any() else torch.nan for pair in pairs]
+        once = torch.ones(len(self.scores), 1, dtype=torch.float64)
+        pairs = zip(self.scores.split(1, 1), self.truth.split(1, 1), strict=True)
+        values = [
+            mean_average_precision(*pair)(once).item() if pair[1].any() else torch.nan
+            for pair in pairs
+        ]
         return torch.tensor(values, dtype=torch.float64)
 
     @cached_property

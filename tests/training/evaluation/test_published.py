@@ -1,31 +1,14 @@
 """The published model on real recordings, against figures measured with transformers."""
 
 import pytest
-import torch
 
-from open_clap.model import CLAP
 from tests.support.evaluations import run
 from tests.support.models import FUSED
 
 
 @pytest.fixture(scope="module", autouse=True)
-def each_clip_computed_once(published):
-    """The three evaluations hear the same 240 clips, which takes minutes."""
+def downloaded(published):
     published(FUSED)
-    real, known = CLAP.project_clips, {}
-
-    def remembered(model, audio, lengths, views, stripes=None):
-        assert views is None and stripes is None
-        keys = [
-            hash(row[:length].numpy().tobytes()) for row, length in zip(audio, lengths, strict=True)
-        ]
-        if not known.keys() >= set(keys):
-            known.update(zip(keys, real(model, audio, lengths, None), strict=True))
-        return torch.stack([known[key] for key in keys])
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CLAP, "project_clips", remembered)
-        yield
 
 
 def test_zero_shot_against_ten_and_fifty_labels(recordings):
