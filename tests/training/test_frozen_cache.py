@@ -33,6 +33,14 @@ def test_the_curve_and_the_scores_are_the_uncached_ones(
     assert not (tmp_path / "cached/frozen-outputs").exists()
 
 
+@pytest.mark.parametrize(
+    ("frozen", "decodes"), [("--freeze-text", True), ("--freeze-audio", False)]
+)
+def test_only_steps_that_decode_open_the_audio_cache(table, tmp_path, frozen, decodes):
+    train(table, tmp_path, f"{STEADY} {frozen} --cache-frozen")
+    assert ("Decoded audio is kept" in (tmp_path / "out.log").read_text()) == decodes
+
+
 def test_a_teacher_runs_once(table, tmp_path):
     train(table, tmp_path / "teacher", f"{STEADY} --max-steps 1")
     for name, extra in {"plain": "", "cached": "--cache-frozen"}.items():

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any, Self
 from unicodedata import normalize
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from open_clap.errors import InputError
 from open_clap.io.formats import parse_json, read_pickle
 from training.data.captions import spoken
-from training.data.source import cell_text, cell_texts
+from training.data.order import Clips
+from training.data.source import Source, cell_text, cell_texts
 from training.data.sources.formats.rows import open_rows
 from training.data.sources.formats.text import open_text
 
@@ -160,3 +162,27 @@ def _require_distinct(things: Sequence[str], path: Path) -> None:
         if thing in seen:
             raise InputError(f"{path} gives {thing} twice")
         seen.add(thing)
+
+
+# ---- The labels of all of a source's clips.
+
+
+def classes_of(source: Source) -> list[Clips]:
+    """List the clips with each label; then, as one more class, those that have none."""
+    import pyarrow.compute as pc
+
+    labels = source.column("labels")
+    if labels is None or not len(flat := labels.flatten()):
+        raise InputError(f"--class-balanced needs labels on disk, which {source.name} has not")
+    codes = flat.dictionary_encode().indices.to_numpy()
+    clips = pc.list_parent_indices(labels).to_numpy()[np.argsort(codes, kind="stable")]
+    classes = [np.unique(some) for some in np.split(clips, np.bincount(codes).cumsum()[:-1])]
+    unlabelled = np.flatnonzero(labels.value_lengths().to_numpy() == 0)
+    return [*classes, unlabelled] if len(unlabelled) else classes
+
+
+def labels_in(source: Source) -> set[str]:
+    source.require_index("without --class-label-path, a loss term that reads labels")
+    if (labels := source.column("labels")) is not None:
+        return {*labels.flatten().unique().to_pylist()}
+    return {label for index in range(len(source)) for label in source.annotations(index).labels}

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -13,14 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from open_clap.audio.decode import DECODER_VERSION
-from open_clap.audio.frames import read_header
 from open_clap.audio.specaugment import SpecAugmentConfig
-from open_clap.audio.stored import read_log_mel
 from open_clap.config import FrontEndConfig
-from open_clap.errors import AudioError, InputError, flag
-from open_clap.io.cache import name_of, stamp_of_files
-from open_clap.io.store import Store, key_of
+from open_clap.errors import InputError, flag
+from open_clap.io.cache import name_of
 from open_clap.io.urls import redacted
 from open_clap.model import CLAP, Side
 from open_clap.weights.locate import open_pretrained
@@ -30,122 +26,33 @@ from training.data.augment.events import check_times, lacks_events
 from training.data.augment.token_dropping import TokenDropping
 from training.data.augment.views import ViewMaker, repeated
 from training.data.batch import Batch
-from training.data.classes import Classes
+from training.data.classes import Classes, classes_of, labels_in
 from training.data.clip_reader import ClipReader
 from training.data.dataset import ModelFrontEnd, Targets, TrainingSet
 from training.data.lanes import LaneOrder
+from training.data.lengths import lengths_of, seconds_among
 from training.data.loader import TRAINING_BYTES, Prefetch, count_workers, load_batches
-from training.data.order import Clips, Order
+from training.data.order import Order
 from training.data.source import (
-    LOG_MEL_SUFFIX,
-    Item,
     Needs,
-    Samples,
     Source,
     Subset,
     require_few_bad,
     warn_of_omissions,
 )
-from training.data.sources.cache import IndexCache, counted
 from training.data.sources.catalog import Catalog
 from training.data.sources.selection import Exclusions
 from training.data.sources.sentences import label_phrases
 from training.data.sources.spec import training_specs, validation_specs
 from training.data.sources.stream import Stream, fetching_ahead
 from training.data.stored_outputs import StoredOutputs
-from training.data.workers import Deadline, in_workers
+from training.data.workers import Deadline
 from training.distributed.launcher import find_placement
 from training.distributed.world import World
 from training.settings.methods import AugmentConfig
 from training.settings.sections import Settings
 
 log = logging.getLogger(__name__)
-
-# ---- What the order needs to know about all clips at once: their classes and their lengths.
-
-CLIPS_AT_ONCE = 1000
-
-
-def classes_of(source: Source) -> list[Clips]:
-    """The clips with each label; then, as one more class, those that have none."""
-    import pyarrow.compute as pc
-
-    labels = source.column("labels")
-    if labels is None or not len(flat := labels.flatten()):
-        raise InputError(f"--class-balanced needs labels on disk, which {source.name} has not")
-    codes = flat.dictionary_encode().indices.to_numpy()
-    clips = pc.list_parent_indices(labels).to_numpy()[np.argsort(codes, kind="stable")]
-    classes = [np.unique(some) for some in np.split(clips, np.bincount(codes).cumsum()[:-1])]
-    unlabelled = np.flatnonzero(labels.value_lengths().to_numpy() == 0)
-    return [*classes, unlabelled] if len(unlabelled) else classes
-
-
-def labels_in(source: Source) -> set[str]:
-    source.require_index("without --class-label-path, a loss term that reads labels")
-    if (labels := source.column("labels")) is not None:
-        return {*labels.flatten().unique().to_pylist()}
-    return {label for index in range(len(source)) for label in source.annotations(index).labels}
-
-
-def lengths_of(
-    source: Source, front_end: FrontEndConfig, cache: IndexCache, timeout: float
-) -> NDArray[np.float32]:
-    """Return each clip's seconds by its header, and at most a clip's.
-
-    Those of files are read once, and kept while none of the files changes.
-    """
-    source.require_index("--group-by-length")
-
-    def read() -> bytes:
-        starts = range(0, len(source), CLIPS_AT_ONCE)
-        some = partial(_some_lengths, source, front_end, Deadline(timeout))
-        parts = in_workers(some, starts, cache.workers if len(starts) > 1 else 0)
-        seconds = [s for part in counted(parts, source.name, "thousand lengths") for s in part]
-        return np.minimum(seconds, front_end.clip_seconds).astype("<f4").tobytes()
-
-    if not source.stored().is_indexed:
-        return np.frombuffer(read(), "<f4")
-    files = stamp_of_files(source.files())
-    entry = cache.entry("lengths", DECODER_VERSION, source.fingerprint, files, front_end)
-    with cache.locked(entry):
-        store, key = Store(cache.entries, entry.name), key_of(b"lengths")
-        if not (found := store.get(key)):
-            store.put(key, found := read())
-            store.flush()
-    return np.frombuffer(found, "<f4")
-
-
-def _seconds_in(lengths: Sequence[Any], longest: float, clips: Clips) -> NDArray[np.float32]:
-    """Look up clips in several sources' `lengths`. A stream stands for its own."""
-    seconds = np.empty(len(clips), np.float32)
-    for some in lengths:
-        own = (clips >= 0) & (clips < len(some))
-        seconds[own] = some.seconds_of(clips[own]) if isinstance(some, Stream) else some[clips[own]]
-        clips = clips - len(some)
-    return seconds.clip(max=longest)
-
-
-def _some_lengths(
-    source: Source, front_end: FrontEndConfig, deadline: Deadline, start: int
-) -> list[float]:
-    items = map(source.item, range(start, min(start + CLIPS_AT_ONCE, len(source))))
-    return [_seconds(item, front_end, deadline) for item in items]
-
-
-def _seconds(item: Item, front_end: FrontEndConfig, deadline: Deadline) -> float:
-    """Return a clip's length. One whose length is unknown counts as long."""
-    audio = item.audio
-    if isinstance(audio, Samples):
-        return len(audio.waveform) / audio.rate
-    with suppress(AudioError):
-        if item.suffix == LOG_MEL_SUFFIX:
-            frames = len(deadline.run(partial(read_log_mel, audio, front_end), audio.name))
-            return frames * front_end.hop_samples / front_end.sample_rate
-        return deadline.run(partial(read_header, audio), audio.name).seconds or np.inf
-    return np.inf
-
-
-# ---- The training data of a run: its sources, their order, and this rank's batches.
 
 UNKNOWN_SECONDS = 1e6
 # What a student with no validation set is not trained on.
@@ -485,7 +392,8 @@ class Data:
         decodes = any(one.has_files and not one.has_log_mels for one in self.sources)
         recurs = steps.stop > order.steps_per_epoch or order.weights or order.classes or order.mixup
         recurs = recurs or any(one.stored() is not one for one in self.sources)
-        decodes = decodes and self._only != "text"
+        is_stored = all("audio" in one for one in self.stored)
+        decodes = decodes and self._only != "text" and not is_stored
         key = self._locations, [source.fingerprint for source in self.sources]
         return open_audio_cache(self._settings.data, key) if decodes and recurs else nullcontext()
 
@@ -526,5 +434,5 @@ class Data:
             **vars(order),
             shard_sizes=[one.sizes if isinstance(one, Stream) else None for one in self.sources],
             window=config.shuffle_window,
-            seconds_of=partial(_seconds_in, lengths, front_end.clip_seconds) if lengths else None,
+            seconds_of=partial(seconds_among, lengths, front_end.clip_seconds) if lengths else None,
         )

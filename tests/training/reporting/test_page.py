@@ -113,8 +113,11 @@ def test_each_trouble_is_put_in_words(run, words):
     assert words in text and not findings(history())
 
 
-def test_a_run_that_decodes_nothing_is_not_starved():
-    (run := history(data_wait=0.5)).settings.update(cache_frozen=True, freeze_audio=True)
+@pytest.mark.parametrize(
+    "settings", [{"cache_frozen": True, "freeze_audio": True}, {"loss": "teacher-text"}]
+)
+def test_a_run_that_decodes_nothing_is_not_starved(settings):
+    (run := history(data_wait=0.5)).settings.update(settings)
     assert not findings(run)
 
 
