@@ -138,18 +138,39 @@ LEASE_SECONDS, RENEWAL_SECONDS = 60, 1
 @contextmanager
 def locked(
     path: Path, busy: str | None = None, lock: Callable[[Any, int], Any] | None = None
-) -> Iterator[IO[str]]:
-    """Hold a lock file, until this block or its process ends, and yield it.
+) -> Iterator[None]:
+    """Hold a lock file, until this block or its process ends.
 
     Args:
         busy: what to say in an `InputError` if another job has it. By default, this waits.
         lock: `fcntl.flock` by default, which also keeps out other threads. With `fcntl.lockf`,
             child processes do not keep the lock when their parent is killed.
     """
+    with _holding(path, busy, lock or fcntl.flock):
+        yield
+
+
+@contextmanager
+def locked_and_removed(path: Path) -> Iterator[None]:
+    """Wait for a lock file and hold it, then delete it: for locks that are too many to keep."""
+    while True:
+        with _holding(path, None, fcntl.flock) as file:
+            # One that its last holder deleted keeps nobody out.
+            if not os.fstat(file.fileno()).st_nlink:
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+            return
+
+
+@contextmanager
+def _holding(path: Path, busy: str | None, lock: Callable[[Any, int], Any]) -> Iterator[IO[str]]:
     with ExitStack() as stack:
         with naming_write_errors(f"cannot write to {path.parent}"):
             path.parent.mkdir(parents=True, exist_ok=True)
-            file, lock = stack.enter_context(path.open("a")), lock or fcntl.flock
+            file = stack.enter_context(path.open("a"))
             needs_lease = not LOCAL_LOCKS.isdisjoint(mount_of(path).options)
             try:
                 lock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if busy else 0))
@@ -162,21 +183,6 @@ def locked(
             if needs_lease:
                 stack.enter_context(_lease(path.with_name(f"{path.name}.lease"), busy))
         yield file
-
-
-@contextmanager
-def locked_and_removed(path: Path) -> Iterator[None]:
-    """Wait for a lock file and hold it, then delete it: for locks that are too many to keep."""
-    while True:
-        with locked(path) as file:
-            # One that its last holder deleted keeps nobody out.
-            if not os.fstat(file.fileno()).st_nlink:
-                continue
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-            return
 
 
 def _lease(path: Path, busy: str | None) -> Any:

@@ -132,7 +132,7 @@ class RunFolder:
         saved = [self.model] if self.model.exists() else checkpoints_in(self.checkpoints)
         return saved[-1] if saved else None
 
-    def locked(self) -> AbstractContextManager[object]:
+    def locked(self) -> AbstractContextManager[None]:
         """Create the folder and keep other jobs out of it."""
         # A loader's workers may outlive a kill.
         return locked(self.path / ".lock", f"another job is training in {self.path}", fcntl.lockf)
