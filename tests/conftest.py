@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from collections import Counter
@@ -19,7 +20,7 @@ from open_clap.collector import collect_less
 from open_clap.towers.spectrogram_transformer import SpectrogramTransformer
 from tests.support.events import write_events
 from tests.support.models import FUSED, tiny_model, tiny_roberta
-from tests.support.ranks import Server, free_port
+from tests.support.ranks import Server
 from tests.support.runs import train
 from tests.support.servers import s3_server, web_server
 from tests.support.sounds import write_sounds
@@ -98,14 +99,18 @@ def own_cache_folders(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def no_cloud():
     """Cloud clients look for no credentials, and reach only a server that a test starts."""
-    nowhere = f"http://127.0.0.1:{free_port()}"
+    # It refuses connections, and keeps the port from all but the server that asks for it.
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    nowhere = f"http://127.0.0.1:{holder.getsockname()[1]}"
     variables = {
         **dict.fromkeys(["AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"], nowhere),
         **dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "testing"),
         **dict.fromkeys(["AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"], "true"),
         "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
     }
-    with patch.dict(os.environ, variables):
+    with holder, patch.dict(os.environ, variables):
         yield
 
 

@@ -112,8 +112,15 @@ def spawn(arguments, processes=1, module="training.main", status=0, env=(), serv
 
 
 def free_port():
+    """A port that a server may ask for, and that for a minute is given to no other by chance.
+
+    The side of a connection that closes first lingers for that long.
+    """
     with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+        with socket.create_connection(address := server.getsockname()) as client:
+            server.accept()[0].close()
+            client.recv(1)
+        return address[1]
 
 
 def _run(module, arguments, env, files):

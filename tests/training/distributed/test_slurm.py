@@ -232,7 +232,7 @@ def test_each_task_of_an_array_has_its_own_gpus_and_requeues_itself_alone(cluste
     python = tmp_path / "python"
     python.write_text(f"""#!/bin/bash
         [[ $2 == torch.distributed.run ]] || exec {sys.executable} "$@"
-        echo "$SLURM_GPUS_ON_NODE $OPEN_CLAP_RUN_NAME" >"task-$SLURM_ARRAY_TASK_ID"
+        echo "$SLURM_GPUS_ON_NODE $OPEN_CLAP_RUN_NAME" >>"task-$SLURM_ARRAY_TASK_ID"
         [[ $SLURM_JOB_ID == "$SLURM_ARRAY_JOB_ID" ]] || exec sleep 600
         until [[ -s task-0 && -s task-1 ]]; do sleep 0.1; done
         echo stopped >"$OPEN_CLAP_STOP_FILE"
@@ -245,12 +245,14 @@ def test_each_task_of_an_array_has_its_own_gpus_and_requeues_itself_alone(cluste
     try:
         last = tasks[2]
         last.until(lambda: re.search("Requeuing|error", last.output()))
-        assert "error" not in last.output()
-        last.until(lambda: last.field("Restarts") != "0")
+        assert "Requeuing" in last.output(), last.output()
+        # SLURM itself logs a requeue as an error, so only the job's state tells how it went.
+        last.until(lambda: last.field("Restarts") != "0" or "ends before" in last.output())
+        assert last.field("Restarts") != "0", last.output()
         for task in tasks[:2]:
             assert (task.field("JobState"), task.field("Restarts")) == ("RUNNING", "0")
         gpus, runs = zip(
-            *(path.read_text().split() for path in tmp_path.glob("task-*")), strict=True
+            *(path.read_text().split()[:2] for path in tmp_path.glob("task-*")), strict=True
         )
         assert gpus == ("2", "2", "2") and len({*runs}) == 3
     finally:

@@ -230,12 +230,10 @@ def test_a_lost_shard_is_named_and_counted_and_ranks_stay_in_step(server, tmp_pa
         train(url, tmp_path / "worse", "--max-steps 31")
 
 
-def test_a_server_that_stays_down_ends_the_run_saved(server, tmp_path):
+def test_a_server_that_stays_down_ends_the_run_saved(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("open_clap.io.remote.RETRY_AFTER_SECONDS", (0.05,))
     write_shards(tmp_path / "data", [12] * 40)
-    arguments, run = (
-        "--max-steps 50 --read-timeout 0.1 --download-cache-gb 0.0008",
-        tmp_path / "run",
-    )
+    arguments, run = "--max-steps 50 --read-timeout 1 --download-cache-gb 0.0008", tmp_path / "run"
 
     def fail_later():
         while steps_logged(run) < 2:
