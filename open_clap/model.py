@@ -137,7 +137,12 @@ class CLAP(nn.Module):
         if finish_audio:
             of_audio = finish_audio()
         audio_pooled = of_audio.pooled if audio_pooled is None else audio_pooled
-        audio_embeddings = self.embed_pooled("audio", audio_pooled)
+        if random_features is None:
+            audio_embeddings = self.embed_pooled("audio", audio_pooled)
+        else:
+            # In one pass, the projection's gradient is made once, and not summed from two.
+            both = self.embed_pooled("audio", torch.cat([audio_pooled, random_features]))
+            audio_embeddings, of_random = both.split([len(audio_pooled), len(random_features)])
         text_embeddings = self.embed_pooled("text", text_pooled)
         outputs = {
             "audio_embeddings": audio_embeddings,
@@ -151,7 +156,7 @@ class CLAP(nn.Module):
         elif self.logit_bias is not None and self.logit_bias.requires_grad:
             outputs["logit_bias"] = self.logit_bias.repeat(rows)
         if random_features is not None:
-            outputs["random_embeddings"] = self.embed_pooled("audio", random_features)
+            outputs["random_embeddings"] = of_random
         if output_tokens:
             outputs |= {"audio_tokens": of_audio.tokens.float(), "audio_mask": of_audio.mask}
             outputs |= {"text_tokens": of_text.tokens.float(), "text_mask": of_text.mask}

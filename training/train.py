@@ -90,6 +90,8 @@ def compute_gradient(state: TrainState, batch: Batch) -> Tensor:
         noisy_weights(*noise) if state.weight_noise else nullcontext(),
         # A rank has one device, so a thread for its backward pass would only cost the handing over.
         torch.autograd.set_multithreading_enabled(False),
+        # Such a run is in float32 by default, even on a CPU that has bf16.
+        state.precision.quick_products() if task.settings.runs_towers_once else nullcontext(),
     ):
         if len(parts) == 1:
             outputs, buffers = _forward(state, batch, 0), state.buffers.snapshot()

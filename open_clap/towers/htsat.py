@@ -10,6 +10,7 @@ from open_clap.audio.fit import CROPS
 from open_clap.audio.logmel import LogMel
 from open_clap.config import FrontEndConfig, ModelConfig
 from open_clap.errors import InputError
+from open_clap.kernels.layers import only_infers
 from open_clap.kernels.windows import MASKED, WINDOW
 from open_clap.towers.base import AudioInput, AudioTower, TowerOutput, unpadded, without_padding
 from open_clap.towers.fusion import Fusion, MelInput
@@ -123,10 +124,15 @@ class HTSAT(AudioTower):
 
     def _fold(self, views: Tensor) -> Tensor:
         """Stretch each (frames, mels) view in time, and stack its pieces as (256, 256)."""
-        # A GPU's tensor cores may round it, as the convolution that follows would.
-        with torch.autocast("cpu", enabled=False):
-            pieces = (views.transpose(2, 3) @ self.stretch).unflatten(3, (-1, IMAGE))
-        return pieces.transpose(2, 3).flatten(2, 3)
+        if only_infers(self.patch_embedding, views):
+            # The matrix is mostly zeros, and pays only on a GPU or for a gradient.
+            size = self.stretch.shape[1], views.shape[3]
+            stretched = F.interpolate(views, size, mode="bicubic", align_corners=True).mT
+        else:
+            # A GPU's tensor cores may round it, as the convolution that follows would.
+            with torch.autocast("cpu", enabled=False):
+                stretched = views.transpose(2, 3) @ self.stretch
+        return stretched.unflatten(3, (-1, IMAGE)).transpose(2, 3).flatten(2, 3)
 
     def _drop_path(self, batch: int) -> Tensor:
         """Draw the residual branches' scales (blocks, 2, batch): 0 where dropped, 1 on average.

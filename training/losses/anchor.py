@@ -46,8 +46,8 @@ class Anchor(nn.Module):
         self.centres = nn.Parameter(found, requires_grad=False)
 
     def forward(self, pairs: Pairs, config: LossConfig) -> Tensor:
-        assert pairs.random_embeddings is not None
-        before = F.normalize(self.start(pairs.random_features))
+        assert pairs.random_features is not None and pairs.random_embeddings is not None
+        before = F.normalize(self.start(pairs.random_features.detach()))
         return 1 - (before * pairs.random_embeddings).sum(1).mean()
 
 

@@ -1,6 +1,8 @@
-"""Mixed precision: autocast, the loss scale, and layer norm in bf16 on a CPU."""
+"""Mixed precision: autocast, the loss scale, and a CPU's products and layer norms."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,6 +44,14 @@ class Precision:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
+    def quick_products(self) -> AbstractContextManager[None]:
+        """Give a CPU's float32 products to oneDNN within a block, if it leaves them in float32.
+
+        PyTorch gives them to MKL, which takes twice as long on AMD's cores with AVX-512.
+        """
+        applies = self.device.type == "cpu" and self.dtype == torch.float32
+        return _through_onednn() if applies and _onednn_keeps_float32() else nullcontext()
+
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
@@ -50,6 +60,28 @@ class Precision:
         for optimizer in optimizers:
             self.scaler.unscale_(optimizer)
         self.scaler.update()
+
+
+@contextmanager
+def _through_onednn() -> Iterator[None]:
+    """Allow bf16 in float32 products. That hands them to oneDNN, which rounds only with AMX."""
+    products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+@cache
+def _onednn_keeps_float32() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    if not capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"):
+        return False
+    # bf16 cannot hold these numbers, and float32 holds their sums exactly.
+    matrix = torch.full((256, 256), 1 + 2**-12)
+    with _through_onednn():
+        return (matrix @ torch.ones_like(matrix)).equal(256 * matrix)
 
 
 # ---- Layer norm whose parameters get the right gradients from bf16 input on a CPU.

@@ -22,6 +22,7 @@ from training.distributed.launcher import rank_cores
 from training.distributed.stopping import DivergedError
 from training.distributed.world import World
 from training.settings.data import DataConfig
+from training.settings.methods import kind_of
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +160,8 @@ class Stopwatch:
 def decodes_audio(settings: Mapping[str, Any]) -> bool:
     """Tell from a run's flat settings whether its steps read audio, and so can starve for it."""
     is_stored = settings.get("cache_frozen") and settings.get("freeze_audio")
-    return not is_stored and settings.get("loss") != "teacher-text"
+    kinds = [*map(kind_of, settings.get("losses") or [{"name": settings.get("loss")}])]
+    return not is_stored and kinds != ["teacher-text"]
 
 
 class ThroughputMeter:

@@ -123,7 +123,7 @@ class HardwareConfig:
     """Compile the towers' blocks. By default on CUDA, in a run that is long enough to gain."""
     kernels: bool | None = None
     """Run HTS-AT on our own kernels: Triton's on a GPU, and on a CPU C++ that is built at the
-    start. By default wherever they can run and pay."""
+    start. Training takes them wherever they can run and pay; other commands, if asked."""
     cuda_graphs: bool | None = None
     """Record the towers' passes at the start, and replay each with one launch. By default
     wherever that works."""

@@ -249,14 +249,15 @@ class ContrastiveTask(Task):
             self.model.text_tower.requires_grad_(False)
             self._text_frozen_from = math.inf
         self._step, tuning, is_anchored = step, self.settings.tuning, "anchor" in self.term_weights
-        if tuning.freeze_audio or tuning.freeze_audio_layers or tuning.lora_rank or is_anchored:
-            # The statistics of a few kinds of sound would shift every other.
-            hold_statistics(self.model.audio_tower, also_trained=is_anchored)
         shortcuts = self.settings.shortcuts
         if shortcuts.cache_frozen or not shortcuts.frozen_dropout:
             for tower in (self.model.audio_tower, self.model.text_tower):
                 if tower.training and not any(one.requires_grad for one in tower.parameters()):
                     tower.eval()
+        holds = tuning.freeze_audio or tuning.freeze_audio_layers or tuning.lora_rank or is_anchored
+        if holds and self.model.audio_tower.training:
+            # The statistics of a few kinds of sound would shift every other.
+            hold_statistics(self.model.audio_tower, also_trained=is_anchored)
         return freezing
 
     def inputs(self, batch: Batch) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from torch import nn
 from open_clap.kernels import native
 from open_clap.towers import swin
 from open_clap.towers.swin import SwinBlock, use_kernels
+from training.train import using_threads
 
 
 @pytest.fixture
@@ -52,12 +53,11 @@ def test_it_is_right_without_wide_vectors(monkeypatch, calls):
 
 
 def test_a_clips_result_depends_on_no_other_clip_and_no_number_of_threads():
-    (block, x), threads = case(), torch.get_num_threads()
+    block, x = case()
     alone = block(x[2:], torch.ones(2, 1))
     x[1, 0, 0, 0] = torch.nan
-    torch.set_num_threads(3)
-    together = block(x, torch.ones(2, 3))
-    torch.set_num_threads(threads)
+    with using_threads(3):
+        together = block(x, torch.ones(2, 3))
     assert together[2:].equal(alone) and together[1].isnan().any()
 
 

@@ -36,6 +36,14 @@ def test_a_spectrogram_that_cannot_be_folded_is_refused(changes, message):
         create_audio_tower(ModelConfig(front_end=FrontEndConfig(**changes)))
 
 
+def test_a_spectrogram_is_folded_alike_with_and_without_a_gradient():
+    tower = tiny_model(amodel="HTSAT-nano").audio_tower.eval()
+    views = torch.randn(2, 4, len(tower.stretch), 256 * 256 // tower.stretch.shape[1])
+    with torch.no_grad():
+        inferred = tower._fold(views)
+    torch.testing.assert_close(inferred, tower._fold(views.requires_grad_()), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("scales", [[0, 1.25, 0], [1.25] * 3, [0] * 3])
 def test_leaving_out_dropped_clips_is_the_same_as_scaling_by_zero(scales):
     block, x = SwinBlock(16, 2, 16, 4), torch.randn(3, 16, 16, 16, requires_grad=True)

@@ -114,7 +114,12 @@ def test_each_trouble_is_put_in_words(run, words):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"cache_frozen": True, "freeze_audio": True}, {"loss": "teacher-text"}]
+    "settings",
+    [
+        {"cache_frozen": True, "freeze_audio": True},
+        {"loss": "teacher-text"},
+        {"loss": "infonce", "losses": [{"name": "teacher-text", "weight": 2}]},
+    ],
 )
 def test_a_run_that_decodes_nothing_is_not_starved(settings):
     (run := history(data_wait=0.5)).settings.update(settings)
