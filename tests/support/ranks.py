@@ -8,12 +8,12 @@ import signal
 import socket
 import sys
 import time
-from contextlib import chdir, suppress
+from contextlib import chdir, contextmanager, suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from subprocess import CompletedProcess
-from tempfile import NamedTemporaryFile
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from unittest.mock import patch
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -109,6 +109,17 @@ def spawn(arguments, processes=1, module="training.main", status=0, env=(), serv
     """Run a module to its end. Variables that are read on import need `launch` instead."""
     with Job(arguments, processes, module, env, server) as job:
         return job.wait(status)
+
+
+@contextmanager
+def halted_after_20_windows(module, arguments):
+    """Start a job that embeds audio, and have it hang there for the block. Then kill it."""
+    with TemporaryDirectory() as folder:
+        env = {"COMMAND": module, "ENDLESS": "open_clap.outputs:_filled_in", "AFTER": "20"}
+        env["BEGUN"] = str(begun := Path(folder, "begun"))
+        with Job([*arguments, "--eval-batch-size=1"], 1, "tests.support.endless_work", env) as job:
+            job.until(begun.exists)
+            yield
 
 
 def free_port():

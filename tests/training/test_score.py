@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import signal
 import tarfile
 
 import numpy as np
@@ -16,12 +15,11 @@ from sklearn.metrics import roc_auc_score
 import open_clap
 from open_clap import InputError
 from open_clap.audio.decode import read_audio
-from open_clap.io.cache import cache_folder
 from open_clap.messages import as_typed, not_a_formula
 from tests.support.evaluations import read_csv
 from tests.support.evaluations import run as run_command
 from tests.support.models import FUSED
-from tests.support.ranks import Job, spawn
+from tests.support.ranks import halted_after_20_windows, spawn
 from tests.support.sounds import tone, write_wav
 from training.cli.main import main
 from training.data.sources.catalog import Catalog
@@ -168,13 +166,14 @@ def test_a_killed_job_resumes_on_other_ranks_with_the_same_result(
     expected = [row["clap_score"] for row in read_csv(score("synthetic:test")[1])]
     empty_caches()
     given = ["synthetic:test", f"--pretrained={model_folder}", f"--output={tmp_path}/o.csv"]
-    with Job([*given, "--device=cpu", "--eval-batch-size=1"], module="training.score") as job:
-        job.until(lambda: any(cache_folder("outputs").glob("[!.]*")))
-        job.signal(signal.SIGSTOP)
-        with pytest.raises(InputError, match="another job is writing"):
-            score("synthetic:test", output="o.csv")
+    with (
+        halted_after_20_windows("training.score", [*given, "--device=cpu"]),
+        pytest.raises(InputError, match="another job is writing"),
+    ):
+        score("synthetic:test", output="o.csv")
     assert not (tmp_path / "o.csv").exists()
-    assert json.loads(spawn([*given, "--device=cpu"], 2, "training.score").stdout)["num_cached"]
+    resumed = spawn([*given, "--device=cpu"], 2, "training.score")
+    assert json.loads(resumed.stdout)["num_cached"] == 10, "each of these files has two windows"
     found = [float(row["clap_score"]) for row in read_csv(tmp_path / "o.csv")]
     assert found == pytest.approx([*map(float, expected)], abs=2e-6)
     assert len(opened(tmp_path / "o.csv")) == 240 and not (tmp_path / ".o.csv.blocks").exists()

@@ -3,7 +3,6 @@
 import gzip
 import json
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -21,7 +20,7 @@ from open_clap.audio.decode import read_audio
 from open_clap.io.cache import cache_folder
 from tests.support.evaluations import read_csv
 from tests.support.models import tiny_model
-from tests.support.ranks import Job, spawn
+from tests.support.ranks import halted_after_20_windows, spawn
 from tests.support.runs import snapshot, train
 from tests.support.sounds import tone, write_sounds, write_wav
 from tests.support.sources import write_tar
@@ -339,12 +338,12 @@ def test_a_killed_update_leaves_the_library_and_goes_on_with_other_ranks(
     index()
     empty_caches()
     given = ["synthetic:test", f"--pretrained={model_folder}", "--output=library", "--device=cpu"]
-    with Job([*given, "--eval-batch-size=1"], module="training.index") as job:
-        job.until(lambda: any(cache_folder("outputs").glob("[!.]*")))
-        job.signal(signal.SIGSTOP)
-        with pytest.raises(InputError, match="another job is writing"):
-            index("synthetic:test")
+    with (
+        halted_after_20_windows("training.index", given),
+        pytest.raises(InputError, match="another job is writing"),
+    ):
+        index("synthetic:test")
     assert len(Library("library").search("x", 99)) == 7
-    assert json.loads(spawn(given, 2, "training.index").stdout)["num_cached"]
+    assert json.loads(spawn(given, 2, "training.index").stdout)["num_cached"] == 10
     one, other = Library("library"), Library("expected")
     assert one.clips == other.clips and np.allclose(one.vectors, other.vectors, atol=1e-3)
