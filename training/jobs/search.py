@@ -17,7 +17,7 @@ from open_clap.search.folder import SearchIndex
 from open_clap.search.library import Library
 from open_clap.search.manifest import is_library
 from open_clap.weights.loading import load
-from training.data.sources.conditions import Condition
+from training.data.sources.formats.conditions import Condition
 from training.jobs.embed import read_lines
 
 OF_LIBRARIES = ("queries", "where", "label")

@@ -10,7 +10,7 @@ from tests.support.sounds import tone, write_wav
 from tests.support.sources import items, open_source, write_files, write_tar
 from training.cli.main import call
 from training.data.sources.catalog import Catalog
-from training.data.sources.columns import name_cells
+from training.data.sources.metadata import name_cells
 from training.data.sources.spec import Spec
 from training.settings.flags import parse_settings
 

@@ -15,11 +15,12 @@ from open_clap.io.connections import can_list, list_files
 from open_clap.io.urls import file_name, folder_of, is_folder, redacted, within
 from training.data.source import Needs, Source, Subset, require_few_absent
 from training.data.sources.cache import IndexCache
-from training.data.sources.columns import ALWAYS_KNOWN, name_cells, require_column
-from training.data.sources.conditions import Condition
+from training.data.sources.columns import require_column
 from training.data.sources.evidence import find_splits, require_training_rows, require_words
 from training.data.sources.folder import FOLDER_COLUMN, METADATA_FILES, SPLIT_COLUMN, Folder
+from training.data.sources.formats.conditions import Condition
 from training.data.sources.formats.rows import TABLE_SUFFIXES, table_suffix
+from training.data.sources.metadata import ALWAYS_KNOWN, name_cells
 from training.data.sources.remote import download_shards, expand_remote
 from training.data.sources.sentences import as_sentences, index_sentences
 from training.data.sources.shards import index_shards

@@ -30,8 +30,8 @@ from open_clap.io.folders import local_scratch
 from training.data.source import Item, Reading, Samples, Source, cell_text
 from training.data.sources.cache import counted
 from training.data.sources.columns import TableLayout, find_layout, require_column
-from training.data.sources.conditions import Condition
 from training.data.sources.evidence import require_same_clips
+from training.data.sources.formats.conditions import Condition
 from training.data.sources.inference import ROWS_SAMPLED, Sample, header_of
 from training.data.sources.sidecars import SIDECAR_SUFFIXES, TextChoice, describe
 from training.data.sources.spec import IN_PYTHON, id_in

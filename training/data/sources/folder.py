@@ -18,13 +18,14 @@ from open_clap.io.folders import walk
 from open_clap.io.formats import parse_json
 from training.data.source import Needs, Reading, cell_texts, split_suffix, tidy_texts
 from training.data.sources.cache import IndexCache, Watch, counted
-from training.data.sources.columns import TableLayout, makes_texts, metadata_roles, name_label
+from training.data.sources.columns import TableLayout
 from training.data.sources.evidence import find_splits, mostly
 from training.data.sources.formats.cells import SCORE, Row
 from training.data.sources.formats.rows import TABLE_SUFFIXES, open_rows, table_suffix
 from training.data.sources.formats.text import open_text
 from training.data.sources.formats.toolkits import KALDI_AUDIO, is_label_file
 from training.data.sources.inference import ROWS_SAMPLED, header_of
+from training.data.sources.metadata import makes_texts, metadata_roles, name_label
 from training.data.sources.sidecars import (
     MAX_SIDECAR_BYTES,
     SIDECAR_SUFFIXES,

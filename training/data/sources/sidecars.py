@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from open_clap.errors import AudioError
 from open_clap.io.formats import parse_json
 from training.data.source import LOG_MEL_SUFFIX, Needs, split_suffix
-from training.data.sources.columns import name_label, tidy_with_events, with_metadata
+from training.data.sources.columns import tidy_with_events
+from training.data.sources.metadata import name_label, with_metadata
 from training.data.sources.spec import CLIP_SUFFIXES, RARER_SUFFIXES, without_clip_suffix
 from training.data.table import ClipRow
 from training.settings.data import ReadingConfig

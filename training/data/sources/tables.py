@@ -27,10 +27,8 @@ from training.data.sources.columns import (
     Names,
     TableLayout,
     find_layout,
-    metadata_roles,
     require_column,
 )
-from training.data.sources.conditions import Condition
 from training.data.sources.evidence import (
     AUDIOSET_ID,
     are_flags,
@@ -40,10 +38,12 @@ from training.data.sources.evidence import (
 )
 from training.data.sources.finder import EmbeddedAudio, Finder, Origins
 from training.data.sources.formats.cells import CHANNEL, ORIGIN, PROBLEM, SCORE, Row, plain
+from training.data.sources.formats.conditions import Condition
 from training.data.sources.formats.rows import TABLE_SUFFIXES, files_of, open_rows, table_suffix
 from training.data.sources.formats.text import open_text
 from training.data.sources.formats.toolkits import KALDI_AUDIO, LHOTSE, MADE_FROM, Command
 from training.data.sources.inference import ROWS_SAMPLED, Durations, Sample, as_flags, header_of
+from training.data.sources.metadata import metadata_roles
 from training.data.sources.remote import in_threads
 from training.data.sources.spec import id_in, local_or_remote
 from training.data.table import ClipRow, ClipTable, Omitted, build_table, excerpt_of

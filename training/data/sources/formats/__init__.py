@@ -1,1 +1,1 @@
-"""Read a table's file into rows of cells, whatever its format. Nothing here knows their meaning."""
+"""Read a table of any format into rows, and select some. Nothing here knows what cells mean."""
