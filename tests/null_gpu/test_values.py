@@ -172,6 +172,16 @@ def test_a_student(observe, table, model_folder, recipe, processes):
     assert_close(found, expected)
 
 
+@pytest.mark.parametrize("recipe", ["finetune-frozen", "finetune --freeze-audio-layers 1"])
+def test_fine_tuning_with_an_anchor(observe, table, model_folder, recipe):
+    given = f"--config {recipe} --pretrained {model_folder} --train-data {table} {QUIET}"
+    given += " --anchor 30 --max-steps 3 --warmup 1 --global-batch-size 4"
+    given += " --precision fp32 --workers 0"
+    expected = observe(arguments := given.split())
+    assert_close(observe(arguments, "late"), expected)
+    assert max(differences(observe([*arguments, "--anchor", "0"]), expected).values()) > 1e-3
+
+
 def test_the_probe(observe, table, tmp_path):
     open_clap.save(tiny_model(), tmp_path / "model")
     arguments = [f"--pretrained={tmp_path}/model", f"--train-data={table}", f"--val-data={table}"]
