@@ -126,8 +126,7 @@ class HTSAT(AudioTower):
         """Stretch each (frames, mels) view in time, and stack its pieces as (256, 256)."""
         if only_infers(self.patch_embedding, views):
             # The matrix is mostly zeros, and pays only on a GPU or for a gradient.
-            size = self.stretch.shape[1], views.shape[3]
-            stretched = F.interpolate(views, size, mode="bicubic", align_corners=True).mT
+            stretched = _resize(views, self.stretch.shape[1], views.shape[3]).mT
         else:
             # A GPU's tensor cores may round it, as the convolution that follows would.
             with torch.autocast("cpu", enabled=False):
@@ -153,5 +152,9 @@ def _stretch_matrix(front_end: FrontEndConfig) -> Tensor:
             f"HTS-AT takes at most {stretched} frames of {front_end.mels} mels, but a clip has "
             f"{frames}: lower --clip-seconds or raise --hop-samples"
         )
-    identity = torch.eye(frames)[None, None]
-    return F.interpolate(identity, (frames, stretched), mode="bicubic", align_corners=True)[0, 0]
+    return _resize(torch.eye(frames)[None, None], frames, stretched)[0, 0]
+
+
+def _resize(images: Tensor, rows: int, columns: int) -> Tensor:
+    """Interpolate (batch, channels, any, any) to (batch, channels, rows, columns)."""
+    return F.interpolate(images, (rows, columns), mode="bicubic", align_corners=True)
