@@ -245,8 +245,8 @@ def test_each_task_of_an_array_has_its_own_gpus_and_requeues_itself_alone(cluste
     try:
         last = tasks[2]
         last.until(lambda: re.search("Requeuing|error", last.output()))
-        assert "Requeuing" in last.output(), last.output()
-        # SLURM itself logs a requeue as an error, so only the job's state tells how it went.
+        # SLURM itself logs a requeue as an error, so from there on the job's state must tell.
+        assert "error" not in last.output().partition("Requeuing")[0], last.output()
         last.until(lambda: last.field("Restarts") != "0" or "ends before" in last.output())
         assert last.field("Restarts") != "0", last.output()
         for task in tasks[:2]:
