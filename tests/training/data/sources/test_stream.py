@@ -124,18 +124,26 @@ def test_the_curve_is_the_same_on_any_ranks_and_workers(server, request, tmp_pat
 
 @contextmanager
 def largest_size_of(folder):
-    sizes, done = [0], threading.Event()
+    sizes, done = [], threading.Event()
+
+    def look():
+        files = (one for one in os.scandir(folder / "open_clap-shards") if one.is_file())
+        return {one.inode(): (one.name, one.stat().st_size) for one in files}
 
     def watch():
         while not done.wait(0.001):
+            # One look can count both a shard and the one that takes its place. Two alike cannot.
             with suppress(OSError):
-                files = (one for one in os.scandir(folder / "open_clap-shards") if one.is_file())
-                sizes.append(sum({one.inode(): one.stat().st_size for one in files}.values()))
+                if (files := look()) == look():
+                    sizes.append(sum(size for _, size in files.values()))
 
     (watcher := threading.Thread(target=watch)).start()
-    yield sizes
-    done.set()
-    watcher.join()
+    try:
+        yield sizes
+    finally:
+        done.set()
+        watcher.join()
+    sizes.append(sum(size for _, size in look().values()))
 
 
 def test_four_nodes_fetch_the_corpus_about_once_into_small_caches(server, tmp_path, cache):
