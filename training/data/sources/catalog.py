@@ -19,6 +19,7 @@ from training.data.sources.columns import require_column
 from training.data.sources.evidence import find_splits, require_training_rows, require_words
 from training.data.sources.folder import FOLDER_COLUMN, METADATA_FILES, SPLIT_COLUMN, Folder
 from training.data.sources.formats.conditions import Condition
+from training.data.sources.formats.label_names import read_label_names
 from training.data.sources.formats.rows import TABLE_SUFFIXES, table_suffix
 from training.data.sources.metadata import ALWAYS_KNOWN, name_cells
 from training.data.sources.remote import download_shards, expand_remote
@@ -27,7 +28,7 @@ from training.data.sources.shards import index_shards
 from training.data.sources.sidecars import TextChoice
 from training.data.sources.spec import SHARD_SUFFIXES, SYNTHETIC, Spec, expand, shards_in
 from training.data.sources.synthetic import Synthetic
-from training.data.sources.tables import TableFiles, read_label_names
+from training.data.sources.tables import TableFiles
 from training.data.table import ClipTable, TableSource
 from training.settings.data import DataConfig, ReadingConfig, usable_cores
 
