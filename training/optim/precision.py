@@ -1,7 +1,7 @@
 """Mixed precision: autocast, the loss scale, and a CPU's products and layer norms."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -65,12 +65,19 @@ class Precision:
 @contextmanager
 def _through_onednn() -> Iterator[None]:
     """Allow bf16 in float32 products. That hands them to oneDNN, which rounds only with AMX."""
-    products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, products.fp32_precision = products.fp32_precision, "bf16"
+    backends: Any = torch.backends
+    products, overall = (backends.mkldnn.matmul, backends.cuda.matmul), "highest"
+    before = [one.fp32_precision for one in products]
+    # This raises once a backend has been set by itself, so the block sets them all together.
+    with suppress(RuntimeError):
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
     try:
         yield
     finally:
-        products.fp32_precision = before
+        torch.set_float32_matmul_precision(overall)
+        for one, precision in zip(products, before, strict=True):
+            one.fp32_precision = precision
 
 
 @cache

@@ -44,6 +44,19 @@ def test_quick_products_are_not_used_where_they_round(monkeypatch):
     assert not precision._onednn_keeps_float32.__wrapped__()
 
 
+@pytest.mark.parametrize("users", ["none", "tf32"])
+def test_quick_products_leave_pytorchs_settings_readable_and_put_them_back(users):
+    on_gpu = torch.backends.cuda.matmul
+    usual, on_gpu.fp32_precision = (PRODUCTS.fp32_precision, on_gpu.fp32_precision), users
+    try:
+        with precision._through_onednn():
+            assert torch.get_float32_matmul_precision() == "medium"
+        assert (PRODUCTS.fp32_precision, on_gpu.fp32_precision) == (usual[0], users)
+    finally:
+        on_gpu.fp32_precision = usual[1]
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
 def test_only_steps_that_run_no_tower_take_quick_products(table, tmp_path, monkeypatch):
     """Stored outputs must be what the other commands would compute."""
     seen, real, usual = set(), torch.nn.Linear.forward, PRODUCTS.fp32_precision
