@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from glob import glob
 
 import pytest
 
@@ -45,11 +46,13 @@ def test_a_run_killed_at_random_moments_ends_exactly_like_an_unbroken_one(
     spawn(flags(table, whole, extra), ranks)
 
     def is_saving():
-        return saved_steps(broken) and any(broken.glob("checkpoints/.*.partial/*.distcp"))
+        # `Path.glob` raises if a folder is renamed while it looks.
+        return saved_steps(broken) and glob(f"{broken}/checkpoints/.*.partial/*.distcp")  # noqa: PTH207
 
     moments = [lambda: steps_logged(broken) >= 2, is_saving, lambda: steps_logged(broken) >= 13]
     for attempt, moment in enumerate(moments):
-        with Job(flags(table, broken, extra), ranks) as job:
+        # However late the kill comes, the run has not ended.
+        with Job(flags(table, broken, extra), ranks, FAULTY, {"FAULT": "hang@24"}) as job:
             job.until(lambda attempt=attempt: starts(broken) > attempt)
             job.until(moment)
             time.sleep(0 if moment is is_saving else chance.uniform(0, 0.05))
