@@ -41,8 +41,10 @@ def train_step(state, batch):
     if here and FAULT == "dead-worker":
         multiprocessing.active_children()[0].kill()
     if here and FAULT == "bad-data":
+        # In one go, or a clip that is just being read would be trained on as one that is cut off.
         for clip in Path(os.environ["CLIPS"]).glob("*.wav"):
-            clip.write_bytes(bytes(clip.stat().st_size))
+            (zeros := clip.with_suffix(".zeros")).write_bytes(bytes(clip.stat().st_size))
+            zeros.replace(clip)
     if here and FAULT == "hang":
         time.sleep(3600)
     if here and FAULT == "nan-audio":
