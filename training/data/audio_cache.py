@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 from uuid import uuid4
@@ -294,7 +295,8 @@ def _claim(folder: Path, limit: int, stack: ExitStack) -> int:
 def _data_sets(root: Path) -> list[Path]:
     """The folders that are ours, least recently used first. The user's own may lie beside them."""
     locks = root.glob(f"{'[0-9a-f]' * 32}/{IN_USE}")
-    return [lock.parent for lock in sorted(locks, key=lambda lock: lock.stat().st_mtime_ns)]
+    used = [(found.modified, lock.parent) for lock in locks if (found := stamp(lock))]
+    return [folder for _, folder in sorted(used)]
 
 
 def _evict_oldest(root: Path, limit: int) -> int | None:
@@ -323,11 +325,10 @@ def _lock_alone(file: IO[str]) -> bool:
 
 
 def _bytes_in(folder: Path) -> int:
-    total = 0
-    for part in folder.glob("??"):
-        with os.scandir(part) as files:
-            total += sum(_in_blocks(file.stat().st_size) for file in files)
-    return total
+    """Count a data set's entries, which a job may be evicting meanwhile."""
+    parts = islice(os.walk(folder), 1, None)
+    stamps = (stamp(f"{part}/{name}") for part, _, names in parts for name in names)
+    return sum(_in_blocks(found.size) for found in stamps if found)
 
 
 def _in_blocks(size: int) -> int:

@@ -284,6 +284,27 @@ def test_an_entry_under_another_clips_name_is_not_taken(cache_of):
         assert_identical([*map(caching.read, clips)], expected)
 
 
+@pytest.mark.parametrize("looks", range(1, 6))
+def test_its_size_can_be_asked_while_a_job_evicts(tmp_path, cache_of, monkeypatch, looks):
+    """All is deleted just after that many folders have been listed."""
+    with cache_of() as cache:
+        for clip in tones(tmp_path, 9):
+            replace(reader(), cache=cache).read(clip)
+    real, listed = os.scandir, []
+
+    def scandir(folder):
+        listing = real(folder)
+        listed.append(folder)
+        if len(listed) == looks:
+            monkeypatch.setattr(os, "scandir", real)
+            shutil.rmtree(cache.folder)
+        return listing
+
+    assert audio_cache.audio_cache_size(cache.folder.parent) == 9 * ENTRY_BYTES
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert audio_cache.audio_cache_size(cache.folder.parent) < 9 * ENTRY_BYTES
+
+
 def test_a_small_run_spares_what_a_large_one_kept_until_that_is_old(tmp_path, cache_of):
     clips = tones(tmp_path, 3)
     with cache_of("large") as large:
