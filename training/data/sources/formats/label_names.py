@@ -22,7 +22,7 @@ NAMES = ("display_name", "name", r"(class|label|common)[ _]?name", "class|catego
 NAMES_FILE, MAX_NAMES_BYTES = "class|label|name|ontolog|vocab|categor|taxon|map", 1 << 24
 
 
-def find_audioset_names(table: Path, root: Path, names: Sequence[str] = AUDIOSET_FILES) -> Path:
+def find_audioset_names(table: Path, root: Path, names: Sequence[str]) -> Path:
     for path in (folder / name for folder in (table.parent, root) for name in names):
         if path.is_file():
             return path
